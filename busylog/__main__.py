@@ -1,0 +1,3 @@
+from busylog.cli import main
+
+main()

@@ -1,0 +1,381 @@
+"""The bus: what a training script holds."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
+
+import anyio
+import msgspec
+
+from busylog.capture.compiled import is_compiling, outside_graph
+from busylog.capture.inbox import BusThread
+from busylog.capture.intake import Intake, checked_step
+from busylog.capture.timers import Timed, Timer
+from busylog.errors import BusylogError, DeliveryError, EventError, RunExistsError, SubscriberError, logger
+from busylog.events import Event, Status
+from busylog.journal import format
+from busylog.journal.records import Marked, Rewound, Scalars
+from busylog.report import Report
+from busylog.runtime import endings, reporting
+from busylog.runtime.barriers import Barrier, Closing
+from busylog.runtime.dispatch import Runtime
+from busylog.runtime.rewinds import Restore
+from busylog.runtime.worker import Worker
+from busylog.subscribers import Console, Csv, Subscriber, TensorBoard
+from busylog.subscribers.base import checked_subscriber, unique_name
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+IfExists = Literal["resume", "new", "error"]
+
+DEFAULT_MAX_BYTES = 256 << 20
+_SMALLEST_MAX_BYTES = 1 << 16
+_CLOSE_SECONDS = 20
+_NEWEST_ENTRIES = 64
+
+
+class _State(msgspec.Struct):
+    run_id: str
+    session: str
+    number: int
+    time: float
+    steps: dict[str, int]
+
+
+class Bus:
+    """Takes events from a training loop, and delivers them to subscribers in the background.
+
+    Args:
+        run_dir: The folder for the journal and all outputs. None keeps no journal.
+        subscribers: By default TensorBoard, CSV and the console. An empty list keeps the journal alone.
+        enabled: If False, every method does nothing and nothing is written.
+        if_exists: For a folder that holds a run: "resume" it, start a "new" one beside it, or "error".
+        strict: Makes `flush` and `close` raise `DeliveryError` where they would only report a problem.
+        max_bytes: The most memory that events in flight may take.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str] | None,
+        subscribers: Iterable[Subscriber] | None = None,
+        *,
+        enabled: bool = True,
+        if_exists: IfExists = "resume",
+        strict: bool = False,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        if if_exists not in get_args(IfExists):
+            raise ValueError(f'if_exists must be "resume", "new" or "error", not {if_exists!r}')
+        if not max_bytes >= _SMALLEST_MAX_BYTES:
+            raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
+        self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self._strict = strict
+        self._runtime: Runtime | None = None
+        self._intake: Intake | None = None
+        self._is_forked_copy = False
+        self._mark_numbers = itertools.count()
+        self._last_state: dict[str, Any] = {}
+        if not enabled:
+            return
+        if subscribers is None:
+            subscribers = [Console()] if run_dir is None else [TensorBoard(), Csv(), Console()]
+        if not isinstance(subscribers, Iterable):
+            raise SubscriberError(f"subscribers must be a list, such as [TensorBoard()], not {subscribers!r}")
+        checked = [checked_subscriber(subscriber, self._run_dir) for subscriber in subscribers]
+        if self._run_dir is not None:
+            self._run_dir = _free_folder(self._run_dir, if_exists)
+        self._runtime = Runtime(self._run_dir, int(max_bytes))
+        self._intake = Intake(self._runtime.inbox, self._runtime.session)
+        endings.add(self)
+        try:
+            for subscriber in checked:
+                self.subscribe(subscriber)
+        except BaseException:
+            self._close("failed", _CLOSE_SECONDS)
+            raise
+
+    @property
+    def run_dir(self) -> Path | None:
+        return self._run_dir
+
+    @property
+    def enabled(self) -> bool:
+        return self._runtime is not None
+
+    # In the loop.
+
+    def emit(self, event: Event) -> None:
+        """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
+        intake = self._intake
+        if intake is None:
+            if self._runtime is not None or self._is_forked_copy:
+                self._note_late_event()
+        elif is_compiling():
+            outside_graph(intake.take, event)
+        else:
+            intake.take(event)
+
+    def set_step(self, step: int, axis: str = "step") -> None:
+        """Sets the step for events that give none."""
+        if is_compiling():
+            outside_graph(self.set_step, step, axis)
+        elif intake := self._intake:
+            intake.resolve_step(checked_step(step), axis)
+
+    def timer(
+        self,
+        name: str,
+        step: int | None = None,
+        *,
+        axis: str = "step",
+        device: str | int | torch.device | None = None,
+        rates: Mapping[str, Any] | None = None,
+    ) -> Timer:
+        """Logs the seconds that a `with` block takes on the device, without waiting for the device.
+
+        `device` defaults to the GPU in use, and to the host's clock if there is none. Each count in `rates`
+        is also logged, divided by the time.
+        """
+        return Timer(self._open_intake, name, step, axis, device, rates)
+
+    def timed(self, iterable: Iterable[T], name: str, *, axis: str = "step") -> Timed[T]:
+        """Gives the iterable's items, and logs the seconds spent waiting for each."""
+        return Timed(self._open_intake, iterable, name, axis)
+
+    @overload
+    def latest(self, name: str) -> float | None: ...
+    @overload
+    def latest(self, name: str, default: T) -> float | T: ...
+    def latest(self, name: str, default: Any = None) -> Any:
+        """The newest value of `name` that has reached the host. It never waits."""
+        if self._runtime is None:
+            return default
+        entries = self._runtime.inbox.entries
+        for back in range(1, _NEWEST_ENTRIES):  # By index, as both ends of the queue are moving.
+            try:
+                entry = entries[-back][0]
+            except IndexError:
+                break
+            if type(entry) is Scalars and name in entry.values:
+                return entry.values[name]
+        return self._runtime.latest.get(name, default)
+
+    # Around the loop.
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Adds a subscriber. A new one gets the events from now on; one that the run knows catches up."""
+        if (runtime := self._running("subscribe")) is None:
+            return
+        checked_subscriber(subscriber, self._run_dir)
+        name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
+        runtime.add(Worker(subscriber, name, runtime.tail, runtime.encoder, self.emit, runtime.warn))
+        endings.close_first_at_exit()
+
+    def rewind(self, step: int, axis: str = "step") -> None:
+        """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
+        if (runtime := self._running("rewind")) and self._intake:
+            runtime.send(Rewound(time.time(), axis, self._intake.resolve_step(checked_step(step), axis)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Marks this point in the run, without waiting. Keep the result in a checkpoint."""
+        if self._runtime is None or self._intake is None:
+            return self._last_state.copy()
+        mark = Marked(time.time(), self._runtime.session, next(self._mark_numbers))
+        self._runtime.send(mark)
+        state = _State(self._runtime.run_id, mark.session, mark.number, mark.time, self._intake.steps)
+        saved: dict[str, Any] = msgspec.to_builtins(state)
+        return saved
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Drops everything that was emitted after `state_dict` was taken, and goes back to its steps."""
+        if (runtime := self._running("load_state_dict")) is None or self._intake is None or state_dict == {}:
+            return  # An empty one came from a disabled bus.
+        try:
+            state = msgspec.convert(state_dict, _State)
+        except msgspec.ValidationError as error:
+            raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
+        for axis in {*self._intake.steps, *state.steps}:
+            self._intake.resolve_step(state.steps.get(axis, 0), axis)
+        if state.run_id == runtime.run_id:  # Else this run only starts from another's checkpoint.
+            mark = Marked(state.time, state.session, state.number)
+            runtime.send(Restore(mark, self._intake.steps["step"] + 1, state.session == runtime.session))
+
+    def flush(self, timeout: float | None = 60) -> Report:
+        """Waits until everything emitted so far is on disk, or handed to its service."""
+        _refuse_on_bus_thread("flush")
+        barrier = Barrier(timeout)
+        if self._runtime is None or self._intake is None:
+            return self.stats()
+        self._runtime.send_barrier(barrier)
+        barrier.wait()
+        return self._checked(reporting.report(self._runtime, barrier))
+
+    def close(self, timeout: float | None = _CLOSE_SECONDS) -> Report:
+        """Delivers what it can within `timeout` seconds, and ends the run. Closing again does nothing."""
+        _refuse_on_bus_thread("close")
+        return self._checked(self._close("finished", timeout))
+
+    async def aflush(self, timeout: float | None = 60) -> Report:
+        _refuse_on_bus_thread("aflush")
+        limiter = anyio.CapacityLimiter(1)
+        return await anyio.to_thread.run_sync(self.flush, timeout, abandon_on_cancel=True, limiter=limiter)
+
+    async def aclose(self, timeout: float | None = _CLOSE_SECONDS) -> Report:
+        _refuse_on_bus_thread("aclose")
+        return self._checked(await self._aclose("finished", timeout))
+
+    def stats(self) -> Report:
+        """How the bus and each subscriber are doing. It never waits."""
+        return reporting.report(self._runtime, self._runtime.closing) if self._runtime else Report()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        report = self._close(endings.status_after(error), _CLOSE_SECONDS)
+        if error is None:
+            self._checked(report)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        report = await self._aclose(endings.status_after(error), _CLOSE_SECONDS)
+        if error is None:
+            self._checked(report)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of a model that holds a bus logs to the same run.
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
+        )
+
+    def _open_intake(self) -> Intake | None:
+        return self._intake
+
+    def _running(self, action: str) -> Runtime | None:
+        if self._runtime is not None and self._intake is None:
+            raise BusylogError(f"can't {action}: the bus is closed")
+        return self._runtime
+
+    def _checked(self, report: Report) -> Report:
+        if self._strict and not report.ok:
+            raise DeliveryError(report)
+        return report
+
+    def _note_late_event(self) -> None:
+        if self._runtime is not None:
+            self._runtime.inbox.shed += 1
+            self._runtime.warn("an event was emitted after the bus closed, and was not logged")
+        elif not endings.fork_warning[0]:
+            endings.fork_warning[0] = 1
+            logger.warning(
+                "busylog: events emitted in a forked process, such as a DataLoader worker, are not logged. "
+                "Return the values to the main process, or build a Bus with its own folder in the child"
+            )
+
+    def _close(self, status: Status, timeout: float | None) -> Report:
+        self._begin_closing(status, timeout)
+        return self._finish_closing()
+
+    async def _aclose(self, status: Status, timeout: float | None) -> Report:
+        self._begin_closing(status, timeout)
+        with anyio.CancelScope(shield=True):
+            report = await anyio.to_thread.run_sync(self._finish_closing, limiter=anyio.CapacityLimiter(1))
+        endings.remove(self)  # Signal handlers can be put back only from the main thread.
+        return report
+
+    # For `endings`.
+
+    def _begin_flush(self) -> None:
+        if self._runtime is not None and self._intake is not None:
+            self._runtime.send_barrier(Barrier(60))
+
+    def _begin_closing(self, status: Status, timeout: float | None = _CLOSE_SECONDS) -> None:
+        closing = Closing(timeout, status)
+        if self._runtime is not None and self._runtime.closing is None:
+            self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
+            self._intake = None
+            self._runtime.send_barrier(closing)
+
+    def _finish_closing(self) -> Report:
+        if (runtime := self._runtime) is None or runtime.closing is None:
+            return Report()
+        try:
+            _wait_through_one_interrupt(runtime, runtime.closing)
+        finally:
+            report = self.stats()
+            if self in endings.open_buses:
+                endings.remove(self)
+                if report.problems:
+                    runtime.warn("the run closed with problems:\n  " + "\n  ".join(report.problems))
+        return report
+
+    def _disown(self) -> None:
+        if self._runtime is not None:
+            self._runtime.disown()
+        self._runtime = self._intake = None
+        self._is_forked_copy = True
+
+
+_DISABLED = Bus(None, enabled=False)
+
+
+def current() -> Bus:
+    """The innermost open bus, from any thread, or a disabled one. This is how library code logs."""
+    for bus in endings.open_buses[::-1]:
+        if isinstance(bus, Bus) and (bus._intake is not None or bus._is_forked_copy):
+            return bus
+    return _DISABLED
+
+
+def _refuse_on_bus_thread(action: str) -> None:
+    if isinstance(threading.current_thread(), BusThread):
+        raise BusylogError(f"a subscriber can't call {action}, which would wait for that very subscriber")
+
+
+def _wait_through_one_interrupt(runtime: Runtime, closing: Closing) -> None:
+    try:
+        try:
+            runtime.wait_until_closed()
+        except KeyboardInterrupt:
+            if closing.status == "interrupted":
+                raise
+            runtime.warn("finishing the logs. Press Ctrl-C again to stop at once")
+            runtime.wait_until_closed()
+            raise
+    except KeyboardInterrupt:
+        runtime.abort()
+        raise
+
+
+def _free_folder(folder: Path, if_exists: IfExists) -> Path:
+    if if_exists == "resume":
+        for bus in list(endings.open_buses):
+            if isinstance(bus, Bus) and bus.run_dir and bus.run_dir.resolve() == folder.resolve():
+                logger.warning("busylog: closing the bus that was still open on %s", folder)
+                bus._close("finished", _CLOSE_SECONDS)
+        return folder
+    for number in itertools.count(1):
+        candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
+        candidate.mkdir(parents=True, exist_ok=True)
+        try:
+            (candidate / format.FILE_NAME).touch(exist_ok=False)  # Of jobs that start together, one gets it.
+        except FileExistsError:
+            if if_exists == "error":
+                raise RunExistsError(
+                    f'{folder} already holds a run: choose another, or pass if_exists="resume" or "new"'
+                ) from None
+        else:
+            break
+    return candidate

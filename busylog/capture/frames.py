@@ -1,0 +1,127 @@
+"""Checks a video's frames, and snapshots them as T, H, W, C bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from busylog.capture.devices import device_for, is_tensor, readable
+from busylog.errors import EventError
+
+if TYPE_CHECKING:
+    import torch
+
+    from busylog.capture.device import Device, Slot
+
+_CHANNEL_COUNTS = (1, 3, 4)
+MAX_SIDE = 8192
+
+
+def _infer_layout(name: str, shape: tuple[int, ...]) -> str:
+    if len(shape) == 4:
+        first, last = shape[1] in _CHANNEL_COUNTS, shape[3] in _CHANNEL_COUNTS
+        if first != last:
+            return "TCHW" if first else "THWC"
+    elif len(shape) == 3 and shape[0] not in _CHANNEL_COUNTS and shape[2] not in _CHANNEL_COUNTS:
+        return "THW"  # Otherwise it could be one picture in colour.
+    raise EventError(
+        f"can't tell the layout of the video {name!r} from its shape {shape}. A video is one clip with 1, 3 "
+        'or 4 channels: pass layout="TCHW", layout="THWC", layout="THW" or another order of those letters'
+    )
+
+
+def _checked_range(name: str, value_range: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, value_range)
+        if -math.inf < low < high < math.inf:
+            return low, high
+    except (TypeError, ValueError):
+        pass
+    raise EventError(f"value_range of the video {name!r} must be (low, high), not {value_range!r}")
+
+
+class Frames:
+    """Frames that have passed their checks. Nothing is copied until `snapshot`."""
+
+    def __init__(self, name: str, data: Any, layout: str | None, value_range: object) -> None:
+        listed = isinstance(data, Sequence)
+        self._name = name
+        self._parts = [self._array(part) for part in (data if listed else [data])]
+        kinds = {(tuple(part.shape), part.dtype, getattr(part, "device", None)) for part in self._parts}
+        if len(kinds) != 1:
+            problem = "frames that differ in shape, dtype or device" if kinds else "no frames"
+            raise EventError(f"the video {name!r} has {problem}")
+        sample = self._parts[0]
+        given = (len(self._parts), *sample.shape) if listed else tuple(sample.shape)
+        layout = _infer_layout(name, given) if layout is None else str(layout).upper()
+        if sorted(layout) not in (sorted("THWC"), sorted("THW")) or len(layout) != len(given):
+            raise EventError(f"layout={layout!r} doesn't fit the video {name!r}, whose shape is {given}")
+        sizes = {"C": 1, **dict(zip(layout, given, strict=True))}
+        if sizes["C"] not in _CHANNEL_COUNTS or 0 in given or max(sizes["H"], sizes["W"]) > MAX_SIDE:
+            raise EventError(
+                f"the video {name!r} has shape {given} as {layout}, but needs a frame or more, "
+                f"1, 3 or 4 channels, and 1 to {MAX_SIDE} pixels a side"
+            )
+        self._given, self._layout, self._listed = given, layout, listed
+        self.size = math.prod(given)
+        self._device: Device | None = device_for(sample.device) if is_tensor(sample) else None
+        dtype = str(sample.dtype)
+        default_range = (0.0, 255.0) if "int" in dtype else (0.0, 1.0)
+        self._low, self._high = default_range if value_range is None else _checked_range(name, value_range)
+        self._is_bytes = dtype.endswith("uint8") and (self._low, self._high) == (0, 255)
+
+    def _array(self, data: Any) -> Any:
+        if is_tensor(data):
+            return readable(self._name, data)
+        if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+            array = np.asarray(data)
+            if array.dtype.kind in "buif":
+                return array
+        raise EventError(
+            f"the video {self._name!r} must be a path, a tensor or array of real numbers, "
+            f"or a list of frames, not {type(data).__name__}"
+        )
+
+    def snapshot(self) -> tuple[NDArray[np.uint8], Slot | None]:
+        """With a slot, the bytes are valid once its fence has passed."""
+        slot = None
+        if self._device is None:
+            pixels = self._copy_on_host()
+        else:
+            slot = self._device.snapshot_bytes(self._convert_on_device(self._device))
+            pixels = slot.read(self.size).reshape(self._given)
+        # The copy keeps the caller's order, which is fastest. The encoder pays for reordering.
+        layout = self._layout
+        if "C" not in layout:
+            pixels, layout = pixels[..., None], layout + "C"
+        return pixels.transpose([layout.index(letter) for letter in "THWC"]), slot
+
+    def _copy_on_host(self) -> NDArray[np.uint8]:
+        pixels = np.empty(self._given, np.uint8)
+        scale = 255 / (self._high - self._low)
+        # A frame at a time stays in the cache, and needs no float copy of the whole clip.
+        for target, part in zip(pixels, self._parts if self._listed else self._parts[0], strict=True):
+            if is_tensor(part):
+                part = (part if self._is_bytes else part.float()).numpy(force=True)
+            if not self._is_bytes:
+                with np.errstate(all="ignore"):
+                    part = np.multiply(part, scale, dtype=np.float32, casting="unsafe")
+                    part += 0.5 - self._low * scale
+                    np.fmin(np.fmax(part, 0, out=part), 255, out=part)  # fmax turns NaN into black.
+            target[...] = part
+        return pixels
+
+    def _convert_on_device(self, device: Device) -> torch.Tensor:
+        import torch
+
+        with device.selected():
+            device.refuse_if_capturing()
+        frames: torch.Tensor = torch.stack(self._parts) if self._listed else self._parts[0]
+        if self._is_bytes:
+            return frames
+        scaled = frames.to(torch.float32, copy=True).sub_(self._low).mul_(255 / (self._high - self._low))
+        return scaled.nan_to_num_(0).clamp_(0, 255).add_(0.5).to(torch.uint8)

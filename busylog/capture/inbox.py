@@ -1,0 +1,105 @@
+"""The queue from the callers' threads to the bus thread, and its budget of bytes.
+
+It takes no lock, so a signal handler can emit, flush or close in the middle of an `emit`. Each counter has
+one side that writes it.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from busylog.capture.pending import Clip
+from busylog.errors import Warner
+
+STALL_SECONDS = 5.0
+_HIGH_WATER_BYTES = 4 << 20
+
+
+class BusThread(threading.Thread):
+    """A thread that makes room in a queue, and so must never wait for room."""
+
+
+class Inbox:
+    def __init__(self, max_bytes: int, warn: Warner) -> None:
+        self.entries: deque[tuple[Any, int]] = deque()
+        self.wake: Callable[[], None] = lambda: None
+        self.shed = 0
+        self.progress = 0
+        """Goes up whenever the bus gets anywhere."""
+        # The journal's tail has the last quarter. Media can't take it all, so that scalars go on without it.
+        self.limit = max_bytes * 3 // 4
+        self.media_limit = max_bytes * 5 // 8
+        self._warn = warn
+        self._high_water = min(_HIGH_WATER_BYTES, self.limit // 4)
+        self._added = self._freed = 0
+        self._attention = self._high_water  # Up to here, adding needs no thought.
+        self._stalled_at = -1
+        self._unclaimed: dict[Clip, bool] = {}
+
+    @property
+    def held(self) -> int:
+        return self._added - self._freed
+
+    def put(self, entry: object, size: int) -> None:
+        if self._added + size <= self._attention or self.make_room(size):
+            self._added += size
+            self.entries.append((entry, size))
+
+    def put_reserved(self, entry: object, size: int = 0) -> None:
+        """For an entry that `make_room` has passed, or that must never be shed."""
+        self._added += size
+        self.entries.append((entry, size))
+
+    def put_clip(self, clip: Clip) -> None:
+        self._unclaimed[clip] = True
+        self._added += clip.size
+        self.entries.append((clip, 0))  # Its bytes are freed once it is encoded.
+
+    def make_room(self, size: int, *, media: bool = False) -> bool:
+        """Waits until `size` bytes fit. If the bus has stalled instead, counts the event as shed."""
+        if self._added + size <= self._attention:
+            return True
+        if self._attention < self._freed + self.limit // 2:
+            self._attention = self._freed + self.limit // 2
+            self.wake()
+        limit = self.media_limit if media else self.limit
+        seen, since = self.progress, time.monotonic()
+        while self.held + size > limit:
+            if self.progress != seen:
+                seen, since = self.progress, time.monotonic()
+            elif time.monotonic() - since >= STALL_SECONDS:
+                self._stalled_at = seen
+            if self._stalled_at != seen and not isinstance(threading.current_thread(), BusThread):
+                self.wake()
+                time.sleep(0.002)
+            elif media or not self._shed_a_clip():
+                self._count_shed("media" if media else "events")
+                return False
+        return True
+
+    def _shed_a_clip(self) -> bool:
+        for clip in list(self._unclaimed):
+            if clip.slot is None and clip.size and self.claim(clip):  # Pinned memory can't be given back.
+                clip.source = None
+                self._added -= clip.size
+                self._count_shed("media")
+                return True
+        return False
+
+    def _count_shed(self, what: str) -> None:
+        self.shed += 1
+        self._warn(
+            f"the queue is full and not moving, as when a device hangs, so {what} will be dropped until it "
+            "moves. bus.stats().shed counts the losses, and max_bytes sets the room"
+        )
+
+    def claim(self, clip: Clip) -> bool:
+        """Settles whether a clip is encoded or shed: only the first to ask gets it."""
+        return self._unclaimed.pop(clip, False)
+
+    def free(self, size: int) -> None:
+        self._freed += size
+        self._attention = min(self._added + self._high_water, self._freed + self.limit // 2)
+        self.progress += 1

@@ -1,0 +1,217 @@
+"""What `emit` does: check an event, snapshot it, and append it to the inbox."""
+
+import itertools
+import math
+import numbers
+import operator
+import os
+from pathlib import Path
+from time import time
+from typing import Any
+
+import msgspec
+
+from busylog.capture import scalars
+from busylog.capture.devices import is_tensor
+from busylog.capture.inbox import Inbox
+from busylog.capture.pending import Clip, Pending, Values
+from busylog.capture.plain import HParamsCopier, encode_users_event, with_device_values
+from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES, OnDevices, checked_name, checked_prefix
+from busylog.errors import EventError
+from busylog.events import Event, GenericEvent, HParams, Metrics, Rewind, Text, Video
+from busylog.journal import restore
+from busylog.journal.records import Data, Scalars
+from busylog.text import utf8
+
+MAX_STEP = 2**63 - 1
+MAX_AXIS_BYTES = 64
+_NOTHING_ON_DEVICES: OnDevices = {}
+
+
+def _encoded(fields: msgspec.Struct) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(fields))
+
+
+def checked_step(step: Any) -> int:
+    if is_tensor(step) and not step.is_cpu:
+        raise EventError("a step can't be a device tensor, as reading it would wait for the device")
+    try:
+        number = int(step) if isinstance(step, float) and step.is_integer() else int(operator.index(step))
+    except TypeError:
+        raise EventError(f"a step must be a whole number, not {step!r:.80}") from None
+    if not 0 <= number <= MAX_STEP:
+        raise EventError(f"a step must be from 0 to 2**63 - 1, not {number}")
+    return number
+
+
+def _checked_time(given: Any) -> float:
+    if not isinstance(given, numbers.Real) or not math.isfinite(given):
+        raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
+    return float(given) or time()
+
+
+class Intake:
+    def __init__(self, inbox: Inbox, session: str) -> None:
+        self.inbox = inbox
+        self.steps: dict[str, int] = {"step": 0}
+        """The last step given on each axis."""
+        self._session = session
+        self._media_count = itertools.count()
+
+    def take(self, event: Event) -> None:
+        if not isinstance(event, Metrics):
+            self._take_other(event)
+            return
+        values: Any = event.values
+        step, axis, now = event.step, event.axis, event.wall_time
+        # The usual event, a flat dict of floats, is checked and copied by a few calls into C.
+        size = 0
+        if type(values) is dict and event.prefix is None:
+            values = values.copy()
+            for value in values.values():
+                if type(value) is not float:
+                    break
+            else:
+                try:
+                    names = "".join(values)
+                except TypeError:
+                    pass
+                else:
+                    if names.isascii() and "" not in values:
+                        size = EVENT_BYTES + VALUE_BYTES * len(values) + len(names)
+        on_devices = _NOTHING_ON_DEVICES
+        if not size:
+            source, values, on_devices = values, {}, {}
+            scalars.gather(source, checked_prefix(event.prefix), values, on_devices)
+            size = scalars.size_of(values, on_devices)
+        now = time() if now == 0.0 else _checked_time(now)
+        if size > self.inbox.media_limit:
+            self._refuse_if_too_large("the event", size)
+        if type(step) is int and axis == "step" and 0 <= step <= MAX_STEP:
+            self.steps["step"] = step
+        else:
+            step = self.resolve_step(step, axis)
+        record = Scalars(now, axis, step, values)
+        if not on_devices:
+            if values:
+                self.inbox.put(record, size)
+        elif self.inbox.make_room(size):
+            self._put_pending(record, on_devices, size)
+
+    def _put_pending(self, record: Scalars, on_devices: OnDevices, size: int) -> None:
+        copies = scalars.start_copies(on_devices)
+        self.inbox.put_reserved(
+            Pending(record.values, copies, lambda _: record if record.values else None), size
+        )
+
+    def check_axis(self, axis: str) -> None:
+        if type(axis) is str and axis in self.steps:
+            return
+        if checked_name(axis, "an axis") != axis or len(axis.encode()) > MAX_AXIS_BYTES:
+            raise EventError(
+                f"an axis needs a name of at most {MAX_AXIS_BYTES} bytes of UTF-8, not {axis!r:.80}"
+            )
+        self.steps.setdefault(str.__str__(axis), 0)
+
+    def resolve_step(self, step: object, axis: str) -> int:
+        self.check_axis(axis)
+        if step is None:
+            return self.steps[axis]
+        self.steps[axis] = number = checked_step(step)
+        return number
+
+    def _take_other(self, event: Event) -> None:
+        if not isinstance(event, Event):
+            raise EventError(
+                f"emit takes an event, such as Metrics({{'loss': loss}}, step), not {type(event).__name__}"
+            )
+        now = _checked_time(event.wall_time)
+        if isinstance(event, Text):
+            self._take_text(event, now)
+        elif isinstance(event, Video):
+            self._take_video(event, now)
+        elif isinstance(event, HParams):
+            self._take_hparams(event, now)
+        elif isinstance(event, Rewind):
+            raise EventError("a Rewind can't be emitted: call bus.rewind(step)")
+        else:
+            self._take_users_event(event, now)
+
+    def _refuse_if_too_large(self, what: str, size: int) -> None:
+        if size > self.inbox.media_limit:
+            raise EventError(
+                f"{what} takes {size:,} bytes, and one event may take {self.inbox.media_limit:,}, which is "
+                "5/8 of the bus's max_bytes: log less at once, or raise max_bytes"
+            )
+
+    def _take_text(self, event: Text, now: float) -> None:
+        name = checked_prefix(event.prefix) + checked_name(event.name)
+        if not isinstance(event.data, str):
+            raise EventError(f"the text {name!r} must be a string, not {type(event.data).__name__}")
+        fields = _encoded(restore.TextFields(name, utf8(event.data), bool(event.markdown)))
+        self._refuse_if_too_large(f"the text {name!r}", len(fields))
+        step = self.resolve_step(event.step, event.axis)
+        self.inbox.put(Data(now, event.axis, step, "Text", fields), EVENT_BYTES + len(fields))
+
+    def _take_video(self, event: Video, now: float) -> None:
+        # Imported here and not by the encoder: a fork during another thread's import can hang the child.
+        from busylog.capture.frames import Frames
+        from busylog.media import video
+
+        name = checked_prefix(event.prefix) + checked_name(event.name)
+        if not isinstance(event.fps, numbers.Real) or not 0.01 <= event.fps <= 1000:
+            raise EventError(f"fps of the video {name!r} must be from 0.01 to 1000, not {event.fps!r:.80}")
+        fps = float(event.fps)
+        frames = path = None
+        if isinstance(event.data, str | os.PathLike):
+            path = Path(event.data).expanduser().absolute()
+            if not path.is_file():
+                raise EventError(f"the video {name!r} names {path}, which is not a file")
+        else:
+            frames = Frames(name, event.data, event.layout, event.value_range)
+            self._refuse_if_too_large(f"the video {name!r}", frames.size)
+        file = f"{self._session}-{next(self._media_count):06}{video.stored_suffix(path)}"
+        step = self.resolve_step(event.step, event.axis)
+        record = Data(now, event.axis, step, "Video", _encoded(restore.VideoFields(name, fps)), file)
+        clip = Clip(record, name, fps, path, frames.size if frames else EVENT_BYTES)
+        if self.inbox.make_room(clip.size, media=True):
+            if frames is not None:
+                clip.source, clip.slot = frames.snapshot()
+            self.inbox.put_clip(clip)
+
+    def _take_hparams(self, event: HParams, now: float) -> None:
+        name = None if event.name is None else checked_name(event.name)
+        metrics: Values = {}
+        on_devices: OnDevices = {}
+        values = HParamsCopier(on_devices).copy(event.values)
+        if event.metrics is not None:
+            scalars.gather(event.metrics, "", metrics, on_devices)
+
+        def build(_: bool) -> Data:
+            fields = restore.HParamsFields(with_device_values(values, metrics), name, metrics or None)
+            return Data(now, None, None, "HParams", _encoded(fields))
+
+        size = scalars.size_of(metrics, on_devices) + len(msgspec.msgpack.encode(values))
+        self._refuse_if_too_large("the hparams", size)
+        if self.inbox.make_room(size):
+            self.inbox.put_reserved(Pending(metrics, scalars.start_copies(on_devices), build), size)
+
+    def _take_users_event(self, event: Event, now: float) -> None:
+        if isinstance(event, GenericEvent):
+            raise EventError("a GenericEvent can't be emitted: emit an event of its own class")
+        # With a `step` field it lies on an axis, like any other event, and so a rewind can drop it.
+        step = axis = None
+        if "step" in event.__struct_fields__ and isinstance(event.step, numbers.Integral | None):  # type: ignore[attr-defined]
+            axis = getattr(event, "axis", None)
+            axis = axis if isinstance(axis, str) else "step"
+            self.check_axis(axis)
+            given = event.step  # type: ignore[attr-defined]
+            step = self.steps[axis] if given is None else checked_step(given)
+            event = msgspec.structs.replace(event, step=step)
+        fields = msgspec.Raw(encode_users_event(event))
+        self._refuse_if_too_large(type(event).__name__, len(fields))
+        if axis is not None:
+            self.resolve_step(step, axis)
+        self.inbox.put(
+            Data(now, axis, step, restore.register(type(event)), fields), EVENT_BYTES + len(fields)
+        )

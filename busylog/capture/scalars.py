@@ -1,0 +1,131 @@
+"""Checks named scalars and snapshots them: host values at once, device values through a pinned slot."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from busylog.capture.devices import device_for, is_tensor, readable
+from busylog.capture.pending import Copies, Values
+from busylog.errors import EventError
+from busylog.text import utf8
+
+if TYPE_CHECKING:
+    import torch
+
+    from busylog.capture.device import Device
+
+OnDevices = dict[tuple["Device", "torch.dtype"], tuple[list[str], list["torch.Tensor"]]]
+"""Names and tensors, grouped so that each group can be copied in one launch."""
+
+MAX_DEPTH = 32
+SMALLEST_INT, LARGEST_INT = -(2**63), 2**64 - 1
+
+# Estimates, for the budget, of what Python and torch spend on each.
+EVENT_BYTES, VALUE_BYTES, DEVICE_VALUE_BYTES = 300, 100, 1000
+
+_tensor_types: set[type] = set()
+
+
+def checked_name(name: object, what: str = "a name") -> str:
+    if not isinstance(name, str) or not name:
+        raise EventError(f"{what} must be a string that isn't empty, not {name!r:.80}")
+    return utf8(name)
+
+
+def checked_prefix(prefix: object) -> str:
+    if prefix is None or prefix == "":
+        return ""
+    return checked_name(prefix, "a prefix").removesuffix("/") + "/"
+
+
+def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, depth: int = 0) -> None:
+    """Adds the mapping's host values to `values`, with None in the place of each device value."""
+    if type(source) is not dict and not isinstance(source, Mapping):
+        raise EventError(f"metrics must be a mapping from names to scalars, not {type(source).__name__}")
+    if depth > MAX_DEPTH:
+        raise EventError(f"{prefix[:80]!r} is nested over {MAX_DEPTH} deep, or holds itself")
+    for name, value in source.items():
+        if type(name) is not str or not name or not name.isascii():
+            # Integers are common below the top, as in accuracy by class.
+            name = str(name) if (depth or prefix) and type(name) is int else checked_name(name)
+        if prefix:
+            name = prefix + name
+        kind = type(value)
+        if kind is float:
+            pass
+        elif kind in _tensor_types and value.is_cpu and not value.ndim:
+            value = value.tolist()  # Unlike .item(), this keeps the GIL.
+            if type(value) is not float:
+                value = _host_number(name, value)
+        elif value is None:
+            continue
+        elif kind is int:
+            value = _integer(value)
+        elif kind in _tensor_types or is_tensor(value):
+            value = tensor_value(name, value, on_devices)
+        elif isinstance(value, Mapping):
+            gather(value, name + "/", values, on_devices, depth + 1)
+            continue
+        else:
+            value = _host_number(name, value)
+        if name in values:
+            raise EventError(f"{name!r} is given twice in one event")
+        values[name] = value
+
+
+def tensor_value(name: str, tensor: torch.Tensor, on_devices: OnDevices) -> int | float | None:
+    """The value, or None if it is on a device: then it joins `on_devices`."""
+    if tensor.numel() != 1:
+        raise _not_a_scalar(name, tuple(tensor.shape))
+    if not hasattr(tensor, "placements"):
+        _tensor_types.add(type(tensor))
+    tensor = readable(name, tensor)
+    device = device_for(tensor.device)
+    if tensor.ndim:
+        tensor = tensor.reshape(())
+    if device is None:
+        return _host_number(name, tensor.tolist())
+    names, tensors = on_devices.setdefault((device, tensor.dtype), ([], []))
+    names.append(name)
+    tensors.append(tensor)
+    return None
+
+
+def _integer(value: int) -> int | float:
+    if SMALLEST_INT <= value <= LARGEST_INT:
+        return value
+    # A count of FLOPs soon passes 64 bits, and the nearest float serves.
+    return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
+
+
+def _host_number(name: str, value: Any) -> int | float:
+    if hasattr(value, "__array__") and hasattr(value, "shape") and not isinstance(value, str | bytes):
+        if math.prod(value.shape) != 1:
+            raise _not_a_scalar(name, tuple(value.shape))
+        value = value.__array__().item()
+    if isinstance(value, numbers.Integral):
+        return _integer(int(value))
+    if isinstance(value, numbers.Real | Decimal):
+        return float(value)
+    hint = ": log it with Text" if isinstance(value, str) else ""
+    raise EventError(f"{name!r} must be a real number, not {type(value).__name__}{hint}")
+
+
+def _not_a_scalar(name: str, shape: tuple[int, ...]) -> EventError:
+    return EventError(f"{name!r} must be a scalar, but has shape {shape}: reduce it first, as with .mean()")
+
+
+def size_of(values: Values, on_devices: OnDevices) -> int:
+    size = EVENT_BYTES + VALUE_BYTES * len(values) + len("".join(values))
+    for names, _ in on_devices.values():
+        size += DEVICE_VALUE_BYTES * len(names)
+    return size
+
+
+def start_copies(on_devices: OnDevices) -> Copies:
+    return [(device.snapshot_scalars(tensors), names) for (device, _), (names, tensors) in on_devices.items()]

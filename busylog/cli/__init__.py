@@ -1,0 +1,33 @@
+"""The `busylog` command: one file for each subcommand."""
+
+from typing import Any
+
+import click
+
+from busylog.cli.demo import demo
+from busylog.cli.export import export
+from busylog.cli.show import show
+from busylog.cli.sync import sync
+from busylog.cli.tail import tail
+from busylog.errors import BusylogError
+from busylog.text import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects.
+        except (BusylogError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, export, show, sync, tail],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="busylog")
+def main() -> None:
+    """Look at, export and repair busylog runs."""

@@ -1,0 +1,44 @@
+"""`busylog demo`"""
+
+import importlib.util
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from busylog.errors import needs_extra
+
+
+@click.command()
+@click.argument("run_dir", default="runs/demo", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--epochs", default=30, show_default=True, type=click.IntRange(1, 500))
+def demo(run_dir: Path, epochs: int) -> None:
+    """Train a small digit classifier, logging to every backend.
+
+    The run goes in RUN_DIR (runs/demo), or in a numbered folder beside it. W&B stays offline.
+    """
+    if importlib.util.find_spec("sklearn") is None:
+        raise click.ClickException(needs_extra("the demo", "demo"))
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    from busylog.cli.demo_training import train
+
+    result = train(run_dir, epochs)
+    folder = shlex.quote(os.path.relpath(result.run_dir))
+    # From a checkout, the environment's commands are not on the PATH.
+    commands = Path(sys.executable).parent
+    prefix = "" if str(commands) in os.get_exec_path() else f"{shlex.quote(os.path.relpath(commands))}/"
+    click.echo(
+        f"\nTrained for {result.steps:,} steps on {result.device} in {result.seconds:.1f} s, "
+        f"to {result.accuracy:.1%} on held-out digits.\n"
+        f"Logging {result.report.emitted:,} events cost the loop "
+        f"{result.logging_seconds * 1e6:.0f} µs a step, beside {result.step_seconds * 1e6:,.0f} µs of training (medians).\n"
+    )
+    for name, figures in result.report.subscribers.items():
+        missed = figures.lag + figures.failed + figures.shed
+        click.echo(f"  {name:<12} {figures.delivered:>6,} delivered, {missed} missed")
+    click.echo(f"\nTo look at it:\n  {prefix}tensorboard --logdir {folder}\n  {prefix}busylog show {folder}")
+    if not result.report.ok:
+        raise SystemExit(1)

@@ -1,0 +1,183 @@
+"""`busylog sync`"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import click
+import msgspec
+
+from busylog.bus import DEFAULT_MAX_BYTES
+from busylog.journal import cursors
+from busylog.journal.records import Subscribed
+from busylog.reading import last_status, read
+from busylog.runtime import reporting
+from busylog.runtime.barriers import Closing
+from busylog.runtime.dispatch import Runtime
+from busylog.runtime.worker import Worker
+from busylog.subscribers import Csv, Subscriber, TensorBoard, WandB
+from busylog.subscribers.base import checked_subscriber
+from busylog.subscribers.wandb import STORED_OPTIONS
+from busylog.text import counted, printable
+
+_BACKENDS: dict[str, type[Subscriber]] = {"tensorboard": TensorBoard, "wandb": WandB, "csv": Csv}
+_OPTIONS = {"tensorboard": ["dir"], "wandb": list(STORED_OPTIONS), "csv": ["dir"]}
+# W&B links to its own logs from the folders of past runs, which nothing writes to again.
+_SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option(
+    "--to", "backend", type=click.Choice(list(_BACKENDS)), help="Replay the whole run into this backend."
+)
+@click.option(
+    "-o",
+    "--option",
+    "pairs",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help=f"For --to. TensorBoard and CSV take dir; W&B takes {', '.join(STORED_OPTIONS)}.",
+)
+def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
+    """Deliver what a run's subscribers missed.
+
+    After a crash or an outage, this finishes the run's TensorBoard, CSV and W&B output, writing only inside
+    the folder. Running it again changes nothing.
+    """
+    options = _parsed(backend, pairs)
+    run_dir = read(run).run_dir
+    _refuse_links_out(run_dir)
+    runtime = Runtime(run_dir, DEFAULT_MAX_BYTES, replaying=True)
+    closing = Closing(None, last_status(runtime.tail.outline))
+    try:
+        known = {note.name: note for _, note in runtime.tail.outline.all(Subscribed)}
+        plans = [_replay(run_dir, known, backend, options)] if backend else _unfinished(run_dir, known)
+        for subscriber, note in plans:
+            cursor = cursors.load(cursors.path_of(run_dir, note.name))
+            # A view checks its own files. Opening W&B for nothing would still leave a trace.
+            if (
+                isinstance(subscriber, WandB)
+                and cursor
+                and cursor.closed
+                and cursor.position >= runtime.tail.end
+            ):
+                click.echo(f"{printable(note.name)}: up to date")
+            else:
+                runtime.add(
+                    Worker(
+                        subscriber, note.name, runtime.tail, runtime.encoder, lambda _: None, runtime.warn
+                    ),
+                    note,
+                )
+        if not plans:
+            click.echo("Nothing to do: pass --to to replay the run into a backend.")
+    finally:
+        runtime.send_barrier(closing)
+        try:
+            _show_progress(runtime, closing)
+        finally:
+            runtime.abort()
+    report = reporting.report(runtime)
+    for name, figures in report.subscribers.items():
+        if not figures.error:
+            outcome = (
+                f"delivered {counted(figures.delivered, 'event')}" if figures.delivered else "up to date"
+            )
+            click.echo(printable(f"{name}: {outcome}{f' to {figures.url}' if figures.url else ''}"))
+    if not report.ok:
+        raise click.ClickException(printable("; ".join(report.problems)))
+
+
+def _parsed(backend: str | None, pairs: tuple[str, ...]) -> dict[str, Any]:
+    if backend is None:
+        if pairs:
+            raise click.UsageError("--option goes with --to")
+        return {}
+    options = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
+    for name, value in options.items():
+        if name not in _OPTIONS[backend] or not value:
+            valid = ", ".join(f"{option}=..." for option in _OPTIONS[backend])
+            raise click.UsageError(f"{backend} has no option {name!r} with that value: it takes {valid}")
+    return options
+
+
+def _refuse_links_out(run_dir: Path) -> None:
+    """The folder may be a stranger's, and a link would turn a write inside it into a write elsewhere."""
+    inside = os.path.realpath(run_dir)
+    for folder, folders, names in os.walk(run_dir):
+        for path in (Path(folder, name) for name in (*folders, *names)):
+            leads_out = path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside)
+            if leads_out and not _SPENT_WANDB_FOLDER.fullmatch(path.relative_to(run_dir).as_posix()):
+                raise click.ClickException(
+                    printable(f"{path} is a link out of the run's folder: remove it first")
+                )
+
+
+def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subscriber, Subscribed]]:
+    plans = []
+    for note in known.values():
+        if note.backend not in _BACKENDS:
+            continue
+        options = {name: str(value) for name, value in note.options.items() if name in _OPTIONS[note.backend]}
+        if "dir" in options:
+            options["dir"] = os.path.normpath(run_dir / options["dir"])
+            if not Path(options["dir"]).is_relative_to(run_dir):
+                advice = f"--to {note.backend} -o dir={options['dir']}"
+                click.echo(
+                    printable(
+                        f"{note.name}: skipped, as it writes outside the folder. Ask for it with {advice}"
+                    )
+                )
+                continue
+        if note.backend == "wandb":
+            os.environ["WANDB_DIR"] = str(run_dir)
+        plans.append((checked_subscriber(_BACKENDS[note.backend](**options), run_dir), note))
+    return plans
+
+
+def _replay(
+    run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
+) -> tuple[Subscriber, Subscribed]:
+    """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
+    subscriber = checked_subscriber(_BACKENDS[backend](**options), run_dir)
+    _, wanted = subscriber._stored_options(run_dir) or (backend, {})
+    for note in known.values():
+        if note.backend != backend:
+            continue
+        if backend == "wandb" and note.first == 0 and wanted.items() <= note.options.items():
+            return WandB(
+                **{name: str(note.options[name]) for name in note.options.keys() & STORED_OPTIONS}
+            ), note
+        if backend != "wandb" and wanted == note.options:
+            path = cursors.path_of(run_dir, note.name)
+            if note.first and (
+                cursor := cursors.load(path)
+            ):  # It joined late, so have it rebuild from the start.
+                cursor.state.pop("files", None)
+                cursors.store(path, cursor)
+            return subscriber, msgspec.structs.replace(note, first=0)
+    name = type(subscriber).__name__
+    if name in known or "dir" in wanted:
+        name += f"-{crc32(msgspec.json.encode(wanted, order='sorted')):08x}"
+    return subscriber, Subscribed(0, name, 0, backend, wanted)
+
+
+def _show_progress(runtime: Runtime, closing: Closing) -> None:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as progress:
+        bars = {
+            name: progress.add_task(escape(printable(name)), total=runtime.tail.end)
+            for name in runtime.workers
+        }
+        while not closing.wait_briefly():
+            for name, bar in bars.items():
+                progress.update(bar, completed=runtime.workers[name].position)

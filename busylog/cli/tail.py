@@ -1,0 +1,77 @@
+"""`busylog tail`"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from busylog.errors import Warner
+from busylog.events import Event
+from busylog.journal import format
+from busylog.journal.history import kept_records
+from busylog.journal.reader import Outline, damage_message, scan
+from busylog.journal.records import Record
+from busylog.journal.restore import records_in, to_event
+from busylog.journal.writer import is_being_written
+from busylog.reading import read
+from busylog.subscribers.console import Printer
+
+_POLL_SECONDS = 0.1
+_RECENT_INDEX_ENTRIES = 2
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option(
+    "-n",
+    "--lines",
+    default=10,
+    show_default=True,
+    type=click.IntRange(0),
+    help="How many past events to show.",
+)
+@click.option(
+    "--every",
+    default=0.5,
+    show_default=True,
+    type=click.FloatRange(0),
+    help="Seconds between lines. 0 shows every event.",
+)
+def tail(run: Path, lines: int, every: float) -> None:
+    """Follow a live run until it ends."""
+    reader, warn = read(run), Warner()
+    path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
+    outline = Outline.of(path)
+    Printer(0).write([event for record in _last(path, outline, lines) if (event := to_event(record, media))])
+    printer, offset = Printer(every), outline.size
+
+    def new_events() -> Iterator[list[Event]]:
+        nonlocal offset
+        for _, following, frame in scan(
+            path, offset, on_damage=lambda *span: warn(damage_message(path, *span))
+        ):
+            offset = following
+            yield [event for record in records_in(frame) or () if (event := to_event(record, media))]
+
+    is_live = True
+    while is_live:
+        is_live = is_being_written(path)  # Asked first, so that the last read misses nothing.
+        for events in new_events():
+            printer.write(events)
+        printer.write([])
+        time.sleep(_POLL_SECONDS * is_live)
+    printer.flush()
+    click.echo(f"run {reader.status}", err=True)
+
+
+def _last(path: Path, outline: Outline, count: int) -> deque[Record]:
+    """Reads ever more of the journal's end, until that holds enough."""
+    back = _RECENT_INDEX_ENTRIES
+    while True:
+        batches = kept_records(path, outline, outline.index[-back:][0][0])
+        last = deque((record for records in batches for record in records), count)
+        if len(last) == count or back >= len(outline.index):
+            return last
+        back *= 8

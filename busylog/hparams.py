@@ -1,0 +1,35 @@
+"""Merging and flattening of the hparams that subscribers and readers receive."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from busylog.events import HParams
+
+
+def merged(earlier: Mapping[str, Any], event: HParams) -> dict[str, Any]:
+    return _deep_merge(earlier, event.values if event.name is None else {event.name: event.values})
+
+
+def _deep_merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(earlier)
+    for key, value in later.items():
+        both_nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = _deep_merge(result[key], value) if both_nested else value
+    return result
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in _leaves(values, ""):
+        while name in flat:  # {"a/b": 1} beside {"a": {"b": 2}}
+            name += "_"
+        flat[name] = value
+    return flat
+
+
+def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,1 @@
+"""The run's record on disk. docs/journal.md describes the format."""

@@ -1,0 +1,41 @@
+"""How far each subscriber has got, kept beside the journal."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import msgspec
+
+from busylog import files
+
+_FOLDER = "cursors"
+
+
+class Cursor(msgspec.Struct):
+    position: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+    """The subscriber has flushed everything before this."""
+    closed: bool = False
+    state: dict[str, Any] = {}
+
+
+def path_of(run_dir: Path, name: str) -> Path:
+    return run_dir / _FOLDER / f"{quote(name, safe='')}.cursor"
+
+
+def load(path: Path) -> Cursor | None:
+    """A cursor that can't be read is as good as none: its subscriber gets its events again."""
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=Cursor)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def store(path: Path, cursor: Cursor) -> None:
+    if cursor != load(path):
+        with files.replacing(path) as scratch:
+            scratch.write_bytes(msgspec.msgpack.encode(cursor))
+
+
+def furthest(run_dir: Path) -> int:
+    stored = map(load, (run_dir / _FOLDER).glob("*.cursor"))
+    return max((cursor.position for cursor in stored if cursor), default=0)

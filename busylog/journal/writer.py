@@ -1,0 +1,76 @@
+"""The one process's hold on a journal: lock it, cut a torn tail, append."""
+
+import fcntl
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from busylog import files
+from busylog.errors import RunLockedError, Warner
+from busylog.journal import format
+from busylog.journal.format import Frame
+from busylog.journal.reader import Outline, damage_message
+
+
+def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # Some cluster file systems are mounted without locks.
+        pass
+    return True
+
+
+def is_being_written(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)
+
+
+class JournalWriter:
+    def __init__(self, folder: Path, warn: Warner) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / format.FILE_NAME
+        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            self._lock()
+            self.outline = Outline.of(
+                self.path, lambda start, stop: warn(damage_message(self.path, start, stop))
+            )
+            if os.fstat(self._descriptor).st_size > self.outline.size:
+                os.ftruncate(self._descriptor, self.outline.size)
+        except BaseException:
+            self.close()
+            raise
+
+    def _lock(self) -> None:
+        for _ in range(25):  # A reader holds the lock for a moment to learn if the run is live.
+            if try_lock(self._descriptor):
+                return
+            time.sleep(0.01)
+        raise RunLockedError(
+            f"another process is logging to {self.path.parent}. Give each job a folder of its own, "
+            'or pass if_exists="new"'
+        )
+
+    def append(self, frames: Sequence[Frame]) -> None:
+        """Writes all of the frames, or none."""
+        outline = self.outline
+        header = b"" if outline.size else format.file_header()
+        chunks = [format.frame_bytes(frame) for frame in frames]
+        files.write_at(self._descriptor, outline.size, b"".join([header, *chunks]))
+        outline.size += len(header)
+        for frame, chunk in zip(frames, chunks, strict=True):
+            outline.extend(outline.size, outline.size + len(chunk), frame)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+        files.sync_folder(self.path.parent)
+
+    def close(self) -> None:
+        """Also drops the lock, once every forked copy of this process has done the same."""
+        descriptor, self._descriptor = self._descriptor, -1
+        with suppress(OSError):
+            os.close(descriptor)

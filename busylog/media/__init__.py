@@ -1,0 +1,1 @@
+"""Encodes media once, for every subscriber."""

@@ -1,0 +1,1 @@
+"""The cold side: the bus thread, its workers, and how they end."""

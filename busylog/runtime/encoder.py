@@ -1,0 +1,92 @@
+"""Encodes videos on a thread of their own, so that the scalars behind them reach the journal at once."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+
+from busylog.capture.inbox import Inbox
+from busylog.capture.pending import Clip
+from busylog.errors import Warner
+from busylog.runtime.failures import Failure, Retries
+from busylog.runtime.threads import Lane, Wakeup
+
+
+class Encoder:
+    def __init__(self, folder: Path, inbox: Inbox, warn: Warner) -> None:
+        self.with_gif = False
+        self.dropped = 0
+        self.retries = Retries()
+        self.on_change: Callable[[], None] = lambda: None
+        self._folder, self._inbox, self._warn = folder, inbox, warn
+        self._clips: deque[tuple[int, Clip]] = deque()
+        self._lane, self._wakeup = Lane("encoder"), Wakeup()
+        self._is_stopped = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._clips)
+
+    @property
+    def done_before(self) -> float:
+        """The position of the first video whose file is yet to come."""
+        return self._clips[0][0] if self._clips else math.inf
+
+    def add(self, position: int, clip: Clip) -> None:
+        self._clips.append((position, clip))
+        self._wakeup.set()
+
+    async def finish(self, position: int) -> None:
+        while self.done_before < position:
+            await anyio.sleep(0.01)
+
+    async def keep_encoding(self) -> None:
+        while True:
+            if not self._clips:
+                await self._wakeup.wait()
+                continue
+            clip = self._clips[0][1]
+            if self._inbox.claim(clip):
+                await self._encode(clip)
+                clip.source = None
+                if clip.slot is not None:
+                    clip.slot.release()
+                self._inbox.free(clip.size)
+            self._clips.popleft()
+            self.on_change()
+
+    async def _encode(self, clip: Clip) -> None:
+        while failure := await self._lane.run(self._store, clip):
+            self.retries.failed(failure)
+            # Subscribers wait behind a video, so even a full disk gets only so long.
+            if not failure.is_outage or self.retries.is_hopeless:
+                self.dropped += 1
+                self._warn(
+                    f"the video {clip.name!r} was dropped: {failure.message}", failure.cause(clip.name)
+                )
+                if not failure.is_outage:
+                    self.retries.succeeded()
+                return
+            await anyio.sleep(self.retries.delay(awaited=True))
+        self.retries.succeeded()
+
+    def _store(self, clip: Clip) -> Failure | None:
+        from busylog.media import video
+
+        assert clip.source is not None and clip.record.file is not None
+        try:
+            video.store(clip.source, clip.fps, self._folder / clip.record.file, self.with_gif, self._on_frame)
+        except Exception as error:
+            return Failure.of(error)
+        return None
+
+    def _on_frame(self) -> None:
+        if self._is_stopped:
+            raise InterruptedError("the bus has closed")
+        self._inbox.progress += 1
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._lane.stop()

@@ -1,0 +1,202 @@
+"""The process's open buses, and what happens to them at exit, on SIGTERM and across a fork."""
+
+import atexit
+import ctypes
+import mmap
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+from typing import Protocol
+
+from busylog.events import Status
+
+_MAIN_THREAD_GRACE_SECONDS = 0.2
+_LOOK_SECONDS = 0.25
+
+
+class Closable(Protocol):
+    def _begin_closing(self, status: Status) -> None: ...
+    def _finish_closing(self) -> object: ...
+    def _begin_flush(self) -> None: ...
+    def _disown(self) -> None: ...
+
+
+open_buses: list[Closable] = []
+"""Oldest first. A bus stays here until it has finished closing."""
+
+_error_before: object = None
+_watcher: "_Watcher | None" = None
+_blocked = threading.local()
+fork_warning = mmap.mmap(-1, 1)
+"""Shared with forked children, so that between them they warn once."""
+
+
+def add(bus: Closable) -> None:
+    global _error_before, _watcher
+    open_buses.append(bus)
+    _error_before = getattr(sys, "last_value", None)
+    close_first_at_exit()
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        # A process forked by multiprocessing ends without `atexit`.
+        sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=100)
+    if threading.current_thread() is threading.main_thread():
+        _watcher = _watcher or _Watcher()
+        _watcher.install()
+
+
+def remove(bus: Closable) -> None:
+    with suppress(ValueError):
+        open_buses.remove(bus)
+    if not open_buses and _watcher is not None and threading.current_thread() is threading.main_thread():
+        _watcher.uninstall()
+
+
+def close_first_at_exit() -> None:
+    """Exit handlers run newest first, and the last drain has to come before an SDK's own handler."""
+    atexit.unregister(_close_at_exit)
+    atexit.register(_close_at_exit)
+
+
+def status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and error.code in (0, None)):
+        return "finished"
+    cancelled = isinstance(error, KeyboardInterrupt) or type(error).__name__ in (
+        "CancelledError",
+        "Cancelled",
+    )
+    return "interrupted" if cancelled else "failed"
+
+
+def _close_all(status: Status) -> None:
+    buses = list(open_buses)
+    for bus in buses:  # All at once, so that they share one deadline.
+        bus._begin_closing(status)
+    for bus in buses:
+        bus._finish_closing()
+
+
+def _close_at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    is_fatal = error is not _error_before and not hasattr(sys, "ps1")
+    with suppress(KeyboardInterrupt):
+        _close_all(status_after(error if is_fatal else None))
+
+
+class _Watcher:
+    """Drains on SIGTERM, even while the main thread is stuck in a collective and runs no Python handler."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        self._forward_to = -1
+        self._is_installed = self._was_ours = self._is_terminating = False
+        threading.Thread(target=self._watch, name="busylog signals", daemon=True).start()
+
+    def install(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._handle)
+        self._was_ours = self._is_ours()
+        previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        if previous != self._writer:
+            self._forward_to = previous  # An event loop's, which still needs its signals.
+        self._is_installed = True
+        with suppress(OSError):
+            os.write(self._writer, b"\0")
+
+    def uninstall(self) -> None:
+        if self._is_terminating or not self._is_installed:
+            return
+        self._is_installed = False
+        if self._is_ours():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        current = signal.set_wakeup_fd(-1)
+        with suppress(OSError, ValueError):
+            signal.set_wakeup_fd(self._forward_to if current == self._writer else current)
+        self._forward_to = -1
+
+    def forget(self) -> None:
+        """In a forked child, whose signals must not show up in the parent."""
+        self._is_terminating = False
+        self.uninstall()
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _is_ours(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._handle
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_ours():
+            return  # The user's own handler is passing the signal on, and decides what happens.
+        if self is not _watcher:
+            _die()
+        self._is_terminating = True
+        with suppress(OSError):
+            os.write(self._writer, b"\0")
+        while True:  # SIGTERM would have stopped the script here, so it goes no further.
+            try:
+                time.sleep(1)
+            except KeyboardInterrupt:
+                _die()
+            except BaseException:  # Such as torch's complaint that the signal killed a loader's worker.
+                continue
+
+    def _watch(self) -> None:
+        poller = select.poll()
+        poller.register(self._reader, select.POLLIN)
+        while not self._is_terminating:
+            # A handler that the user puts back while handling the signal must not pass for ours.
+            if not poller.poll(_LOOK_SECONDS * 1000 if self._is_installed else None):
+                self._was_ours = self._is_ours()
+                continue
+            numbers = os.read(self._reader, 256).replace(b"\0", b"")
+            if numbers and self._forward_to >= 0:
+                with suppress(OSError):
+                    os.write(self._forward_to, numbers)
+            if signal.SIGTERM in numbers and not self._is_terminating:
+                for bus in list(open_buses):
+                    bus._begin_flush()
+                time.sleep(_MAIN_THREAD_GRACE_SECONDS)
+                self._is_terminating |= self._was_ours and self._is_ours()
+        try:
+            _close_all("interrupted")
+        finally:
+            _die()
+
+
+def _die() -> None:
+    """Ends the process as SIGTERM does. `signal.signal` works only on the main thread."""
+    libc_signal = ctypes.CDLL(None).signal
+    libc_signal.argtypes = (ctypes.c_int, ctypes.c_void_p)
+    libc_signal(signal.SIGTERM, None)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(1)
+    os._exit(128 + signal.SIGTERM)  # A container's first process is immune to its own SIGTERM.
+
+
+def _before_fork() -> None:
+    # Held back until the child has its own handling, as a pool may end a worker at once.
+    _blocked.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _blocked.mask)
+
+
+def _after_fork_in_child() -> None:
+    global _watcher
+    try:
+        for bus in open_buses:
+            bus._disown()
+        if _watcher is not None:
+            _watcher.forget()
+            _watcher = None
+    finally:
+        _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

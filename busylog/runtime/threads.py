@@ -1,0 +1,107 @@
+"""The threads beside the bus's loop, and the ways between them.
+
+All are daemons, so that none can hang an exit, and all start up front, as `atexit` is too late for that.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import anyio
+
+from busylog.capture.inbox import BusThread
+
+T = TypeVar("T")
+
+
+class Wakeup:
+    """Wakes one task. A call that comes before the task waits is not lost."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._event: anyio.Event | None = None
+        self._due = False
+
+    def set(self) -> None:
+        self._due = True
+        if self._event is not None:
+            self._event.set()
+
+    def set_from_thread(self) -> None:
+        self._due = True
+        if self._loop is not None:
+            with suppress(RuntimeError):  # The loop has ended.
+                self._loop.call_soon_threadsafe(self.set)  # anyio's own ways in wait for the loop.
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        self._loop, self._event = asyncio.get_running_loop(), anyio.Event()
+        if not self._due:
+            with anyio.move_on_after(seconds):
+                await self._event.wait()
+        self._due = False
+
+
+class Lane:
+    """One thread that makes blocking calls for a task, in order."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = (
+            SimpleQueue()
+        )
+        BusThread(target=self._serve, name=f"busylog {name}", daemon=True).start()
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((future, function, arguments))
+        return await asyncio.wrap_future(future)
+
+    def stop(self, last: Callable[[], object] = lambda: None) -> None:
+        self._jobs.put((Future(), last, ()))
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._do(*job)
+            del job  # Its arguments may be large.
+
+    @staticmethod
+    def _do(future: Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+
+class OwnLoop:
+    """A loop for an async subscriber. One task awaits all its calls, so `open` can enter a task group."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Awaitable[Any]] | None] = SimpleQueue()
+        self._wakeup = Wakeup()
+        BusThread(target=anyio.run, args=(self._serve,), name=f"busylog {name} loop", daemon=True).start()
+
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((future, awaitable))
+        self._wakeup.set_from_thread()
+        return future.result()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+        self._wakeup.set_from_thread()
+
+    async def _serve(self) -> None:
+        while True:
+            while self._jobs.empty():
+                await self._wakeup.wait()
+            if (job := self._jobs.get()) is None:
+                return
+            try:
+                job[0].set_result(await job[1])
+            except BaseException as error:
+                job[0].set_exception(error)

@@ -1,0 +1,9 @@
+"""The built-in subscribers. Importing them imports no SDK."""
+
+from busylog.subscribers.base import Subscriber
+from busylog.subscribers.console import Console
+from busylog.subscribers.csv import Csv
+from busylog.subscribers.tensorboard import TensorBoard
+from busylog.subscribers.wandb import WandB
+
+__all__ = ["Console", "Csv", "Subscriber", "TensorBoard", "WandB"]

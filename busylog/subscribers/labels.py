@@ -1,0 +1,25 @@
+"""Names for series in backends that have only one namespace."""
+
+from collections.abc import Container
+
+
+class Labels:
+    """The first series to use a name keeps it. A later one, on another axis, gets that axis as a suffix."""
+
+    def __init__(self, stored: dict[str, dict[str, str]]) -> None:
+        self._by_suffix = stored
+        self._taken = {label for labels in stored.values() for label in labels.values()}
+
+    def of(self, name: str, suffix: str, reserved: Container[str] = (), wanted: str | None = None) -> str:
+        labels = self._by_suffix.setdefault(suffix, {})
+        if name not in labels:
+            label = wanted or name
+            while label in self._taken or label in reserved:
+                label += f"_{suffix}"
+            self._taken.add(label)
+            labels[name] = label
+        return labels[name]
+
+
+def media_suffix(kind: str, axis: str) -> str:
+    return kind if axis == "step" else f"{kind}_{axis}"

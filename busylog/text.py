@@ -1,0 +1,31 @@
+"""Keeps users' text as text, wherever it goes."""
+
+import re
+
+# Control characters, and the marks that reorder text around them.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def utf8(text: str) -> str:
+    """Spells out lone surrogates, which msgpack and protobuf refuse."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spells out whatever a terminal would act on, except the characters in `keep`."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def spreadsheet_safe(text: str) -> str:
+    """Stops a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+
+
+def short_number(value: float) -> str:
+    if isinstance(value, int) or 1e4 <= abs(value) < 1e9:
+        return f"{round(value):,}"
+    return f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
