@@ -28,7 +28,7 @@ from busylog.runtime.dispatch import Runtime
 from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
 from busylog.subscribers import Console, Csv, Subscriber, TensorBoard
-from busylog.subscribers.base import checked_subscriber, unique_name
+from busylog.subscribers.checks import checked_subscriber, unique_name
 
 if TYPE_CHECKING:
     import torch
@@ -89,18 +89,16 @@ class Bus:
             subscribers = [Console()] if run_dir is None else [TensorBoard(), Csv(), Console()]
         if not isinstance(subscribers, Iterable):
             raise SubscriberError(f"subscribers must be a list, such as [TensorBoard()], not {subscribers!r}")
-        checked = [checked_subscriber(subscriber, self._run_dir) for subscriber in subscribers]
+        named: dict[str, Subscriber] = {}
+        for subscriber in subscribers:  # All are checked before anything is written.
+            named[unique_name(checked_subscriber(subscriber, self._run_dir), named)] = subscriber
         if self._run_dir is not None:
             self._run_dir = _free_folder(self._run_dir, if_exists)
         self._runtime = Runtime(self._run_dir, int(max_bytes))
         self._intake = Intake(self._runtime.inbox, self._runtime.session)
         endings.add(self)
-        try:
-            for subscriber in checked:
-                self.subscribe(subscriber)
-        except BaseException:
-            self._close("failed", _CLOSE_SECONDS)
-            raise
+        for subscriber in named.values():
+            self.subscribe(subscriber)
 
     @property
     def run_dir(self) -> Path | None:

@@ -34,7 +34,8 @@ def demo(run_dir: Path, epochs: int) -> None:
         f"\nTrained for {result.steps:,} steps on {result.device} in {result.seconds:.1f} s, "
         f"to {result.accuracy:.1%} on held-out digits.\n"
         f"Logging {result.report.emitted:,} events cost the loop "
-        f"{result.logging_seconds * 1e6:.0f} µs a step, beside {result.step_seconds * 1e6:,.0f} µs of training (medians).\n"
+        f"{result.logging_seconds * 1e6:.0f} µs a step, "
+        f"beside {result.step_seconds * 1e6:,.0f} µs of training (medians).\n"
     )
     for name, figures in result.report.subscribers.items():
         missed = figures.lag + figures.failed + figures.shed

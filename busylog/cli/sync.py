@@ -19,7 +19,7 @@ from busylog.runtime.barriers import Closing
 from busylog.runtime.dispatch import Runtime
 from busylog.runtime.worker import Worker
 from busylog.subscribers import Csv, Subscriber, TensorBoard, WandB
-from busylog.subscribers.base import checked_subscriber
+from busylog.subscribers.checks import checked_subscriber
 from busylog.subscribers.wandb import STORED_OPTIONS
 from busylog.text import counted, printable
 

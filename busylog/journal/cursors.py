@@ -31,9 +31,10 @@ def load(path: Path) -> Cursor | None:
 
 
 def store(path: Path, cursor: Cursor) -> None:
-    if cursor != load(path):
+    encoded = msgspec.msgpack.encode(cursor)
+    if not path.exists() or path.read_bytes() != encoded:
         with files.replacing(path) as scratch:
-            scratch.write_bytes(msgspec.msgpack.encode(cursor))
+            scratch.write_bytes(encoded)
 
 
 def furthest(run_dir: Path) -> int:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from busylog.errors import EventError, SubscriberError
+from busylog.errors import EventError
 from busylog.events import Event
 from busylog.journal import cursors
 from busylog.journal.writer import try_lock
@@ -25,32 +25,13 @@ _ORPHAN_SECONDS = 5.0
 _START = "import sys; sys.path[:] = sys.argv[2:]; from busylog.runtime.child import serve; serve(sys.argv[1])"
 
 
-class _ScriptRefusingPickler(pickle.Pickler):
-    def reducer_override(self, thing: Any) -> Any:
-        if hasattr(thing, "__qualname__") and getattr(thing, "__module__", "") in ("__main__", "__mp_main__"):
-            raise pickle.PicklingError(
-                f"{thing.__qualname__} is defined in __main__, which the child doesn't import: "
-                "move it to a module"
-            )
-        return NotImplemented
-
-
-def _pickled(subscriber: Subscriber) -> bytes:
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            _ScriptRefusingPickler(nowhere).dump(subscriber)
-        return pickle.dumps(subscriber)
-    except Exception as error:
-        raise SubscriberError(f"{type(subscriber).__name__} can't run in a child process: {error}") from None
-
-
 class Child:
     """The parent's end. `call` runs on the worker's lane, and starts the process if there is none."""
 
     def __init__(
         self, subscriber: Subscriber, emit: Callable[[Event], None], warn: Callable[[str, Hashable], None]
     ) -> None:
-        self._greeting = (_pickled(subscriber), list(sys.argv))
+        self._greeting = (pickle.dumps(subscriber), list(sys.argv))
         self._environment, self._folder, self._path = dict(os.environ), os.getcwd(), list(map(str, sys.path))
         self._emit, self._warn = emit, warn
         self._process: subprocess.Popen[bytes] | None = None

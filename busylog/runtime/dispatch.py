@@ -7,6 +7,7 @@ Errors: no user code runs on this loop, and no call that can block.
 import secrets
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -77,7 +78,10 @@ class Runtime:
         if not replaying:
             self.tail.append_note(Opened(time.time(), self.run_id, self.session))
         self._thread = BusThread(target=self._main, name="busylog", daemon=True)
+        self._started = threading.Event()
         self._thread.start()
+        # anyio imports its backend now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
+        self._started.wait()
 
     # Called on other threads.
 
@@ -134,6 +138,7 @@ class Runtime:
             self.crash = Failure.of(error).message
             logger.exception("busylog: the bus thread has stopped, and nothing more will be logged")
         finally:
+            self._started.set()
             for worker in list(self.workers.values()):
                 worker.stop()
             self.encoder.stop()
@@ -145,6 +150,7 @@ class Runtime:
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as self._tasks:
+            self._started.set()
             self._tasks.start_soon(self.tail.keep_writing)
             self._tasks.start_soon(self.encoder.keep_encoding)
             while self.closing is None or time.monotonic() < self.closing.deadline:

@@ -69,6 +69,7 @@ class Host:
         if self._cursor_path:
             cursor = cursors.load(self._cursor_path) or cursors.Cursor(setting.first)
         self.position = self._history_end = self._stored = self._opened_at = cursor.position
+        self._closed_at = cursor.position if cursor.closed else None
         self._run = Run(
             dir=setting.run_dir,
             id=setting.run_id,
@@ -112,8 +113,8 @@ class Host:
     def close(self, status: Status, flushed: int) -> Outcome:
         failure = self._call(self._subscriber.close, status)
         if failure is None:
-            self._stored = flushed
-            self._store_if_possible(closed=True)
+            self._stored = self._closed_at = flushed
+            self._store_if_possible()
         return self._outcome(self._stored, failure)
 
     def poll(self) -> Outcome:
@@ -188,13 +189,14 @@ class Host:
                 event for event in events if isinstance(event, self._subscriber.accepts) and is_whole(event)
             ]
 
-    def _store(self, closed: bool = False) -> None:
+    def _store(self) -> None:
         if self._cursor_path and not self._is_abandoned:
+            closed = self._stored == self._closed_at
             cursors.store(self._cursor_path, cursors.Cursor(self._stored, closed, self._run.state))
 
-    def _store_if_possible(self, closed: bool = False) -> None:
+    def _store_if_possible(self) -> None:
         try:
             with suppress(OSError):  # An old cursor only means that events come again after a crash.
-                self._store(closed)
+                self._store()
         except (TypeError, ValueError, OverflowError) as error:
             self._run.warn(f"run.state must be plain data, so the cursor was not stored ({error})")

@@ -186,6 +186,9 @@ class Worker:
     async def _deliver(self) -> Failure | None:
         """After a failure, batches start again from one event and double, which isolates a bad event."""
         was_alone = self._limit == 1
+        works_otherwise = was_alone and await self._takes_an_empty_batch()
+        if not self._is_open:
+            return None
         outcome = await self._write(self.position, self._limit)
         failure = outcome.failure
         if failure is None:
@@ -202,8 +205,8 @@ class Worker:
             if self._deaths[self.position] >= _TRIES_BEFORE_BLAME:
                 return await self._skip_killer(failure)
             return failure
-        is_suspect = was_alone and not failure.is_outage and self._retries.in_a_row >= _TRIES_BEFORE_BLAME
-        return None if is_suspect and await self._set_aside_if_at_fault(failure) else failure
+        is_suspect = works_otherwise and not failure.is_outage
+        return None if is_suspect and await self._set_aside_if_at_fault() else failure
 
     async def _skip_killer(self, failure: Failure) -> Failure | None:
         killer = self.position
@@ -212,11 +215,16 @@ class Worker:
         self._set_aside(failure)
         return await self._flush()
 
-    async def _set_aside_if_at_fault(self, failure: Failure) -> bool:
-        """An event takes the blame only once the subscriber has shown that it can write a later one."""
-        given_nothing = (await self._call("write_nothing")).failure
-        if not self._is_open or (given_nothing is not None and given_nothing.kind == failure.kind):
+    async def _takes_an_empty_batch(self) -> bool:
+        """Asked only after repeated failures. If it fails even so, and alike, no event is to blame."""
+        last = self._retries.failure
+        if last is None or last.is_outage or last.is_death or self._retries.in_a_row < _TRIES_BEFORE_BLAME:
             return False
+        failure = (await self._call("write_nothing")).failure
+        return failure is None or failure.kind != last.kind
+
+    async def _set_aside_if_at_fault(self) -> bool:
+        """An event takes the blame only once the subscriber has shown that it can write a later one."""
         self._probed = max(self._probed, self.position + 1)
         probes = min(self._retries.in_a_row - _TRIES_BEFORE_BLAME + 1, 8) ** 2
         while probes and self._is_open and self._probed < self._available:

@@ -1,15 +1,11 @@
 """What a subscriber is, and what it is told about the run."""
 
-import itertools
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from busylog.errors import SubscriberError
 from busylog.events import Event, Status
-
-_MAX_NAME_BYTES = 64
 
 
 @dataclass(kw_only=True)
@@ -79,39 +75,3 @@ class Subscriber:
     def _output(self) -> object:
         """Two subscribers with one output would spoil each other's files."""
         return id(self)
-
-
-def checked_subscriber(subscriber: Any, run_dir: Path | None) -> Subscriber:
-    if isinstance(subscriber, type) and issubclass(subscriber, Subscriber):
-        raise SubscriberError(f"pass an instance, {subscriber.__name__}(), and not the class")
-    if not isinstance(subscriber, Subscriber):
-        raise SubscriberError(
-            f"a subscriber must derive from busylog.Subscriber, and {subscriber!r:.80} doesn't"
-        )
-    kind = type(subscriber).__name__
-    if getattr(subscriber.write, "__func__", None) is Subscriber.write:
-        raise SubscriberError(f"{kind} needs a method write(self, events)")
-    accepts: Any = subscriber.accepts
-    types = tuple(accepts) if isinstance(accepts, tuple | list | set | frozenset) else (accepts,)
-    if not all(isinstance(each, type) and issubclass(each, Event) for each in types):
-        raise SubscriberError(f"{kind}.accepts must be a tuple of event classes, not {accepts!r:.80}")
-    if types != accepts:
-        subscriber.accepts = types
-    name = subscriber.name
-    if name is not None and not (
-        isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES
-    ):
-        raise SubscriberError(f"{kind}.name must be 1 to {_MAX_NAME_BYTES} bytes of text, not {name!r:.80}")
-    subscriber._check_folder(run_dir)
-    return subscriber
-
-
-def unique_name(subscriber: Subscriber, others: Mapping[str, Subscriber]) -> str:
-    for name, other in others.items():
-        if other._output() == subscriber._output():
-            raise SubscriberError(f"{name} is subscribed already, and writes to the same place")
-    if subscriber.name in others:
-        raise SubscriberError(f"two subscribers are named {subscriber.name!r}")
-    base = subscriber.name or type(subscriber).__name__
-    names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in others)

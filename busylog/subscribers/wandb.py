@@ -107,8 +107,9 @@ class WandB(Subscriber):
         options |= {"reinit": "create_new", "settings": settings, **identity}
         try:
             self._wandb_run = wandb.init(**options)
-        except wandb.errors.UsageError as error:
-            if "API key" not in str(error):
+        except Exception as error:
+            wandb.teardown()  # Else the SDK holds on to the run's id, and every later try fails.
+            if not isinstance(error, wandb.errors.UsageError) or "No API key" not in str(error):
                 raise
             self._run.warn(
                 "there is no API key, so this run is logged offline. Run `wandb login` for the next one, "

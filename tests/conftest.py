@@ -1,0 +1,63 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support.device import FAKE_PLACE, FakeDevice
+
+from busylog.capture import devices
+from busylog.runtime import endings, failures
+
+for variable in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[variable]
+# Nothing may leave the machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def close_open_buses():
+    yield
+    for bus in list(endings.open_buses):
+        bus._close("finished", 1)
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def warned(caplog):
+    """Gives the warnings so far."""
+    caplog.set_level(logging.WARNING, "busylog")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "busylog"]
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """For a subscriber that never recovers, so that `flush` and `close` give up on it sooner."""
+    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 0.3)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """For a subscriber that does recover, however slow this machine is."""
+    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 1000)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    fake = FakeDevice()
+    monkeypatch.setitem(devices.known, FAKE_PLACE, fake)
+    return fake

@@ -1,0 +1,238 @@
+"""Slow, failing and wedged subscribers."""
+
+import errno
+import itertools
+import threading
+import time
+
+import anyio
+import pytest
+from support import scripts
+from support.scripts import log, points
+from support.subscribers import Echo, Failing, Wedged
+from support.waiting import wait_until
+
+import busylog
+from busylog import Bus, BusylogError, DeliveryError, Subscriber, Text
+from busylog.runtime import failures
+from busylog.testing import Recorder
+
+
+def test_a_wedged_subscriber_holds_up_nothing_and_close_names_it(run_dir, warned):
+    wedged, healthy = Wedged(), Recorder()
+    bus = Bus(run_dir, [wedged, healthy])
+    log(bus, range(100))
+    wait_until(lambda: len(healthy.events) == 100)
+    assert bus.flush(1).problems[-1].startswith("Wedged did not finish within 1 s, and is 100 events behind")
+    assert bus.stats().subscribers["Wedged"].bytes_held > 0
+    report = bus.close(2)
+    assert (report.subscribers["Wedged"].lag, healthy.status) == (100, "finished")
+    assert "Wedged did not finish" in warned()[0]
+    wedged.released.set()
+
+
+def test_a_slow_subscriber_catches_up_from_disk_in_order(run_dir):
+    slow = Wedged()
+    with Bus(run_dir, [slow], max_bytes=200_000, strict=True) as bus:
+        log(bus, range(30_000))
+        wait_until(lambda: bus.stats().emitted == 30_000 and bus.stats().bytes_held <= 50_000)
+        slow.released.set()
+        bus.flush()
+    assert slow.scalars("loss") == points(range(30_000))
+
+
+def test_with_no_journal_what_falls_off_is_counted(warned):
+    slow = Wedged()
+    with Bus(None, [slow], max_bytes=200_000) as bus:
+        log(bus, range(30_000))
+        wait_until(lambda: bus.stats().emitted == 30_000)
+        slow.released.set()
+    figures = bus.stats().subscribers["Wedged"]
+    steps = [event.step for event in slow.events]
+    assert figures.shed == 30_000 - len(steps) > 0
+    assert (steps == sorted(set(steps)), steps[-1]) == (True, 29_999)
+    assert "no journal" in warned()[0]
+
+
+def test_a_million_events_past_a_wedged_subscriber_leave_memory_flat(run_dir):
+    source = """
+        class Counting(Wedged):
+            count = 0
+            def write(self, events):
+                self.released.wait()
+                assert [event.step for event in events] == list(range(self.count, self.count + len(events)))
+                self.count += len(events)
+        def peak(): return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        bus = Bus(run_dir, [counting := Counting()], strict=True)
+        idle = peak()
+        for step in range(1_000_000):
+            bus.emit(Metrics({name: step / 2 for name in "abcdefghij"}, step))
+        counting.released.set()
+        bus.close(None)
+        print(counting.count, peak() - idle)
+    """
+    count, megabytes = scripts.run(source, run_dir).stdout.split()
+    assert int(count) == 1_000_000
+    assert float(megabytes) < 100
+
+
+def test_no_space_left_warns_once_and_flush_returns(run_dir, warned, impatient):
+    full = Failing(lambda events: OSError(errno.ENOSPC, "No space left on device"))
+    with Bus(run_dir, [full]) as bus:
+        log(bus, range(10))
+        figures = bus.flush(None).subscribers["Failing"]
+        assert (figures.lag, figures.failed, figures.errors > 1) == (10, 0, True)
+        [warning] = warned()
+        assert "Failing is failing" in warning and "No space left" in warning
+        full.fault = lambda events: None
+        assert bus.flush().ok
+    assert full.scalars("loss") == points(range(10))
+
+
+@pytest.mark.parametrize("outage", range(1, 9))
+def test_an_outage_of_any_length_keeps_the_order(run_dir, outage, patient, monkeypatch):
+    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.001)
+    calls = itertools.count()
+    flaky = Failing(lambda events: next(calls) < outage and RuntimeError("down"))
+    with Bus(run_dir, [flaky], strict=True) as bus:
+        log(bus, range(50))
+    assert flaky.scalars("loss") == points(range(50))
+
+
+def test_retries_back_off(run_dir, impatient):
+    times = []
+    bus = Bus(run_dir, [Failing(lambda events: times.append(time.monotonic()) or ConnectionError())])
+    wait_until(lambda: log(bus, [0]) or len(times) >= 6)
+    assert all(times[n + 1] - times[n] >= 0.019 * 2**n for n in range(5))
+
+
+@pytest.mark.parametrize("bad", [{0}, {37}, {5, 60, 61}, set(range(20, 70))], ids=len)
+@pytest.mark.parametrize(
+    "error", [ValueError("bad"), OSError(errno.ENAMETOOLONG, "bad"), SystemExit(1)], ids=repr
+)
+def test_an_event_that_always_fails_is_set_aside_alone(run_dir, warned, patient, bad, error):
+    picky = Failing(lambda events: any(event.step in bad for event in events) and error)
+    with Bus(run_dir, [picky]) as bus:
+        log(bus, range(100))
+    figures = bus.stats().subscribers["Failing"]
+    assert picky.scalars("loss") == points(step for step in range(100) if step not in bad)
+    assert (figures.failed, figures.delivered, figures.error) == (len(bad), 100 - len(bad), None)
+    assert sum(f"always fails on event {min(bad)} " in warning for warning in warned()) == 1
+
+
+def test_a_bad_last_event_waits_for_the_next(run_dir, impatient):
+    picky = Failing(lambda events: isinstance(events[-1], Text) and ValueError("no text"))
+    with Bus(run_dir, [picky]) as bus:
+        bus.emit(Text("note", "hi"))
+        assert "no text" in bus.flush().problems[0]
+        picky.fault = lambda events: any(isinstance(e, Text) for e in events) and ValueError("no text")
+        log(bus, [1])
+        wait_until(lambda: bus.flush().subscribers["Failing"].failed)
+    assert picky.scalars("loss") == points([1])
+
+
+def test_strict_raises_from_flush_and_close_but_hides_no_exception(run_dir, impatient):
+    bus = Bus(run_dir, [Failing(lambda events: ConnectionError("unreachable"))], strict=True)
+    log(bus, [0])
+    with pytest.raises(DeliveryError, match="unreachable"):
+        bus.flush()
+    with pytest.raises(KeyError), bus:
+        raise KeyError
+    with pytest.raises(DeliveryError) as caught:
+        bus.close()
+    assert caught.value.report.subscribers["Failing"].lag == 1
+
+
+@pytest.mark.parametrize("method", ["open", "flush"])
+def test_open_and_flush_are_retried(run_dir, patient, method):
+    attempts = itertools.count()
+
+    def fail_twice(self, *arguments):
+        if next(attempts) < 2:
+            raise RuntimeError("not yet")
+
+    subscriber = type("Shaky", (Recorder,), {method: fail_twice})()
+    with Bus(run_dir, [subscriber], strict=True) as bus:
+        log(bus, range(3))
+        assert bus.flush().subscribers["Shaky"].errors == 2
+    assert subscriber.scalars("loss") == points(range(3))
+
+
+def test_a_failing_close_is_reported(run_dir):
+    subscriber = type("Shaky", (Recorder,), {"close": lambda self, status: 1 / 0})()
+    assert "ZeroDivisionError" in Bus(run_dir, [subscriber]).close().problems[0]
+
+
+def test_one_subscriber_cannot_change_anothers_events(run_dir):
+    vandal = Failing(lambda events: events[0].values.clear())
+    with Bus(run_dir, [vandal, recorder := Recorder()]) as bus:
+        log(bus, [1])
+    assert recorder.scalars("loss") == points([1])
+
+
+def test_an_async_subscriber_has_one_task_on_a_loop_of_its_own(run_dir):
+    class Async(Subscriber):
+        async def open(self, run):
+            self.tasks, self.steps = anyio.create_task_group(), []
+            await self.tasks.__aenter__()
+            self.tasks.start_soon(self.beat)
+
+        async def beat(self):
+            await anyio.sleep(0.01)
+            beaten.set()
+
+        async def write(self, events):
+            released.wait()  # Blocks its loop.
+            self.steps += [event.step for event in events]
+
+        async def close(self, status):
+            await self.tasks.__aexit__(None, None, None)
+
+    beaten, released = threading.Event(), threading.Event()
+    with Bus(run_dir, [subscriber := Async(), other := Recorder()], strict=True) as bus:
+        wait_until(beaten.is_set)
+        log(bus, range(3))
+        wait_until(lambda: len(other.events) == 3)
+        released.set()
+    assert subscriber.steps == [0, 1, 2]
+
+
+@pytest.mark.parametrize("process", [False, True])
+def test_a_subscriber_can_emit_warn_and_give_a_url(run_dir, warned, process):
+    with Bus(run_dir, [Echo(process)]) as bus:
+        log(bus, [4])
+        assert bus.flush().subscribers["Echo"].url == "http://localhost/echo"
+    assert busylog.read(run_dir).scalars("echo") == points([4])
+    assert warned() == ["busylog: Echo: hello"]
+
+
+def test_a_subscriber_cannot_wait_for_itself(run_dir):
+    errors = []
+
+    def flush(events):
+        with pytest.raises(BusylogError) as caught:
+            bus.flush()
+        errors.append(str(caught.value))
+
+    with Bus(run_dir, [Failing(flush)], strict=True) as bus:
+        log(bus, [0])
+    assert "can't call flush" in errors[0]
+
+
+def test_a_subscriber_too_far_behind_is_still_closed_and_resumes_from_its_cursor(run_dir):
+    class Slow(Recorder):
+        def write(self, events):
+            wait_until(
+                lambda: (closing := bus._runtime.closing) and time.monotonic() > closing.stop_writing_at + 0.1
+            )
+            super().write(events)
+
+    bus = Bus(run_dir, [slow := Slow()])
+    log(bus, range(10_000))
+    report = bus.close(6)
+    assert slow.status == "finished"
+    assert report.subscribers["Slow"].lag == 10_000 - len(slow.events) > 0
+    rest = Recorder()
+    rest.name = "Slow"
+    Bus(run_dir, [rest], strict=True).close()
+    assert slow.scalars("loss") + rest.scalars("loss") == points(range(10_000))

@@ -1,0 +1,202 @@
+"""The path of device values, with a fence that the test controls."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from support.device import FAKE_PLACE, on_device
+from support.waiting import wait_until
+from test_metrics import FLOATS, INTEGERS
+
+import busylog
+from busylog import Bus, EventError, Metrics, Text, Video
+from busylog.capture import inbox
+from busylog.capture.frames import Frames
+from busylog.testing import Recorder, RecordingBus
+
+
+@pytest.mark.parametrize("way", ["one launch", "memory not mapped", "no _foreach_copy_"])
+def test_every_dtype_is_exact(device, monkeypatch, way):
+    device.maps_memory = way != "memory not mapped"
+    if way == "no _foreach_copy_":
+        monkeypatch.delattr(torch, "_foreach_copy_")
+    expected = {str(dtype): 1.5 for dtype in FLOATS} | {
+        str(dtype): torch.iinfo(dtype).max for dtype in INTEGERS
+    }
+    given = {str(dtype): on_device(expected[str(dtype)], dtype) for dtype in FLOATS + INTEGERS}
+    given |= {"host": 2.0, "bool": on_device(True), "(1,)": on_device([0.25]), "count": on_device(70000)}
+    with RecordingBus() as bus:
+        bus.emit(Metrics(given))
+        [event] = bus.recorded.events
+    assert event.values == expected | {"host": 2.0, "bool": 1, "(1,)": 0.25, "count": 70000}
+    assert list(event.values) == list(given)
+
+
+def test_a_late_fence_keeps_the_order_and_the_values_at_emit(device):
+    device.paused = True
+    value = on_device(0.0)
+    with RecordingBus() as bus:
+        recorder = bus.recorded
+        for step in range(3):
+            bus.emit(Metrics({"loss": value.add_(1)}, step))
+            bus.emit(Text("note", "on the host", step))
+        assert bus.latest("loss") is None
+        device.advance(1)
+        wait_until(lambda: len(recorder.events) >= 2)
+        assert (bus.latest("loss"), bus.stats().queued) == (1.0, 4)
+        device.resume()
+    assert [(type(e), e.step) for e in recorder.events] == [
+        (kind, s) for s in range(3) for kind in (Metrics, Text)
+    ]
+    assert recorder.scalars("loss") == [(0, 1.0), (1, 2.0), (2, 3.0)]
+
+
+def test_slots_are_reused_and_grow_only_while_the_device_stalls(device):
+    with RecordingBus() as bus:
+
+        def log(steps):
+            for step in steps:
+                bus.emit(Metrics({"a": on_device(step + 0.5), "b": on_device(-1.0)}, step))
+
+        for step in range(20):
+            log([step])
+            bus.flush()
+        assert device.fences_made == 1
+        device.paused = True
+        log(range(20, 320))
+        device.resume()
+        bus.flush()
+        log(range(320, 620))
+        assert bus.recorded.scalars("a") == [(step, step + 0.5) for step in range(620)]
+    assert (device.fences_made, len(device.blocks)) == (300, 1)
+
+
+def test_nothing_of_the_tensor_is_kept(device):
+    device.paused = True
+    with RecordingBus() as bus:
+        base = on_device([1.0, 2.0]).requires_grad_() * 2
+        bus.emit(Metrics({"view": base[0], "loss": base.sum()}))
+        reference = weakref.ref(base)
+        del base
+        gc.collect()
+        assert reference() is None
+        device.resume()
+        assert bus.recorded.events[0].values == {"view": 2.0, "loss": 6.0}
+
+
+def test_a_slot_made_in_inference_mode_works_outside_it(device):
+    with RecordingBus() as bus:
+        with torch.inference_mode():
+            bus.emit(Metrics({"a": on_device(1.0)}, 0))
+        bus.flush()
+        bus.emit(Metrics({"a": on_device(2.0)}, 1))
+        assert bus.recorded.scalars("a") == [(0, 1.0), (1, 2.0)]
+
+
+def test_a_hung_device_costs_only_its_own_values(device, run_dir, warned):
+    device.paused = True
+    recorder = Recorder()
+    bus = Bus(run_dir, [recorder])
+    bus.emit(Metrics({"loss": on_device(1.0), "lr": 0.1}, 0))
+    with bus.timer("time", device=FAKE_PLACE):
+        pass
+    bus.emit(Video("clip", on_device(torch.zeros(2, 3, 8, 8))))
+    bus.emit(Metrics({"lr": 0.2}, 1))
+    assert "behind work on a device" in bus.flush(0.2).problems[0]
+    report = bus.close(4)
+    assert (report.lost, report.problems) == (3, ("3 values never came back from a device",))
+    assert [event.values for event in recorder.events] == [{"lr": 0.1}, {"lr": 0.2}]
+    assert "never came back" in warned()[0]
+
+
+def test_a_device_error_never_reaches_the_loop(device, run_dir, warned):
+    device.error = RuntimeError("device-side assert triggered")
+    with Bus(run_dir, []) as bus:
+        bus.emit(Metrics({"loss": on_device(1.0), "lr": 0.1}))
+        assert bus.flush().lost == 1
+    assert "device-side assert" in warned()[0]
+    assert busylog.read(run_dir).scalars("lr") == [(0, 0.1)]
+
+
+def test_graph_capture_refuses_device_values_only(device):
+    device.capturing = True
+    with RecordingBus() as bus:
+        for event in (Metrics({"a": on_device(1.0)}), Video("v", on_device(torch.zeros(2, 3, 8, 8)))):
+            with pytest.raises(EventError, match="emit the graph's outputs after replay"):
+                bus.emit(event)
+        with pytest.raises(EventError, match="after replay"), bus.timer("time", device=FAKE_PLACE):
+            pass
+        bus.emit(Metrics({"host": 1.0}))
+        assert len(bus.recorded.events) == 1
+
+
+def test_timers_use_the_devices_clock_and_nest(device):
+    device.paused = True
+    with RecordingBus() as bus:
+        with bus.timer("outer", 3, device=FAKE_PLACE, rates={"items_per_s": 10}) as outer:
+            device.clock += 1
+            with bus.timer("inner", device=FAKE_PLACE):
+                device.clock += 4
+            outer.rates["tokens_per_s"] = on_device(100)
+        device.resume()
+        inner, outer = bus.recorded.events
+        with bus.timer("again", device=FAKE_PLACE):
+            pass
+    assert (inner.step, inner.values) == (3, {"inner": 4.0})
+    assert (outer.step, outer.values) == (3, {"outer": 5.0, "items_per_s": 2.0, "tokens_per_s": 20.0})
+    assert outer.span.device_seconds == 5.0 != outer.span.host_seconds
+    assert device.fences_made == 5
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.bfloat16, torch.int32, torch.bool])
+def test_frames_on_a_device_match_those_on_the_host(device, dtype):
+    frames = (
+        torch.linspace(-0.5, 2 if dtype.is_floating_point else 300, 2 * 5 * 7 * 3).view(2, 5, 7, 3).to(dtype)
+    )
+    expected, _ = Frames("clip", frames, None, None).snapshot()
+    for data in (on_device(frames), list(on_device(frames))):
+        pixels, _ = Frames("clip", data, None, None).snapshot()
+        np.testing.assert_array_equal(pixels, expected)
+
+
+def test_a_full_queue_makes_emit_wait_and_lose_nothing(device, run_dir, monkeypatch):
+    monkeypatch.setattr(inbox, "STALL_SECONDS", 1000)
+    device.paused = True
+    with Bus(run_dir, [], max_bytes=100_000) as bus:
+        bus.emit(Metrics({"stuck": on_device(1.0)}))
+        events = [Metrics({"loss": 1.0}, step) for step in range(2000)]
+        producer = threading.Thread(target=lambda: list(map(bus.emit, events)))
+        producer.start()
+        wait_until(lambda: bus.stats().bytes_held > 74_000)
+        assert producer.is_alive()
+        assert bus.stats().bytes_held <= 100_000
+        device.resume()
+        producer.join()
+    assert bus.stats().ok
+    assert busylog.read(run_dir).scalars("loss") == [(step, 1.0) for step in range(2000)]
+
+
+def test_a_stalled_bus_sheds_media_first_and_counts_each_loss(device, run_dir, monkeypatch, warned):
+    monkeypatch.setattr(inbox, "STALL_SECONDS", 0.05)
+    device.paused = True
+    clip = np.zeros((10, 3, 32, 32), np.uint8)
+    with Bus(run_dir, [], max_bytes=100_000) as bus:
+        bus.emit(Metrics({"stuck": on_device(1.0)}))
+        bus.emit(Video("queued", clip))
+        bus.emit(Video("refused", np.concatenate([clip, clip])))
+        assert bus.stats().shed == 1
+        for step in range(150):
+            bus.emit(Metrics({"loss": 1.0}, step))
+        assert bus.stats().shed == 2
+        for step in range(150, 400):
+            bus.emit(Metrics({"loss": 1.0}, step))
+        device.resume()
+    events = list(busylog.read(run_dir).events())
+    assert {type(event) for event in events} == {Metrics}
+    assert [event.step for event in events[1:]] == list(range(len(events) - 1))
+    assert 150 < len(events) < 400
+    assert len(events) + bus.stats().shed == 403
+    assert ["media will be" in warned()[0], "events will be" in warned()[1]] == [True, True]
