@@ -82,7 +82,7 @@ def kill_once(run_dir: Path, chance: random.Random, tally: Tally, *, sync: bool)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         assert process.stdout.readline() == "starting\n"
-        time.sleep(chance.random() ** 2 * 0.9)  # Often early, in the middle of recovering from the last kill.
+        time.sleep(chance.random() ** 2 * 0.9)  # Often while it recovers from the last kill.
         process.kill()
         killed_at = time.time()
         said = [line.split() for line in process.stdout if line.endswith("\n")]
@@ -125,7 +125,7 @@ if __name__ == "__main__":
         job(arguments.job, arguments.seed)
     tally = run(arguments.kills, arguments.seed)
     print(
-        f"{tally.kills} kills, {tally.syncs} followed by sync; {tally.points:,} points compared in all three.\n"
+        f"{tally.kills} kills, {tally.syncs} followed by sync; {tally.points:,} points compared.\n"
         "No flushed point was lost and none doubled. The oldest point lost without a flush was "
         f"{tally.oldest_loss_seconds:.2f} s old."
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overloa
 import anyio
 import msgspec
 
-from busylog.capture.compiled import is_compiling, outside_graph
+from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.inbox import BusThread
 from busylog.capture.intake import Intake, checked_step
 from busylog.capture.timers import Timed, Timer
@@ -78,6 +78,7 @@ class Bus:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
         self._strict = strict
+        self._is_compiling = quickest_is_compiling()
         self._runtime: Runtime | None = None
         self._intake: Intake | None = None
         self._is_forked_copy = False
@@ -116,7 +117,7 @@ class Bus:
         if intake is None:
             if self._runtime is not None or self._is_forked_copy:
                 self._note_late_event()
-        elif is_compiling():
+        elif self._is_compiling():
             outside_graph(intake.take, event)
         else:
             intake.take(event)
@@ -162,8 +163,9 @@ class Bus:
                 entry = entries[-back][0]
             except IndexError:
                 break
-            if type(entry) is Scalars and name in entry.values:
-                return entry.values[name]
+            values = entry.values if type(entry) is Scalars else entry
+            if type(values) is dict and name in values:
+                return values[name]
         return self._runtime.latest.get(name, default)
 
     # Around the loop.

@@ -1,8 +1,19 @@
 """The benchmarks run. Their figures are never judged here."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import kills
+
+FOLDER = Path(kills.__file__).parent
 
 
 def test_a_few_kills_lose_and_double_nothing():
     tally = kills.run(kills=10, seed=1)
     assert (tally.kills, tally.syncs >= 1) == (10, True)
+
+
+def test_the_speed_benchmarks_run():
+    output = subprocess.check_output([sys.executable, FOLDER / "speed.py", "--scale", "0.01"], text=True)
+    assert all(title in output for title in ("p99.9", "through close", "CPU step", "GPU", "pandas"))

@@ -67,6 +67,32 @@ def test_python_numbers(bus):
     assert math.isnan(logged(bus, {"nan": math.nan})["nan"])
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        *(
+            (True, 1),
+            (7, 7),
+            (2**70, 2.0**70),
+            (10**400, math.inf),
+            (Decimal("0.5"), 0.5),
+            (np.float32(2), 2.0),
+        ),
+        *((np.ones(1), 1.0), (torch.tensor(3), 3), (None, None), ("1", EventError), (np.ones(2), EventError)),
+        *((1j, EventError), ([1.0], EventError), ((1.0,), EventError)),
+    ],
+    ids=range(14),
+)
+def test_a_name_known_as_a_float_is_still_checked(bus, value, expected):
+    bus.emit(Metrics({"a": 1.0, "b": 1.0}, 0))
+    if expected is EventError:
+        with pytest.raises(EventError, match="'a'"):
+            bus.emit(Metrics({"a": value, "b": 1.0}, 1))
+    else:
+        found = logged(bus, {"a": value, "b": 1.0}, step=1).get("a")
+        assert (found, type(found)) == (expected, type(expected))
+
+
 def test_half_beside_a_large_integer(bus):
     given = {"half": torch.tensor(0.5, dtype=torch.float16), "count": torch.tensor(70000)}
     assert logged(bus, given) == {"half": 0.5, "count": 70000}
@@ -142,12 +168,16 @@ def test_values_are_those_at_emit(bus):
     tensor, array = torch.tensor(1.0), np.ones(1)
     mixed, plain = {"tensor": tensor, "array": array}, {"float": 1.0}
     bus.emit(Metrics(mixed))
-    bus.emit(Metrics(plain))
+    bus.emit(Metrics(plain, 0))
+    bus.emit(Metrics(plain, 1))
     tensor += 1
     array += 1
     plain["float"] = 2.0
     mixed.clear()
-    assert [event.values for event in bus.recorded.events] == [{"tensor": 1.0, "array": 1.0}, {"float": 1.0}]
+    assert [event.values for event in bus.recorded.events] == [
+        {"tensor": 1.0, "array": 1.0},
+        *[{"float": 1.0}] * 2,
+    ]
 
 
 def test_the_graph_is_freed_with_the_step(run_dir):

@@ -13,6 +13,11 @@ def is_compiling() -> bool:
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
+def quickest_is_compiling() -> Callable[[], bool]:
+    """torch's own test, which saves a call, if torch is loaded by now."""
+    return getattr(_modules.get("torch.compiler"), "is_dynamo_compiling", is_compiling)
+
+
 def _call(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
 

@@ -23,7 +23,8 @@ class BusThread(threading.Thread):
 
 class Inbox:
     def __init__(self, max_bytes: int, warn: Warner) -> None:
-        self.entries: deque[tuple[Any, int]] = deque()
+        self.entries: deque[tuple[Any, ...]] = deque()
+        """Each is an entry and its size. A bare dict of values also has its time and step."""
         self.wake: Callable[[], None] = lambda: None
         self.shed = 0
         self.progress = 0
@@ -33,36 +34,36 @@ class Inbox:
         self.media_limit = max_bytes * 5 // 8
         self._warn = warn
         self._high_water = min(_HIGH_WATER_BYTES, self.limit // 4)
-        self._added = self._freed = 0
-        self._attention = self._high_water  # Up to here, adding needs no thought.
+        self.added = self._freed = 0
+        self.attention = self._high_water  # Up to here, adding needs no thought.
         self._stalled_at = -1
         self._unclaimed: dict[Clip, bool] = {}
 
     @property
     def held(self) -> int:
-        return self._added - self._freed
+        return self.added - self._freed
 
     def put(self, entry: object, size: int) -> None:
-        if self._added + size <= self._attention or self.make_room(size):
-            self._added += size
+        if self.added + size <= self.attention or self.make_room(size):
+            self.added += size
             self.entries.append((entry, size))
 
     def put_reserved(self, entry: object, size: int = 0) -> None:
         """For an entry that `make_room` has passed, or that must never be shed."""
-        self._added += size
+        self.added += size
         self.entries.append((entry, size))
 
     def put_clip(self, clip: Clip) -> None:
         self._unclaimed[clip] = True
-        self._added += clip.size
+        self.added += clip.size
         self.entries.append((clip, 0))  # Its bytes are freed once it is encoded.
 
     def make_room(self, size: int, *, media: bool = False) -> bool:
         """Waits until `size` bytes fit. If the bus has stalled instead, counts the event as shed."""
-        if self._added + size <= self._attention:
+        if self.added + size <= self.attention:
             return True
-        if self._attention < self._freed + self.limit // 2:
-            self._attention = self._freed + self.limit // 2
+        if self.attention < self._freed + self.limit // 2:
+            self.attention = self._freed + self.limit // 2
             self.wake()
         limit = self.media_limit if media else self.limit
         seen, since = self.progress, time.monotonic()
@@ -83,7 +84,7 @@ class Inbox:
         for clip in list(self._unclaimed):
             if clip.slot is None and clip.size and self.claim(clip):  # Pinned memory can't be given back.
                 clip.source = None
-                self._added -= clip.size
+                self.added -= clip.size
                 self._count_shed("media")
                 return True
         return False
@@ -101,5 +102,5 @@ class Inbox:
 
     def free(self, size: int) -> None:
         self._freed += size
-        self._attention = min(self._added + self._high_water, self._freed + self.limit // 2)
+        self.attention = min(self.added + self._high_water, self._freed + self.limit // 2)
         self.progress += 1

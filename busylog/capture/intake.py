@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import os
+from gc import is_tracked
 from pathlib import Path
 from time import time
 from typing import Any
@@ -25,7 +26,8 @@ from busylog.text import utf8
 
 MAX_STEP = 2**63 - 1
 MAX_AXIS_BYTES = 64
-_NOTHING_ON_DEVICES: OnDevices = {}
+_MOST_PLAIN_NAMES, _LONGEST_PLAIN_NAME = 100_000, 200
+PLAIN_VALUE_BYTES = VALUE_BYTES + 30
 
 
 def _encoded(fields: msgspec.Struct) -> msgspec.Raw:
@@ -55,54 +57,65 @@ class Intake:
         self.inbox = inbox
         self.steps: dict[str, int] = {"step": 0}
         """The last step given on each axis."""
+        self._plain_names: set[str] = set()
+        """Names that have passed their checks, and last came with a Python number."""
         self._session = session
         self._media_count = itertools.count()
 
     def take(self, event: Event) -> None:
-        if not isinstance(event, Metrics):
-            self._take_other(event)
-            return
-        values: Any = event.values
-        step, axis, now = event.step, event.axis, event.wall_time
-        # The usual event, a flat dict of floats, is checked and copied by a few calls into C.
-        size = 0
-        if type(values) is dict and event.prefix is None:
-            values = values.copy()
-            for value in values.values():
-                if type(value) is not float:
-                    break
-            else:
+        """The usual event, Python numbers under names seen before, is checked by three calls into C."""
+        if type(event) is Metrics:
+            values: Any = event.values
+            step, axis, inbox = event.step, event.axis, self.inbox
+            if (
+                type(values) is dict
+                and not is_tracked(values := values.copy())  # So it holds no tensor and no container.
+                and self._plain_names.issuperset(values)
+                and event.prefix is None
+                and event.wall_time == 0.0
+                and type(step) is int
+                and 0 <= step <= MAX_STEP
+                and axis == "step"
+            ):
                 try:
-                    names = "".join(values)
-                except TypeError:
-                    pass
-                else:
-                    if names.isascii() and "" not in values:
-                        size = EVENT_BYTES + VALUE_BYTES * len(values) + len(names)
-        on_devices = _NOTHING_ON_DEVICES
-        if not size:
-            source, values, on_devices = values, {}, {}
-            scalars.gather(source, checked_prefix(event.prefix), values, on_devices)
-            size = scalars.size_of(values, on_devices)
-        now = time() if now == 0.0 else _checked_time(now)
-        if size > self.inbox.media_limit:
-            self._refuse_if_too_large("the event", size)
-        if type(step) is int and axis == "step" and 0 <= step <= MAX_STEP:
-            self.steps["step"] = step
+                    is_plain = type(sum(values.values(), 0.0)) is float
+                except (TypeError, ValueError, OverflowError):
+                    is_plain = False
+                size = EVENT_BYTES + PLAIN_VALUE_BYTES * len(values)
+                if is_plain and (added := inbox.added + size) <= inbox.attention:
+                    self.steps["step"], inbox.added = step, added
+                    inbox.entries.append((values, size, time(), step))
+                    return
+        if isinstance(event, Metrics):
+            self._take_metrics(event)
         else:
-            step = self.resolve_step(step, axis)
-        record = Scalars(now, axis, step, values)
+            self._take_other(event)
+
+    def _take_metrics(self, event: Metrics) -> None:
+        values: Values = {}
+        on_devices: OnDevices = {}
+        if event.prefix is not None:
+            scalars.gather(event.values, checked_prefix(event.prefix), values, on_devices)
+        elif scalars.gather(event.values, "", values, on_devices):
+            self._learn_names(values)
+        elif self._plain_names:
+            self._plain_names.difference_update(values)
+        size = scalars.size_of(values, on_devices)
+        now = time() if event.wall_time == 0.0 else _checked_time(event.wall_time)
+        self._refuse_if_too_large("the event", size)
+        record = Scalars(now, event.axis, self.resolve_step(event.step, event.axis), values)
         if not on_devices:
             if values:
                 self.inbox.put(record, size)
         elif self.inbox.make_room(size):
-            self._put_pending(record, on_devices, size)
+            copies = scalars.start_copies(on_devices)
+            self.inbox.put_reserved(Pending(values, copies, lambda _: record if values else None), size)
 
-    def _put_pending(self, record: Scalars, on_devices: OnDevices, size: int) -> None:
-        copies = scalars.start_copies(on_devices)
-        self.inbox.put_reserved(
-            Pending(record.values, copies, lambda _: record if record.values else None), size
-        )
+    def _learn_names(self, values: Values) -> None:
+        if not self._plain_names.issuperset(values):
+            if len(self._plain_names) > _MOST_PLAIN_NAMES:
+                self._plain_names.clear()
+            self._plain_names.update(name for name in values if len(name) <= _LONGEST_PLAIN_NAME)
 
     def check_axis(self, axis: str) -> None:
         if type(axis) is str and axis in self.steps:
@@ -114,10 +127,13 @@ class Intake:
         self.steps.setdefault(str.__str__(axis), 0)
 
     def resolve_step(self, step: object, axis: str) -> int:
-        self.check_axis(axis)
+        if axis != "step":
+            self.check_axis(axis)
         if step is None:
             return self.steps[axis]
-        self.steps[axis] = number = checked_step(step)
+        self.steps[axis] = number = (
+            step if type(step) is int and 0 <= step <= MAX_STEP else checked_step(step)
+        )
         return number
 
     def _take_other(self, event: Event) -> None:

@@ -43,8 +43,12 @@ def checked_prefix(prefix: object) -> str:
     return checked_name(prefix, "a prefix").removesuffix("/") + "/"
 
 
-def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, depth: int = 0) -> None:
-    """Adds the mapping's host values to `values`, with None in the place of each device value."""
+def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, depth: int = 0) -> bool:
+    """Adds the mapping's host values to `values`, with None in the place of each device value.
+
+    Returns whether it held only Python numbers.
+    """
+    is_plain = True
     if type(source) is not dict and not isinstance(source, Mapping):
         raise EventError(f"metrics must be a mapping from names to scalars, not {type(source).__name__}")
     if depth > MAX_DEPTH:
@@ -56,26 +60,35 @@ def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, d
         if prefix:
             name = prefix + name
         kind = type(value)
-        if kind is float:
-            pass
-        elif kind in _tensor_types and value.is_cpu and not value.ndim:
-            value = value.tolist()  # Unlike .item(), this keeps the GIL.
-            if type(value) is not float:
-                value = _host_number(name, value)
-        elif value is None:
-            continue
-        elif kind is int:
+        if kind is int:
             value = _integer(value)
-        elif kind in _tensor_types or is_tensor(value):
-            value = tensor_value(name, value, on_devices)
-        elif isinstance(value, Mapping):
-            gather(value, name + "/", values, on_devices, depth + 1)
-            continue
-        else:
-            value = _host_number(name, value)
+        elif kind is not float:
+            is_plain = False
+            if kind in _tensor_types and value.is_cpu and not value.ndim:
+                value = value.tolist()  # Unlike .item(), this keeps the GIL.
+                if type(value) is not float:
+                    value = _host_number(name, value)
+            elif value is None:
+                continue
+            elif kind in _tensor_types or is_tensor(value):
+                value = tensor_value(name, value, on_devices)
+            elif isinstance(value, Mapping):
+                gather(value, name + "/", values, on_devices, depth + 1)
+                continue
+            else:
+                value = _host_number(name, value)
         if name in values:
             raise EventError(f"{name!r} is given twice in one event")
         values[name] = value
+    return is_plain
+
+
+def as_stored(values: Values) -> Values:
+    """Converts, off the caller's thread, the booleans and huge integers of `emit`'s quickest path."""
+    for value in values.values():
+        if type(value) is not float and not (type(value) is int and SMALLEST_INT <= value <= LARGEST_INT):
+            return {name: _host_number(name, value) for name, value in values.items()}
+    return values
 
 
 def tensor_value(name: str, tensor: torch.Tensor, on_devices: OnDevices) -> int | float | None:

@@ -18,6 +18,7 @@ from anyio.abc import TaskGroup
 
 from busylog.capture.inbox import BusThread, Inbox
 from busylog.capture.pending import Clip, Pending
+from busylog.capture.scalars import as_stored
 from busylog.errors import Warner, logger
 from busylog.journal import cursors, format
 from busylog.journal.history import Cuts, position_of
@@ -177,8 +178,13 @@ class Runtime:
         if self.closing and self.closing.position is not None:
             return  # Only another thread's late `emit` can be left, and the report counts it.
         while entries and taken < _TICK_BYTES and (batch or self.tail.has_room):
-            entry, size = entries[0]
-            if type(entry) is Scalars:
+            item = entries[0]
+            entry, size = item[0], item[1]
+            if type(entry) is dict:
+                if entry:
+                    latest.update(values := as_stored(entry))
+                    batch.append(Scalars(item[2], "step", item[3], values))
+            elif type(entry) is Scalars:
                 latest.update(entry.values)
                 batch.append(entry)
             elif not self._take(entry):

@@ -43,8 +43,8 @@ def _bus_problems(runtime: Runtime, barrier: Barrier | None, shed: int) -> Itera
     if barrier is None:
         return
     if barrier.position is None or isinstance(barrier, Closing):
-        entries = [entry for entry, _ in runtime.inbox.entries.copy()]
-        queued = sum(isinstance(entry, Scalars | Data | Pending | Clip) for entry in entries)
+        entries = [entry for entry, *_ in runtime.inbox.entries.copy()]
+        queued = sum(isinstance(entry, dict | Scalars | Data | Pending | Clip) for entry in entries)
         if queued or barrier.position is None:
             why = ", behind work on a device" if entries and isinstance(entries[0], Pending | Clip) else ""
             yield f"the queue still held {counted(queued, 'event')} after {barrier.timeout:g} s{why}"

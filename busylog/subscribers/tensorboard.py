@@ -16,6 +16,7 @@ from busylog.errors import BusylogError
 from busylog.events import Event, HParams, Metrics, Rewind, Status, Text, Video
 from busylog.subscribers.labels import Labels, media_suffix
 from busylog.subscribers.view import View
+from busylog.text import utf8
 
 if TYPE_CHECKING:
     from busylog.subscribers.tfrecords import ScalarTemplate
@@ -38,8 +39,8 @@ class _File(msgspec.Struct):
 class _Encoder:
     """Turns events into the records of one file."""
 
-    def __init__(self, file: _File, run_id: str, warn: Callable[[str], None]) -> None:
-        self._file, self._run_id, self._warn = file, run_id, warn
+    def __init__(self, file: _File, trial: str, warn: Callable[[str], None]) -> None:
+        self._file, self._trial, self._warn = file, trial, warn
         self._labels = Labels(file.labels)
         self._templates: dict[tuple[str, ...], ScalarTemplate] = {}
         self._template_tags = 0
@@ -66,7 +67,7 @@ class _Encoder:
                     records.append(self._scalars(event.wall_time, 0, "final", event.metrics))
         first_hparams = b""
         if merged and file.hparams_at is None:
-            first_hparams = tfrecords.hparams_record(time.time(), self._run_id, hparams.flattened(merged))
+            first_hparams = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(merged))
         data = b"".join([first_hparams, *records])
         write(data)
         if first_hparams:
@@ -159,13 +160,13 @@ class TensorBoard(View):
         own = self._own_files()
         if not own or (own[-1].name, files.size_of(own[-1])) != (file.name, file.size):
             return False
-        self._file, self._encoder = file, _Encoder(file, self._run.id, self._run.warn)
+        self._file, self._encoder = file, _Encoder(file, self._trial, self._run.warn)
         self._empty_older_files()
         return True
 
     def _rebuild(self, history: Iterable[Sequence[Event]]) -> None:
         file = _File()
-        encoder = _Encoder(file, self._run.id, self._run.warn)
+        encoder = _Encoder(file, self._trial, self._run.warn)
 
         def fill(output: BinaryIO) -> None:
             file.size = output.tell()
@@ -183,7 +184,7 @@ class TensorBoard(View):
         file = self._file
         assert file.hparams_at is not None
         start, stop = file.hparams_at
-        record = tfrecords.hparams_record(time.time(), self._run.id, hparams.flattened(file.hparams))
+        record = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(file.hparams))
 
         def fill(output: BinaryIO) -> None:
             with (self._folder / file.name).open("rb") as old:
@@ -220,6 +221,10 @@ class TensorBoard(View):
             if path.name != self._file.name and files.size_of(path) != len(stub):
                 with files.replacing(path) as scratch:
                     scratch.write_bytes(stub)
+
+    @property
+    def _trial(self) -> str:
+        return utf8(f"{(self._run.dir or self._folder).name} ({self._run.id[:6]})")
 
     @property
     def _owner(self) -> str:

@@ -105,9 +105,9 @@ def image_record(wall_time: float, step: int, tag: str, encoded: bytes, width: i
     return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "image": image}]})
 
 
-def hparams_record(wall_time: float, run_id: str, hparams: Mapping[str, Any]) -> bytes:
+def hparams_record(wall_time: float, trial: str, hparams: Mapping[str, Any]) -> bytes:
     # Without a name of its own, a run would be merged with any other that has equal hparams.
-    start = plugin_data_pb2.SessionStartInfo(group_name=run_id, start_time_secs=wall_time)
+    start = plugin_data_pb2.SessionStartInfo(group_name=trial, start_time_secs=wall_time)
     for name, value in hparams.items():
         if isinstance(value, bool):
             start.hparams[name].bool_value = value

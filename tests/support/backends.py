@@ -11,11 +11,11 @@ from pathlib import Path
 
 import grpc
 import tensorboard_data_server
+from loggers import wandb_records
 from tensorboard import context
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.data import grpc_provider
 from tensorboard.plugins.hparams import metadata
-from wandb.proto import wandb_internal_pb2
 
 from support.waiting import wait_until
 
@@ -136,20 +136,6 @@ class WandBRun:
         return [(row[self.step_metrics[key]], row[key]) for row in self.rows if key in row]
 
 
-def _wandb_records(path):
-    data, offset, whole = path.read_bytes(), 7, b""
-    while offset + 7 <= len(data):
-        if (left := 32768 - offset % 32768) < 7:
-            offset += left
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, offset)
-        whole += data[offset + 7 : offset + 7 + length]
-        offset += 7 + length
-        if kind in (1, 4) and offset <= len(data):
-            yield wandb_internal_pb2.Record.FromString(whole)
-            whole = b""
-
-
 def _wandb_items(items):
     found = {}
     for item in items:
@@ -165,7 +151,7 @@ def wandb_run(run_dir):
     run = WandBRun()
     for path in sorted(Path(run_dir).glob("wandb/*run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
         run.files = path.parent / "files"
-        for record in _wandb_records(path):
+        for record in wandb_records(path):
             kind = record.WhichOneof("record_type")
             if kind == "run":
                 run.ids.append(record.run.run_id)
