@@ -6,14 +6,16 @@ from busylog.errors import (
     DeliveryError,
     EventError,
     JournalError,
+    ReductionError,
     RunExistsError,
     RunLockedError,
     SubscriberError,
 )
-from busylog.events import Event, GenericEvent, HParams, Metrics, Rewind, Status, Text, Video
+from busylog.events import Event, GenericEvent, HParams, Log, Metrics, Rewind, Status, Text, Vector, Video
 from busylog.reading import RunReader, read
 from busylog.report import Report
 from busylog.subscribers.base import Run, Subscriber
+from busylog.tracker import Tracker
 
 __all__ = [
     "Bus",
@@ -24,7 +26,9 @@ __all__ = [
     "GenericEvent",
     "HParams",
     "JournalError",
+    "Log",
     "Metrics",
+    "ReductionError",
     "Report",
     "Rewind",
     "Run",
@@ -35,6 +39,8 @@ __all__ = [
     "Subscriber",
     "SubscriberError",
     "Text",
+    "Tracker",
+    "Vector",
     "Video",
     "current",
     "read",

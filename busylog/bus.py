@@ -17,18 +17,22 @@ from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_co
 from busylog.capture.inbox import BusThread
 from busylog.capture.intake import Intake, checked_step
 from busylog.capture.timers import Timed, Timer
-from busylog.errors import BusylogError, DeliveryError, EventError, RunExistsError, SubscriberError, logger
-from busylog.events import Event, Status
+from busylog.errors import BusylogError, DeliveryError, EventError, RunExistsError, SubscriberError
+from busylog.events import Event, Reduction, Status
 from busylog.journal import format
 from busylog.journal.records import Marked, Rewound, Scalars
+from busylog.reduce.ranks import find as find_ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barriers import Barrier, Closing
 from busylog.runtime.dispatch import Runtime
+from busylog.runtime.endings import CLOSE_SECONDS
 from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
 from busylog.subscribers import Console, Csv, Subscriber, TensorBoard
 from busylog.subscribers.checks import checked_subscriber, unique_name
+from busylog.tracker import Tracker
+from busylog.warner import logger
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +42,6 @@ IfExists = Literal["resume", "new", "error"]
 
 DEFAULT_MAX_BYTES = 256 << 20
 _SMALLEST_MAX_BYTES = 1 << 16
-_CLOSE_SECONDS = 20
 _NEWEST_ENTRIES = 64
 
 
@@ -59,6 +62,9 @@ class Bus:
         enabled: If False, every method does nothing and nothing is written.
         if_exists: For a folder that holds a run: "resume" it, start a "new" one beside it, or "error".
         strict: Makes `flush` and `close` raise `DeliveryError` where they would only report a problem.
+        rank: This process's rank. By default the process group's, or else the launcher's.
+        writer: The rank that writes the run, or "all" for a folder for each rank.
+        rank_timeout: How many seconds a value waits for a late rank.
         max_bytes: The most memory that events in flight may take.
     """
 
@@ -70,6 +76,9 @@ class Bus:
         enabled: bool = True,
         if_exists: IfExists = "resume",
         strict: bool = False,
+        rank: int | None = None,
+        writer: int | Literal["all"] = 0,
+        rank_timeout: float = 30,
         max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         if if_exists not in get_args(IfExists):
@@ -77,6 +86,7 @@ class Bus:
         if not max_bytes >= _SMALLEST_MAX_BYTES:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self._ranks = find_ranks(rank, writer, rank_timeout)
         self._strict = strict
         self._is_compiling = quickest_is_compiling()
         self._runtime: Runtime | None = None
@@ -93,10 +103,14 @@ class Bus:
         named: dict[str, Subscriber] = {}
         for subscriber in subscribers:  # All are checked before anything is written.
             named[unique_name(checked_subscriber(subscriber, self._run_dir), named)] = subscriber
-        if self._run_dir is not None:
-            self._run_dir = _free_folder(self._run_dir, if_exists)
-        self._runtime = Runtime(self._run_dir, int(max_bytes))
-        self._intake = Intake(self._runtime.inbox, self._runtime.session)
+        job = str(self._run_dir or "")
+        if self._run_dir is not None and self._ranks.writes:
+            folder = self._run_dir / f"rank{self._ranks.rank}" if writer == "all" else self._run_dir
+            self._run_dir = _free_folder(folder, if_exists)
+        self._runtime = Runtime(
+            self._run_dir if self._ranks.writes else None, int(max_bytes), self._ranks, job
+        )
+        self._intake = Intake(self._runtime.inbox, self._runtime.session, self._ranks)
         endings.add(self)
         for subscriber in named.values():
             self.subscribe(subscriber)
@@ -108,6 +122,10 @@ class Bus:
     @property
     def enabled(self) -> bool:
         return self._runtime is not None
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
 
     # In the loop.
 
@@ -149,6 +167,16 @@ class Bus:
         """Gives the iterable's items, and logs the seconds spent waiting for each."""
         return Timed(self._open_intake, iterable, name, axis)
 
+    def tracker(
+        self,
+        prefix: str | None = None,
+        *,
+        reduce: Reduction | Mapping[str, Reduction] = "mean",
+        ranks: Literal["all", "local"] = "all",
+    ) -> Tracker:
+        """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
+        return Tracker(self._runtime, self._open_intake, prefix, reduce, ranks)
+
     @overload
     def latest(self, name: str) -> float | None: ...
     @overload
@@ -175,6 +203,8 @@ class Bus:
         if (runtime := self._running("subscribe")) is None:
             return
         checked_subscriber(subscriber, self._run_dir)
+        if not self._ranks.writes:
+            return
         name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
         runtime.add(Worker(subscriber, name, runtime.tail, runtime.encoder, self.emit, runtime.warn))
         endings.close_first_at_exit()
@@ -182,12 +212,15 @@ class Bus:
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
         if (runtime := self._running("rewind")) and self._intake:
-            runtime.send(Rewound(time.time(), axis, self._intake.resolve_step(checked_step(step), axis)))
+            step = checked_step(step)
+            runtime.complete_steps()
+            runtime.send(Rewound(time.time(), axis, self._intake.resolve_step(step, axis)))
 
     def state_dict(self) -> dict[str, Any]:
         """Marks this point in the run, without waiting. Keep the result in a checkpoint."""
         if self._runtime is None or self._intake is None:
             return self._last_state.copy()
+        self._runtime.complete_steps()
         mark = Marked(time.time(), self._runtime.session, next(self._mark_numbers))
         self._runtime.send(mark)
         state = _State(self._runtime.run_id, mark.session, mark.number, mark.time, self._intake.steps)
@@ -202,11 +235,14 @@ class Bus:
             state = msgspec.convert(state_dict, _State)
         except msgspec.ValidationError as error:
             raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
+        runtime.complete_steps()
         for axis in {*self._intake.steps, *state.steps}:
             self._intake.resolve_step(state.steps.get(axis, 0), axis)
         if state.run_id == runtime.run_id:  # Else this run only starts from another's checkpoint.
             mark = Marked(state.time, state.session, state.number)
-            runtime.send(Restore(mark, self._intake.steps["step"] + 1, state.session == runtime.session))
+            runtime.send(
+                Restore(time.time(), mark, self._intake.steps["step"] + 1, state.session == runtime.session)
+            )
 
     def flush(self, timeout: float | None = 60) -> Report:
         """Waits until everything emitted so far is on disk, or handed to its service."""
@@ -218,7 +254,7 @@ class Bus:
         barrier.wait()
         return self._checked(reporting.report(self._runtime, barrier))
 
-    def close(self, timeout: float | None = _CLOSE_SECONDS) -> Report:
+    def close(self, timeout: float | None = CLOSE_SECONDS) -> Report:
         """Delivers what it can within `timeout` seconds, and ends the run. Closing again does nothing."""
         _refuse_on_bus_thread("close")
         return self._checked(self._close("finished", timeout))
@@ -228,7 +264,7 @@ class Bus:
         limiter = anyio.CapacityLimiter(1)
         return await anyio.to_thread.run_sync(self.flush, timeout, abandon_on_cancel=True, limiter=limiter)
 
-    async def aclose(self, timeout: float | None = _CLOSE_SECONDS) -> Report:
+    async def aclose(self, timeout: float | None = CLOSE_SECONDS) -> Report:
         _refuse_on_bus_thread("aclose")
         return self._checked(await self._aclose("finished", timeout))
 
@@ -240,7 +276,7 @@ class Bus:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        report = self._close(endings.status_after(error), _CLOSE_SECONDS)
+        report = self._close(endings.status_after(error), CLOSE_SECONDS)
         if error is None:
             self._checked(report)
 
@@ -248,7 +284,7 @@ class Bus:
         return self
 
     async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        report = await self._aclose(endings.status_after(error), _CLOSE_SECONDS)
+        report = await self._aclose(endings.status_after(error), CLOSE_SECONDS)
         if error is None:
             self._checked(report)
 
@@ -301,7 +337,7 @@ class Bus:
         if self._runtime is not None and self._intake is not None:
             self._runtime.send_barrier(Barrier(60))
 
-    def _begin_closing(self, status: Status, timeout: float | None = _CLOSE_SECONDS) -> None:
+    def _begin_closing(self, status: Status, timeout: float | None = CLOSE_SECONDS) -> None:
         closing = Closing(timeout, status)
         if self._runtime is not None and self._runtime.closing is None:
             self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
@@ -364,7 +400,7 @@ def _free_folder(folder: Path, if_exists: IfExists) -> Path:
         for bus in list(endings.open_buses):
             if isinstance(bus, Bus) and bus.run_dir and bus.run_dir.resolve() == folder.resolve():
                 logger.warning("busylog: closing the bus that was still open on %s", folder)
-                bus._close("finished", _CLOSE_SECONDS)
+                bus._close("finished", CLOSE_SECONDS)
         return folder
     for number in itertools.count(1):
         candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")

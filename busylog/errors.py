@@ -1,18 +1,13 @@
-"""Errors that busylog raises, and the warnings that it gives instead of raising."""
+"""Errors that busylog raises."""
 
 from __future__ import annotations
 
 import errno
-import logging
-from collections.abc import Hashable
 from typing import TYPE_CHECKING
-
-from busylog.text import printable
 
 if TYPE_CHECKING:
     from busylog.report import Report
 
-logger = logging.getLogger("busylog")
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -41,6 +36,10 @@ class JournalError(BusylogError):
     """There is no journal, or it is in a format that this version can't read."""
 
 
+class ReductionError(BusylogError):
+    """A tracker's averages over the ranks could not be had."""
+
+
 class DeliveryError(BusylogError):
     """A strict bus could not deliver everything. `report` has the figures."""
 
@@ -54,16 +53,3 @@ class DeliveryError(BusylogError):
 
 def needs_extra(what: str, extra: str) -> str:
     return f"{what} needs busylog's `{extra}` extra: run `pip install '.[{extra}]'` in busylog's checkout"
-
-
-class Warner:
-    """Warns through the `busylog` logger, once for each cause."""
-
-    def __init__(self) -> None:
-        self._given: set[Hashable] = set()
-
-    def __call__(self, message: str, cause: Hashable = None) -> None:
-        key = message if cause is None else cause
-        if key not in self._given:
-            self._given.add(key)
-            logger.warning("busylog: %s", printable(message, keep="\n"))

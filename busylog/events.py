@@ -4,12 +4,13 @@ Building an event checks nothing and copies nothing: `Bus.emit` does both. A sub
 event of the same class, with the step and wall time filled in, the prefix applied, and host data only.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
 Status = Literal["finished", "failed", "interrupted", "crashed"]
+Reduction = Literal["mean", "sum", "min", "max", "last", "rate"]
 
 
 class Event(Struct, kw_only=True):
@@ -34,7 +35,15 @@ class _OnAxis(Event, kw_only=True):
     prefix: str | None = None
 
 
-class _MetricsOptions(_OnAxis, kw_only=True):
+class _Reducible(_OnAxis, kw_only=True):
+    reduce: Reduction | Mapping[str, Reduction] | None = None
+    """Combines every value of a name at the step: over repeats, and over ranks."""
+    weight: Any = 1
+
+
+class _MetricsOptions(_Reducible, kw_only=True):
+    partial: bool = False
+    """Set by the bus on values that were combined without some ranks."""
     span: Span | None = None
     """Set by the bus on a timer's values."""
 
@@ -47,6 +56,28 @@ class Metrics(_MetricsOptions):
 
     values: Mapping[str, Any]
     step: int | None = None
+
+
+class Vector(_Reducible):
+    """A tensor or array of one dimension, with a name for each element. Subscribers get it as `Metrics`."""
+
+    names: Sequence[str]
+    data: Any
+    step: int | None = None
+
+
+class _LogOptions(Event, kw_only=True):
+    level: int | str = 20
+    """As in `logging`, by number or by name. Subscribers get the number."""
+    logger: str = ""
+    file: str = ""
+    line: int = 0
+
+
+class Log(_LogOptions):
+    """A line of text. Other ranks' warnings and errors reach the writer."""
+
+    message: str
 
 
 class _TextOptions(_OnAxis, kw_only=True):

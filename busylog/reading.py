@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from busylog import hparams
-from busylog.errors import JournalError, Warner, needs_extra
+from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
 from busylog.journal import format
 from busylog.journal.history import kept_records
@@ -17,6 +17,7 @@ from busylog.journal.reader import Outline, damage_message
 from busylog.journal.records import Closed, Data, Opened, Record, Scalars
 from busylog.journal.restore import is_whole, to_event
 from busylog.journal.writer import is_being_written
+from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import pandas

@@ -17,3 +17,8 @@ def test_a_few_kills_lose_and_double_nothing():
 def test_the_speed_benchmarks_run():
     output = subprocess.check_output([sys.executable, FOLDER / "speed.py", "--scale", "0.01"], text=True)
     assert all(title in output for title in ("p99.9", "through close", "CPU step", "GPU", "pandas"))
+
+
+def test_the_rank_benchmark_runs():
+    command = [sys.executable, FOLDER / "ranks.py", "--ranks", "32", "--seconds", "1"]
+    assert "| 32 " in subprocess.check_output(command, text=True)

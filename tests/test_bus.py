@@ -162,6 +162,7 @@ def with_attributes(**attributes):
         (lambda: [with_attributes(name="")], "name"),
         (lambda: [with_attributes(name="a"), with_attributes(name="a")], "two subscribers are named"),
         (lambda: [with_attributes(process=True)], "child process"),
+        (lambda: [with_attributes(flush_interval=None)], "flush_interval"),
         (lambda: [Csv(), Csv()], "same place"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import errno
 import itertools
+import logging
+import random
 import threading
 import time
 
@@ -236,3 +238,49 @@ def test_a_subscriber_too_far_behind_is_still_closed_and_resumes_from_its_cursor
     rest.name = "Slow"
     Bus(run_dir, [rest], strict=True).close()
     assert slow.scalars("loss") + rest.scalars("loss") == points(range(10_000))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_subscriber_that_fails_at_random_loses_nothing(run_dir, patient, monkeypatch, seed):
+    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.0001)
+    chance = random.Random(seed)
+    flaky = Failing(lambda events: events and chance.random() < 0.5 and RuntimeError("HTTP 503"))
+    with Bus(run_dir, [flaky], strict=True) as bus:
+        for step in range(200):
+            log(bus, [step])
+            bus.flush()
+    assert flaky.scalars("loss") == points(range(200))
+
+
+def test_a_rate_limit_does_not_keep_batches_small(run_dir, patient, monkeypatch):
+    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.0001)
+    calls = itertools.count(1)
+    limited = Failing(lambda events: next(calls) % 5 and RuntimeError("HTTP 429"))
+    with Bus(run_dir, [limited], strict=True) as bus:
+        log(bus, range(400))
+    assert (limited.scalars("loss"), next(calls) < 100) == (points(range(400)), True)
+
+
+def test_a_logging_handler_that_blocks_does_not_stop_the_bus(run_dir, monkeypatch, impatient):
+    entered, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        logging.getLogger("busylog"), "handle", lambda record: entered.set() or released.wait()
+    )
+    with Bus(run_dir, [Failing(lambda events: ConnectionError())]) as bus:
+        log(bus, [0])
+        wait_until(entered.is_set)
+        log(bus, [1])
+        wait_until(lambda: len(busylog.read(run_dir).scalars("loss")) == 2)
+        released.set()
+
+
+def test_state_with_any_keys_comes_back_with_the_cursor(run_dir):
+    class Counting(Recorder):
+        def open(self, run):
+            self.state = run.state
+            run.state[7] = run.state.get(7, 0) + 1
+
+    for step in range(2):
+        with Bus(run_dir, [counting := Counting()]) as bus:
+            log(bus, [step])
+    assert (counting.state, counting.scalars("loss")) == ({7: 2}, points([1]))

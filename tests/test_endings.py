@@ -57,7 +57,7 @@ def test_a_bus_in_a_multiprocessing_child_drains_at_its_end(run_dir):
 
 def test_a_second_ctrl_c_ends_at_once(run_dir):
     source = """
-        busylog.bus._CLOSE_SECONDS = 1000
+        busylog.bus.CLOSE_SECONDS = 1000
         with Bus(run_dir, [InChild(hangs_at=0)]) as bus:
             log(bus, range(10))
             wait_until((run_dir / "hung").exists)
@@ -233,3 +233,49 @@ def test_after_sigkill_all_before_a_flush_is_on_disk_and_the_lock_is_free(run_di
         wait_until(lambda: busylog.read(run_dir).status == "crashed")
         assert_whole(run_dir, "crashed")
         assert busylog.Bus(run_dir, []).close().ok
+
+
+def test_sigterm_while_the_main_thread_holds_the_locks_of_logging_and_tqdm(run_dir):
+    source = """
+        import logging, tqdm
+        logging.basicConfig()
+        bus = Bus(run_dir, [TensorBoard(), Csv(), Console(), Failing(lambda events: ConnectionError())])
+        with logging.root.handlers[0].lock, tqdm.tqdm.get_lock():
+            from busylog.warner import terminating
+            Console.write = lambda *given, write=Console.write: terminating.wait() and write(*given)
+            log(bus, range(10))
+            signal.raise_signal(signal.SIGTERM)
+    """
+    result = scripts.run(source, run_dir, code=-signal.SIGTERM)
+    assert "step 9" in result.stdout and "Failing is failing" in result.stderr
+    assert_whole(run_dir, "interrupted")
+
+
+def test_an_async_subscriber_can_use_threads_in_the_last_drain(run_dir):
+    source = """
+        import asyncio
+        class Posting(Subscriber):
+            async def write(self, events): await asyncio.to_thread(say, len(events))
+        log(Bus(run_dir, [Posting()]), range(10))
+    """
+    assert sum(map(int, scripts.run(source, run_dir).stdout.split())) == 10
+
+
+def test_a_fork_while_a_child_starts_does_not_hang_it(run_dir):
+    source = """
+        import subprocess
+        real, starting = subprocess._fork_exec, threading.Event()
+        def slow_start(*arguments):
+            starting.set()
+            time.sleep(0.2)  # Only widens the window for the fork.
+            return real(*arguments)
+        subprocess._fork_exec = slow_start
+        bus = Bus(run_dir, [InChild()], strict=True)
+        starting.wait()
+        if (worker := os.fork()) == 0:
+            time.sleep(1000)
+        try: bus.flush()
+        finally: os.kill(worker, signal.SIGKILL)
+    """
+    scripts.run(source, run_dir)
+    assert (run_dir / "status").read_text() == "finished"

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ from busylog import Bus, GenericEvent, JournalError, RunLockedError, Video, file
 from busylog.journal import format
 from busylog.journal.reader import scan
 from busylog.journal.records import Data
+from busylog.runtime import tail
 from busylog.subscribers import Csv, TensorBoard
 from busylog.testing import Recorder
 
@@ -209,3 +211,44 @@ def test_a_disk_that_stays_full_sheds_the_oldest_and_counts_them(run_dir, disk):
     kept = busylog.read(run_dir).scalars("loss")
     assert kept[-1] == (19_999, 9999.5)
     assert len(kept) + bus.stats().shed == 20_000 > len(kept)
+
+
+def test_a_flush_that_fails_at_the_end_doubles_nothing(run_dir, monkeypatch, impatient):
+    def fail(path):
+        if "cursor" not in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, Bus(run_dir, [TensorBoard(), Csv()]) as bus:
+        log(bus, [0])
+        bus.flush()
+        patch.setattr(files, "sync_path", fail)
+        log(bus, range(1, 5))
+    Bus(run_dir, [TensorBoard(), Csv()], strict=True).close()
+    assert board_scalars(run_dir) == csv_scalars(run_dir / "metrics.csv") == {"loss": points(range(5))}
+
+
+def test_a_disk_that_hangs_is_reported_and_holds_up_no_subscriber(run_dir, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(tail, "_STUCK_SECONDS", 0.1)
+    monkeypatch.setattr(
+        os,
+        "fsync",
+        lambda descriptor: threading.current_thread().name.endswith("journal") and released.wait(),
+    )
+    with Bus(run_dir, [recorder := Recorder()]) as bus:
+        bus.flush(0.1)
+        log(bus, range(10))
+        wait_until(lambda: len(recorder.events) == 10 and not bus.stats().ok)
+        assert "not answering" in bus.stats().problems[0]
+        released.set()
+    assert busylog.read(run_dir).scalars("loss") == points(range(10))
+
+
+def test_a_deleted_journal_is_reported_and_its_cursors_are_not_inherited(run_dir, impatient):
+    with Bus(run_dir, [Csv()]) as bus:
+        log(bus, range(3))
+        (run_dir / format.FILE_NAME).unlink()
+    assert "journal was deleted" in bus.stats().problems[0]
+    with Bus(run_dir, [Csv()], strict=True) as bus:
+        log(bus, [7])
+    assert csv_scalars(run_dir / "metrics.csv") == {"loss": points([7])}

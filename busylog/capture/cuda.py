@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from busylog.capture.device import Device, Fence, Pinned
-from busylog.errors import Warner
+from busylog.warner import Warner
 
 _RELAXED_CAPTURE_MODE = 2
 _ALREADY_SELECTED = nullcontext()

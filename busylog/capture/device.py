@@ -1,6 +1,6 @@
 """Snapshots of device tensors, in pooled pinned memory, each followed by a fence.
 
-The copy is queued on the tensor's own stream, so stream order makes it the value at `emit`. The bus thread
+The copy is queued on the current stream, so stream order makes it the value at `emit`. The bus thread
 reads the slot once its fence has passed. A kind of accelerator supplies the five abstract methods.
 """
 
@@ -19,7 +19,12 @@ from numpy.typing import NDArray
 from busylog.errors import EventError
 
 _BLOCK_BYTES = 1 << 20  # Pinning takes about a millisecond a megabyte, so small slots share a block.
-_WIDE_INTEGERS = {torch.uint64: torch.uint64}
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return (
+        torch.float64 if dtype.is_floating_point else torch.uint64 if dtype is torch.uint64 else torch.int64
+    )
 
 
 class Fence(Protocol):
@@ -89,11 +94,13 @@ class Device(ABC):
 
     def snapshot_scalars(self, tensors: list[torch.Tensor]) -> Slot:
         """The tensors have no dimensions and share a dtype. They are widened, so that NumPy can read any."""
-        dtype = tensors[0].dtype
-        wide = torch.float64 if dtype.is_floating_point else _WIDE_INTEGERS.get(dtype, torch.int64)
+        wide = _widened(tensors[0].dtype)
         with self.selected():
             slot = self._take(wide, len(tensors))
             assert slot.memory is not None
+            if not slot.cells and slot.memory.mapped is not None:
+                with torch.inference_mode(False):
+                    slot.cells = list(slot.memory.mapped.unbind())
             if not (slot.cells and self._copy_in_one_launch(slot, tensors)):
                 slot.memory.tensor[: len(tensors)].copy_(torch.stack(tensors).to(wide), non_blocking=True)
             slot.fence.record()
@@ -109,11 +116,13 @@ class Device(ABC):
             return False
         return True
 
-    def snapshot_bytes(self, tensor: torch.Tensor) -> Slot:
+    def snapshot_array(self, tensor: torch.Tensor) -> Slot:
+        """Flattened, and widened unless it is bytes."""
+        dtype = torch.uint8 if tensor.dtype is torch.uint8 else _widened(tensor.dtype)
         with self.selected():
-            slot = self._take(torch.uint8, tensor.numel())
+            slot = self._take(dtype, tensor.numel())
             assert slot.memory is not None
-            slot.memory.tensor[: tensor.numel()].copy_(tensor.reshape(-1), non_blocking=True)
+            slot.memory.tensor[: tensor.numel()].copy_(tensor.reshape(-1).to(dtype), non_blocking=True)
             slot.fence.record()
         return slot
 
@@ -143,8 +152,6 @@ class Device(ABC):
             # A tensor made in inference mode can't be written to outside it.
             with self._growing, torch.inference_mode(False):
                 slot.memory = self._carve(capacity * dtype.itemsize, dtype)
-                if slot.memory.mapped is not None and dtype is not torch.uint8:
-                    slot.cells = list(slot.memory.mapped.unbind())
         return slot
 
     def _carve(self, size: int, dtype: torch.dtype) -> Pinned:

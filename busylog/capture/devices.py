@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from busylog.errors import EventError, Warner
+from busylog.errors import EventError
+from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import torch

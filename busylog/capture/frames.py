@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CHANNEL_COUNTS = (1, 3, 4)
 MAX_SIDE = 8192
+_CHUNK_VALUES = 1 << 24
 
 
 def _infer_layout(name: str, shape: tuple[int, ...]) -> str:
@@ -92,7 +93,7 @@ class Frames:
         if self._device is None:
             pixels = self._copy_on_host()
         else:
-            slot = self._device.snapshot_bytes(self._convert_on_device(self._device))
+            slot = self._device.snapshot_array(self._convert_on_device(self._device))
             pixels = slot.read(self.size).reshape(self._given)
         # The copy keeps the caller's order, which is fastest. The encoder pays for reordering.
         layout = self._layout
@@ -123,5 +124,11 @@ class Frames:
         frames: torch.Tensor = torch.stack(self._parts) if self._listed else self._parts[0]
         if self._is_bytes:
             return frames
-        scaled = frames.to(torch.float32, copy=True).sub_(self._low).mul_(255 / (self._high - self._low))
-        return scaled.nan_to_num_(0).clamp_(0, 255).add_(0.5).to(torch.uint8)
+        pixels = torch.empty_like(frames, dtype=torch.uint8, memory_format=torch.contiguous_format)
+        scale, count = 255 / (self._high - self._low), max(len(frames) * _CHUNK_VALUES // self.size, 1)
+        for start in range(
+            0, len(frames), count
+        ):  # A float copy of it all could run the device out of memory.
+            scaled = frames[start : start + count].to(torch.float32, copy=True).sub_(self._low).mul_(scale)
+            pixels[start : start + count] = scaled.nan_to_num_(0).clamp_(0, 255).add_(0.5)
+        return pixels

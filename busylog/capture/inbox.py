@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from busylog.capture.pending import Clip
-from busylog.errors import Warner
+from busylog.capture.pending import Clip, Message
+from busylog.errors import EventError
+from busylog.warner import Warner
 
 STALL_SECONDS = 5.0
 _HIGH_WATER_BYTES = 4 << 20
@@ -25,6 +26,9 @@ class Inbox:
     def __init__(self, max_bytes: int, warn: Warner) -> None:
         self.entries: deque[tuple[Any, ...]] = deque()
         """Each is an entry and its size. A bare dict of values also has its time and step."""
+        self.messages: deque[Message] = deque()
+        self.steps: dict[str, int] = {"step": 0}
+        """The last step given on each axis."""
         self.wake: Callable[[], None] = lambda: None
         self.shed = 0
         self.progress = 0
@@ -58,7 +62,19 @@ class Inbox:
         self.added += clip.size
         self.entries.append((clip, 0))  # Its bytes are freed once it is encoded.
 
-    def make_room(self, size: int, *, media: bool = False) -> bool:
+    def put_message(self, message: Message, size: int) -> None:
+        if self.make_room(size):
+            self.messages.append(message)
+            self.put_reserved(message, size)
+
+    def refuse_if_too_large(self, what: str, size: int) -> None:
+        if size > self.media_limit:
+            raise EventError(
+                f"{what} takes {size:,} bytes, and one event may take {self.media_limit:,}, which is "
+                "5/8 of the bus's max_bytes: log less at once, or raise max_bytes"
+            )
+
+    def make_room(self, size: int, *, media: bool = False, must_pass: bool = False) -> bool:
         """Waits until `size` bytes fit. If the bus has stalled instead, counts the event as shed."""
         if self.added + size <= self.attention:
             return True
@@ -75,6 +91,8 @@ class Inbox:
             if self._stalled_at != seen and not isinstance(threading.current_thread(), BusThread):
                 self.wake()
                 time.sleep(0.002)
+            elif must_pass:
+                break
             elif media or not self._shed_a_clip():
                 self._count_shed("media" if media else "events")
                 return False

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from busylog.journal.records import Data, Record
+from busylog.journal.records import Data
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -15,36 +15,55 @@ if TYPE_CHECKING:
     from busylog.capture.device import Slot
 
 Values = dict[str, Any]
-Copies = Sequence[tuple["Slot", Sequence[str]]]
-"""Slots, each with the names of the values that it will hold. A timer's slots hold none."""
+
+
+class Copy(NamedTuple):
+    """A slot, and where its contents go. A timer's slot has none."""
+
+    slot: Slot
+    into: Values | None = None
+    names: Sequence[str] = ()
+    length: int = 0
+    """If given, the one name gets an array of this many elements."""
+    is_reused: bool = False
 
 
 @dataclass(slots=True)
 class Pending:
-    """`build` makes the record once `values` is filled in. It gets False if the device never answered."""
+    """`build` makes the entry once the copies have landed. It gets False if the device never answered."""
 
-    values: Values
-    copies: Copies
-    build: Callable[[bool], Record | None]
+    copies: Sequence[Copy]
+    build: Callable[[bool], object]
 
     def is_ready(self) -> bool:
-        return all(slot.passed() for slot, _ in self.copies)
+        return all(copy.slot.passed() for copy in self.copies)
 
-    def resolve(self) -> Record | None:
-        for slot, names in self.copies:
-            if names:
-                self.values.update(zip(names, slot.read(len(names)).tolist(), strict=True))
-        record = self.build(True)
-        for slot, _ in self.copies:
-            slot.release()
-        return record
+    def resolve(self) -> object:
+        for slot, into, names, length, _ in self.copies:
+            if into is not None:
+                arrived = [slot.read(length).copy()] if length else slot.read(len(names)).tolist()
+                into.update(zip(names, arrived, strict=True))
+        entry = self.build(True)
+        for copy in self.copies:
+            if not copy.is_reused:
+                copy.slot.release()
+        return entry
 
-    def abandon(self) -> tuple[Record | None, int]:
+    def abandon(self) -> tuple[object, int]:
         """Keeps the host's values and counts the rest. The slots stay out, as the device may yet write."""
-        lost = [name for _, names in self.copies for name in names]
-        for name in lost:
-            self.values.pop(name, None)
-        return self.build(False), len(lost) + any(not names for _, names in self.copies)
+        lost = int(any(copy.into is None for copy in self.copies))
+        for _, into, names, length, _ in self.copies:
+            lost += length or len(names)
+            for name in names:
+                (into or {}).pop(name, None)
+        return self.build(False), lost
+
+
+@dataclass(slots=True, eq=False)
+class Message:
+    """A log line. It is in two queues, and goes by the second if a device holds up the first."""
+
+    record: Data | None
 
 
 @dataclass(slots=True, eq=False)

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from busylog.capture.devices import device_for, is_tensor, readable
-from busylog.capture.pending import Copies, Values
+from busylog.capture.pending import Copy, Values
 from busylog.errors import EventError
 from busylog.text import utf8
 
@@ -43,10 +43,17 @@ def checked_prefix(prefix: object) -> str:
     return checked_name(prefix, "a prefix").removesuffix("/") + "/"
 
 
-def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, depth: int = 0) -> bool:
+def gather(
+    source: object,
+    prefix: str,
+    values: Values,
+    on_devices: OnDevices,
+    vectors: Values | None = None,
+    depth: int = 0,
+) -> bool:
     """Adds the mapping's host values to `values`, with None in the place of each device value.
 
-    Returns whether it held only Python numbers.
+    Vectors are an error, unless `vectors` is there to take them. Returns whether all were Python numbers.
     """
     is_plain = True
     if type(source) is not dict and not isinstance(source, Mapping):
@@ -70,10 +77,14 @@ def gather(source: object, prefix: str, values: Values, on_devices: OnDevices, d
                     value = _host_number(name, value)
             elif value is None:
                 continue
+            elif vectors is not None and (
+                kind in (list, tuple) or math.prod(getattr(value, "shape", ())) != 1
+            ):
+                vectors[name], value = value, None
             elif kind in _tensor_types or is_tensor(value):
                 value = tensor_value(name, value, on_devices)
             elif isinstance(value, Mapping):
-                gather(value, name + "/", values, on_devices, depth + 1)
+                gather(value, name + "/", values, on_devices, vectors, depth + 1)
                 continue
             else:
                 value = _host_number(name, value)
@@ -93,11 +104,11 @@ def as_stored(values: Values) -> Values:
 
 def tensor_value(name: str, tensor: torch.Tensor, on_devices: OnDevices) -> int | float | None:
     """The value, or None if it is on a device: then it joins `on_devices`."""
-    if tensor.numel() != 1:
-        raise _not_a_scalar(name, tuple(tensor.shape))
     if not hasattr(tensor, "placements"):
         _tensor_types.add(type(tensor))
     tensor = readable(name, tensor)
+    if tensor.numel() != 1:
+        raise _not_a_scalar(name, tuple(tensor.shape))
     device = device_for(tensor.device)
     if tensor.ndim:
         tensor = tensor.reshape(())
@@ -140,5 +151,8 @@ def size_of(values: Values, on_devices: OnDevices) -> int:
     return size
 
 
-def start_copies(on_devices: OnDevices) -> Copies:
-    return [(device.snapshot_scalars(tensors), names) for (device, _), (names, tensors) in on_devices.items()]
+def start_copies(on_devices: OnDevices, values: Values) -> list[Copy]:
+    return [
+        Copy(device.snapshot_scalars(tensors), values, names)
+        for (device, _), (names, tensors) in on_devices.items()
+    ]

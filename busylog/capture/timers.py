@@ -10,7 +10,8 @@ from busylog.capture import scalars
 from busylog.capture.compiled import is_compiling, outside_graph
 from busylog.capture.devices import device_to_time
 from busylog.capture.intake import Intake
-from busylog.capture.pending import Pending, Values
+from busylog.capture.pending import Copy, Pending, Values
+from busylog.capture.weighted import Weighted
 from busylog.errors import EventError
 from busylog.events import Span
 from busylog.journal.records import Scalars
@@ -28,19 +29,21 @@ OpenIntake = Callable[[], Intake | None]
 class Timer:
     """What `Bus.timer` returns. Add to `rates` inside the block for a count that isn't known before it."""
 
-    __slots__ = ("_axis", "_device", "_intake", "_name", "_running", "_step", "rates")
+    __slots__ = ("_axis", "_device", "_intake", "_into", "_name", "_running", "_step", "rates")
 
     def __init__(
         self,
         intake: OpenIntake,
         name: str,
-        step: int | None,
-        axis: str,
-        device: str | int | torch.device | None,
-        rates: Mapping[str, Any] | None,
+        step: int | None = None,
+        axis: str = "step",
+        device: str | int | torch.device | None = None,
+        rates: Mapping[str, Any] | None = None,
+        into: Callable[[], Weighted] | None = None,
     ) -> None:
         self.rates: dict[str, Any] = dict(rates) if rates else {}
         self._intake, self._name, self._step, self._axis, self._device = intake, name, step, axis, device
+        self._into = into
         self._running: list[tuple[float, float, Slot | None]] = []
 
     def __enter__(self) -> Self:
@@ -76,8 +79,9 @@ class Timer:
         if name in counts:
             raise EventError(f"{name!r} names both a timer and one of its rates")
         now, step = time(), intake.resolve_step(self._step, axis)
+        update = self._into() if self._into else None
 
-        def build(arrived: bool) -> Scalars | None:
+        def build(arrived: bool) -> Scalars | Weighted | None:
             seconds, measured = span.host_seconds, span
             if stamps:
                 if not arrived:
@@ -85,14 +89,17 @@ class Timer:
                 seconds = stamps[0].fence.elapsed_time(stamps[1].fence) / 1000
                 measured = Span(span.start, span.host_seconds, seconds)
             rates = {key: count / seconds for key, count in counts.items()} if seconds > 0 else {}
+            if update is not None:
+                update.values = {name: seconds, **rates}
+                return update
             return Scalars(now, axis, step, {name: seconds, **rates}, measured)
 
         size = scalars.size_of(counts, on_devices) + scalars.DEVICE_VALUE_BYTES
         if not stamps and not on_devices:
             intake.inbox.put(build(True), size)
         elif intake.inbox.make_room(size):
-            copies = [*((stamp, ()) for stamp in stamps), *scalars.start_copies(on_devices)]
-            intake.inbox.put_reserved(Pending(counts, copies, build), size)
+            copies = [*map(Copy, stamps), *scalars.start_copies(on_devices, counts)]
+            intake.inbox.put_reserved(Pending(copies, build), size)
 
 
 class Timed(Generic[T]):

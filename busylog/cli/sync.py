@@ -14,6 +14,7 @@ from busylog.bus import DEFAULT_MAX_BYTES
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
 from busylog.reading import last_status, read
+from busylog.reduce.ranks import Ranks
 from busylog.runtime import reporting
 from busylog.runtime.barriers import Closing
 from busylog.runtime.dispatch import Runtime
@@ -51,7 +52,7 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     options = _parsed(backend, pairs)
     run_dir = read(run).run_dir
     _refuse_links_out(run_dir)
-    runtime = Runtime(run_dir, DEFAULT_MAX_BYTES, replaying=True)
+    runtime = Runtime(run_dir, DEFAULT_MAX_BYTES, Ranks(), replaying=True)
     closing = Closing(None, last_status(runtime.tail.outline))
     try:
         known = {note.name: note for _, note in runtime.tail.outline.all(Subscribed)}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from busylog.errors import Warner
 from busylog.events import Event
 from busylog.journal import format
 from busylog.journal.history import kept_records
@@ -17,6 +16,7 @@ from busylog.journal.restore import records_in, to_event
 from busylog.journal.writer import is_being_written
 from busylog.reading import read
 from busylog.subscribers.console import Printer
+from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
 _RECENT_INDEX_ENTRIES = 2

@@ -15,7 +15,7 @@ class Cursor(msgspec.Struct):
     position: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
     """The subscriber has flushed everything before this."""
     closed: bool = False
-    state: dict[str, Any] = {}
+    state: dict[Any, Any] = {}
 
 
 def path_of(run_dir: Path, name: str) -> Path:
@@ -35,6 +35,11 @@ def store(path: Path, cursor: Cursor) -> None:
     if not path.exists() or path.read_bytes() != encoded:
         with files.replacing(path) as scratch:
             scratch.write_bytes(encoded)
+
+
+def remove_all(run_dir: Path) -> None:
+    for path in (run_dir / _FOLDER).glob("*.cursor"):
+        path.unlink()
 
 
 def furthest(run_dir: Path) -> int:

@@ -4,43 +4,55 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from busylog.journal import format
 from busylog.journal.reader import OnDamage, Outline, scan
-from busylog.journal.records import Marked, Opened, Record, Rewound
+from busylog.journal.records import Marked, Opened, Record, Rewound, Scalars
 from busylog.journal.restore import UNREADABLE
 
-Limits = dict[str, int]
-"""The first dropped step on each axis."""
+
+class Limits(NamedTuple):
+    """What is dropped from one stretch of a journal."""
+
+    steps: dict[str, int]
+    """The first dropped step on each axis."""
+    mark_time: float | None = None
+    """If given, everything is dropped but reduced values from before this time, which were only late."""
+
+    def keep(self, record: Record) -> bool:
+        if self.mark_time is not None and not (
+            isinstance(record, Scalars) and record.reduced and record.time <= self.mark_time
+        ):
+            return False
+        return record.axis not in self.steps or record.step is None or record.step < self.steps[record.axis]
+
+
+NO_LIMITS = Limits({})
 
 
 class Cuts:
     """What a journal's rewinds drop."""
 
     def __init__(self, rewinds: Sequence[tuple[int, Rewound]]) -> None:
-        # Stretches of positions, from the last to the first, each with its limits. None drops it all.
-        stretches: list[tuple[float, Limits | None]] = [(math.inf, {})]
-        limits: Limits = {}
+        # From the last stretch to the first, each with the position where it ends.
+        stretches: list[tuple[float, Limits]] = [(math.inf, NO_LIMITS)]
+        steps: dict[str, int] = {}
         for position, rewind in reversed(rewinds):
             if position >= stretches[-1][0]:
                 continue  # A later rewind went back to before this one, and so undid it.
             if rewind.to is None:
-                limits = {**limits, rewind.axis: min(rewind.step, limits.get(rewind.axis, rewind.step))}
-                stretches.append((position, limits))
+                steps = {**steps, rewind.axis: min(rewind.step, steps.get(rewind.axis, rewind.step))}
+                stretches.append((position, Limits(steps)))
             else:
-                stretches += [(position, None), (min(rewind.to, position), limits)]
+                stretches.append((position, Limits(steps, rewind.after or 0)))
+                stretches.append((min(rewind.to, position), Limits(steps)))
         self._stops = [stop for stop, _ in reversed(stretches)]
         self._limits = [limits for _, limits in reversed(stretches)]
 
-    def limits_at(self, position: int) -> Limits | None:
+    def limits_at(self, position: int) -> Limits:
         """These hold for a whole frame, as rewinds and marks fall between frames."""
         return self._limits[bisect_right(self._stops, position)]
-
-
-def survives(record: Record, limits: Limits | None) -> bool:
-    if limits is None:
-        return False
-    return record.axis not in limits or record.step is None or record.step < limits[record.axis]
 
 
 def kept_records(
@@ -57,7 +69,7 @@ def kept_records(
         if frame.first >= stop:
             return
         limits = cuts.limits_at(frame.first)
-        if frame.is_note or frame.end <= start or limits is None:
+        if frame.is_note or frame.end <= start:
             continue
         try:
             records = format.decode_records(frame.payload)
@@ -65,7 +77,7 @@ def kept_records(
             on_damage(offset, following)
             continue
         records = records[max(start - frame.first, 0) : int(stop) - frame.first]
-        yield [record for record in records if survives(record, limits)] if limits else records
+        yield records if limits == NO_LIMITS else list(filter(limits.keep, records))
 
 
 def position_of(mark: Marked, outline: Outline) -> int | None:

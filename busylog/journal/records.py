@@ -18,6 +18,8 @@ class Scalars(_Stored, tag=0):
     span: Span | None = None
     rank: int = 0
     partial: bool = False
+    reduced: bool = False
+    """It is written once it is complete, which may be well after `time`."""
 
 
 class Data(_Stored, tag=1):

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.events import Event, GenericEvent, HParams, Metrics, Rewind, Text, Video
+from busylog.events import Event, GenericEvent, HParams, Log, Metrics, Rewind, Text, Video
 from busylog.journal import format
 from busylog.journal.format import Frame
 from busylog.journal.records import Data, Record, Rewound, Scalars
@@ -18,6 +18,14 @@ class TextFields(msgspec.Struct):
     name: str
     data: str
     markdown: bool = False
+
+
+class LogFields(msgspec.Struct):
+    message: str
+    level: int
+    logger: str = ""
+    file: str = ""
+    line: int = 0
 
 
 class VideoFields(msgspec.Struct):
@@ -85,6 +93,8 @@ def _data_event(record: Data, media: Path) -> Event | None:
     if record.kind == "Text":
         text = msgspec.msgpack.decode(record.fields, type=TextFields)
         return Text(text.name, text.data, step, axis=axis, markdown=text.markdown, **stamp)
+    if record.kind == "Log":
+        return Log(**msgspec.structs.asdict(msgspec.msgpack.decode(record.fields, type=LogFields)), **stamp)
     if record.kind == "HParams":
         hparams = msgspec.msgpack.decode(record.fields, type=HParamsFields)
         return HParams(hparams.values, name=hparams.name, metrics=hparams.metrics, **stamp)
@@ -103,6 +113,7 @@ def to_event(record: Record | Rewound, media: Path) -> Event | None:
             record.step,
             axis=record.axis,
             span=record.span,
+            partial=record.partial,
             wall_time=record.time,
             rank=record.rank,
         )

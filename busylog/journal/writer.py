@@ -1,5 +1,6 @@
 """The one process's hold on a journal: lock it, cut a torn tail, append."""
 
+import errno
 import fcntl
 import os
 import time
@@ -8,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from busylog import files
-from busylog.errors import RunLockedError, Warner
-from busylog.journal import format
+from busylog.errors import RunLockedError
+from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.reader import Outline, damage_message
+from busylog.warner import Warner
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
@@ -41,6 +43,10 @@ class JournalWriter:
             )
             if os.fstat(self._descriptor).st_size > self.outline.size:
                 os.ftruncate(self._descriptor, self.outline.size)
+            if not self.outline.size:  # Any cursors are of a journal that was deleted.
+                cursors.remove_all(folder)
+            for unfinished in (folder / format.MEDIA_FOLDER).glob(".*.part"):
+                unfinished.unlink()
         except BaseException:
             self.close()
             raise
@@ -52,7 +58,7 @@ class JournalWriter:
             time.sleep(0.01)
         raise RunLockedError(
             f"another process is logging to {self.path.parent}. Give each job a folder of its own, "
-            'or pass if_exists="new"'
+            'or pass if_exists="new". If these are ranks of one job, build the bus after init_process_group'
         )
 
     def append(self, frames: Sequence[Frame]) -> None:
@@ -66,6 +72,8 @@ class JournalWriter:
             outline.extend(outline.size, outline.size + len(chunk), frame)
 
     def sync(self) -> None:
+        if not os.fstat(self._descriptor).st_nlink:
+            raise OSError(errno.ENOENT, "the journal was deleted")
         os.fsync(self._descriptor)
         files.sync_folder(self.path.parent)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
@@ -23,6 +23,12 @@ from busylog.subscribers.base import Subscriber
 
 _ORPHAN_SECONDS = 5.0
 _START = "import sys; sys.path[:] = sys.argv[2:]; from busylog.runtime.child import serve; serve(sys.argv[1])"
+
+# A loader's worker that is forked during a start would hold the start's pipes open, and so hang it.
+_spawning = threading.Lock()
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
 
 
 class Child:
@@ -65,8 +71,9 @@ class Child:
         return pipe.recv_bytes()
 
     def _start(self) -> Connection:
-        self._pipe, theirs = Pipe()
-        with theirs:
+        with _spawning, ExitStack() as stack:
+            self._pipe, theirs = Pipe()
+            stack.enter_context(theirs)
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *self._path],
                 stdin=subprocess.DEVNULL,

@@ -9,9 +9,9 @@ import anyio
 
 from busylog.capture.inbox import Inbox
 from busylog.capture.pending import Clip
-from busylog.errors import Warner
 from busylog.runtime.failures import Failure, Retries
 from busylog.runtime.threads import Lane, Wakeup
+from busylog.warner import Warner
 
 
 class Encoder:

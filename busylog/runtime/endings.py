@@ -14,7 +14,9 @@ from types import FrameType
 from typing import Protocol
 
 from busylog.events import Status
+from busylog.warner import terminating
 
+CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
 _LOOK_SECONDS = 0.25
 
@@ -163,6 +165,9 @@ class _Watcher:
                 time.sleep(_MAIN_THREAD_GRACE_SECONDS)
                 self._is_terminating |= self._was_ours and self._is_ours()
         try:
+            terminating.set()
+            with suppress(RuntimeError):
+                threading.Timer(CLOSE_SECONDS + 2, _die).start()  # Whatever may be stuck, the process ends.
             _close_all("interrupted")
         finally:
             _die()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from busylog.events import Event, Rewind, Status
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
-from busylog.journal.history import Cuts, kept_records, survives
+from busylog.journal.history import NO_LIMITS, Cuts, kept_records
 from busylog.journal.reader import Outline
 from busylog.journal.records import Rewound
 from busylog.journal.restore import is_whole, records_in, to_event
@@ -29,6 +29,8 @@ class Setting(NamedTuple):
     media: Path
     run_id: str
     first: int
+    rank: int
+    group: str | None
     cuts: Cuts | None = None
     """For a replay: what later rewinds dropped, and so need not be sent."""
 
@@ -74,6 +76,8 @@ class Host:
             dir=setting.run_dir,
             id=setting.run_id,
             name=setting.name,
+            rank=setting.rank,
+            group=setting.group,
             state=cursor.state,
             emit=self._emit,
             warn=lambda message: self._warn(f"{setting.name}: {message}", None),
@@ -112,7 +116,7 @@ class Host:
 
     def close(self, status: Status, flushed: int) -> Outcome:
         failure = self._call(self._subscriber.close, status)
-        if failure is None:
+        if failure is None and flushed == self.position:  # Else its state would be ahead of its cursor.
             self._stored = self._closed_at = flushed
             self._store_if_possible()
         return self._outcome(self._stored, failure)
@@ -152,7 +156,7 @@ class Host:
         skips_rewinds = cuts is not None and self._opened_at == self._setting.first
         end, missing = start, 0
         for frame in frames:
-            limits = cuts.limits_at(frame.first) if cuts else {}
+            limits = cuts.limits_at(frame.first) if cuts else NO_LIMITS
             first = max(frame.first, start)
             records = (records_in(frame) or [])[first - frame.first : max(stop - frame.first, 0)]
             for position, record in enumerate(records, first):
@@ -162,7 +166,7 @@ class Host:
                     continue
                 wanted = isinstance(event, accepts)
                 if cuts:
-                    wanted &= not skips_rewinds if isinstance(record, Rewound) else survives(record, limits)
+                    wanted &= not skips_rewinds if isinstance(record, Rewound) else limits.keep(record)
                 if wanted and not is_whole(event):
                     continue
                 missing += position - end

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from busylog.capture.pending import Clip, Pending
+from busylog.capture.pending import Clip, Message, Pending
+from busylog.capture.weighted import Weighted
 from busylog.journal.records import Data, Scalars
 from busylog.report import Report, SubscriberReport
 from busylog.runtime.barriers import Barrier, Closing
@@ -15,7 +16,7 @@ from busylog.text import counted
 def report(runtime: Runtime, barrier: Barrier | None = None) -> Report:
     workers = list(runtime.workers.values())
     subscribers = {worker.name: worker.report() for worker in workers}
-    shed = runtime.inbox.shed + runtime.encoder.dropped + runtime.tail.unstored
+    shed = runtime.inbox.shed + runtime.encoder.dropped + runtime.tail.unstored + runtime.exchange.shed
     problems = list(_bus_problems(runtime, barrier, shed))
     for worker in workers:
         problems += _subscriber_problems(runtime, worker, subscribers[worker.name], barrier)
@@ -38,13 +39,17 @@ def _bus_problems(runtime: Runtime, barrier: Barrier | None, shed: int) -> Itera
         yield f"{counted(shed, 'event')} had to be dropped"
     if runtime.lost:
         yield f"{counted(runtime.lost, 'value')} never came back from a device"
-    if failure := runtime.tail.retries.failure:
-        yield f"the journal is {counted(runtime.tail.unwritten, 'event')} behind ({failure.message})"
+    if trouble := runtime.tail.trouble:
+        yield f"the journal is {counted(runtime.tail.unwritten, 'event')} behind ({trouble})"
+    yield from runtime.exchange.problems(barrier)
     if barrier is None:
         return
     if barrier.position is None or isinstance(barrier, Closing):
         entries = [entry for entry, *_ in runtime.inbox.entries.copy()]
-        queued = sum(isinstance(entry, dict | Scalars | Data | Pending | Clip) for entry in entries)
+        queued = sum(
+            isinstance(entry, dict | Scalars | Data | Pending | Clip | Weighted | Message)
+            for entry in entries
+        )
         if queued or barrier.position is None:
             why = ", behind work on a device" if entries and isinstance(entries[0], Pending | Clip) else ""
             yield f"the queue still held {counted(queued, 'event')} after {barrier.timeout:g} s{why}"

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from busylog.errors import Warner
 from busylog.journal.history import kept_records
 from busylog.journal.records import Marked, Record, Scalars
 from busylog.journal.writer import JournalWriter
+from busylog.warner import Warner
 
 _RECENT_INDEX_ENTRIES = 16  # About 2 MB of journal.
 
@@ -13,6 +13,7 @@ _RECENT_INDEX_ENTRIES = 16  # About 2 MB of journal.
 class Restore(NamedTuple):
     """A queue entry that asks for all after `mark` to be dropped."""
 
+    time: float
     mark: Marked
     step: int
     is_from_this_bus: bool

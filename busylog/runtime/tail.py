@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 
 import anyio
 
-from busylog.errors import Warner
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.reader import Outline, scan
@@ -14,6 +13,7 @@ from busylog.journal.records import Note, Record
 from busylog.journal.writer import JournalWriter
 from busylog.runtime.failures import Failure, Retries
 from busylog.runtime.threads import Lane, Wakeup
+from busylog.warner import Warner
 
 _READ_BYTES = 1 << 19
 _WRITE_BYTES = 4 << 20
@@ -53,9 +53,14 @@ class Tail:
         return sum(_weight(frame) for frame in self._recent.copy() if frame.end > position)
 
     @property
+    def trouble(self) -> str | None:
+        if (since := self._writing_since) is not None and time.monotonic() - since > _STUCK_SECONDS:
+            return "the disk is not answering"
+        return failure.message if (failure := self.retries.failure) else None
+
+    @property
     def _disk_works(self) -> bool:
-        is_stuck = self._writing_since is not None and time.monotonic() - self._writing_since > _STUCK_SECONDS
-        return self.writer is not None and self.retries.failure is None and not is_stuck
+        return self.writer is not None and self.trouble is None
 
     @property
     def has_room(self) -> bool:
@@ -155,20 +160,27 @@ class Tail:
             while self._unwritten and size < _WRITE_BYTES:
                 frames.append(self._unwritten.popleft())
                 size += _weight(frames[-1])
-            self._writing_since = time.monotonic()
             try:
-                await lane.run(writer.append, frames)
+                await self._on_disk(lane, writer.append, frames)
             except OSError:
                 self._unwritten.extendleft(reversed(frames))
-                self._writing_since = None
                 raise
-            self._writing_since = None
             self._unwritten_bytes -= size
             self._written = frames[-1].end
             self.on_change()
         if sync:
-            await lane.run(writer.sync)
+            await self._on_disk(lane, writer.sync)
         self.retries.succeeded()
+
+    async def _on_disk(self, lane: Lane, call: Callable[..., None], *arguments: object) -> None:
+        def timed() -> None:
+            try:
+                call(*arguments)
+            finally:
+                self._writing_since = None
+
+        self._writing_since = time.monotonic()
+        await lane.run(timed)
 
     @property
     def unwritten(self) -> int:

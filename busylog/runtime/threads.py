@@ -6,8 +6,9 @@ All are daemons, so that none can hang an exit, and all start up front, as `atex
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -52,12 +53,17 @@ class Lane:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = (
             SimpleQueue()
         )
-        BusThread(target=self._serve, name=f"busylog {name}", daemon=True).start()
+        thread = BusThread(target=self._serve, name=f"busylog {name}", daemon=True)
+        thread.start()
+        self.join = thread.join
 
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((future, function, arguments))
-        return await asyncio.wrap_future(future)
+        return future
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self.start(function, *arguments))
 
     def stop(self, last: Callable[[], object] = lambda: None) -> None:
         self._jobs.put((Future(), last, ()))
@@ -77,13 +83,32 @@ class Lane:
                 future.set_exception(error)
 
 
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread` and name look-ups. Python ends its own executors before the last drain."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        self._lanes: dict[Lane, Future[Any] | None] = {Lane(name): None}
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        idle = (lane for lane, job in self._lanes.items() if job is None or job.done())
+        lane = next(idle, None) or Lane(self._name)
+        self._lanes[lane] = job = lane.start(partial(function, *arguments, **options))
+        return job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for lane in self._lanes:
+            lane.stop()
+
+
 class OwnLoop:
     """A loop for an async subscriber. One task awaits all its calls, so `open` can enter a task group."""
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Awaitable[Any]] | None] = SimpleQueue()
-        self._wakeup = Wakeup()
-        BusThread(target=anyio.run, args=(self._serve,), name=f"busylog {name} loop", daemon=True).start()
+        self._wakeup, self._executor = Wakeup(), _DaemonExecutor(name)
+        BusThread(target=self._main, name=f"busylog {name} loop", daemon=True).start()
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
         future: Future[T] = Future()
@@ -95,7 +120,12 @@ class OwnLoop:
         self._jobs.put(None)
         self._wakeup.set_from_thread()
 
+    def _main(self) -> None:
+        with suppress(RuntimeError):  # asyncio starts a thread to end its executor, which it can't at exit.
+            anyio.run(self._serve)
+
     async def _serve(self) -> None:
+        asyncio.get_running_loop().set_default_executor(self._executor)
         while True:
             while self._jobs.empty():
                 await self._wakeup.wait()

@@ -8,9 +8,9 @@ from typing import Any
 
 import anyio
 
-from busylog.errors import Warner
 from busylog.events import Event, Status, Video
 from busylog.report import SubscriberReport
+from busylog.runtime.blame import MAX_BATCH, TRIES, Blame
 from busylog.runtime.child import Child
 from busylog.runtime.encoder import Encoder
 from busylog.runtime.failures import Failure, Retries
@@ -18,9 +18,8 @@ from busylog.runtime.host import Host, Outcome, Setting
 from busylog.runtime.tail import Tail
 from busylog.runtime.threads import Lane, Wakeup
 from busylog.subscribers.base import Subscriber
+from busylog.warner import Warner
 
-_MAX_BATCH = 4096
-_TRIES_BEFORE_BLAME = 3
 _POLL_SECONDS = 1.0
 
 
@@ -50,7 +49,7 @@ class Worker:
         self._delivered = self._failed = self._shed = 0
         self._url: str | None = None
         self._is_open = False
-        self._limit = _MAX_BATCH
+        self._blame = Blame(self._retries)
         self._probed = 0
         self._deaths: Counter[int] = Counter()
         self._flushed = 0
@@ -97,21 +96,24 @@ class Worker:
     async def run(self) -> None:
         while self._ending is None:
             waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
-            reached = [done for position, done in waiting if position <= self.position]
-            if not self._is_open:
-                failure = await self._open()
-            elif reached or time.monotonic() >= self._flush_due:
-                failure = await self._flush()
-                for done in reached if failure is None else ():
-                    done.set()
-            elif self.position < self._available:
-                failure = await self._deliver()
-            else:
-                failure = await self._idle()
+            try:
+                failure = await self._step([done for position, done in waiting if position <= self.position])
+            except Exception as error:  # Whatever goes wrong, it is this subscriber's trouble alone.
+                failure = Failure.of(error)
             if failure is not None:
                 await self._back_off(failure, [done for _, done in waiting])
         await self._finish(self._ending[0])
         self._ending[1].set()
+
+    async def _step(self, reached: list[anyio.Event]) -> Failure | None:
+        if not self._is_open:
+            return await self._open()
+        if reached or time.monotonic() >= self._flush_due:
+            failure = await self._flush()
+            for done in reached if failure is None else ():
+                done.set()
+            return failure
+        return await (self._deliver() if self.position < self._available else self._idle())
 
     @property
     def _available(self) -> int:
@@ -184,27 +186,24 @@ class Worker:
                 self._warn(f"{self.name} missed events, as there is no journal for it to catch up from")
 
     async def _deliver(self) -> Failure | None:
-        """After a failure, batches start again from one event and double, which isolates a bad event."""
-        was_alone = self._limit == 1
-        works_otherwise = was_alone and await self._takes_an_empty_batch()
+        blame, was_alone = self._blame, self._blame.limit == 1
+        works_otherwise = blame.is_suspect and await self._takes_an_empty_batch()
         if not self._is_open:
             return None
-        outcome = await self._write(self.position, self._limit)
+        outcome = await self._write(self.position, blame.limit)
         failure = outcome.failure
         if failure is None:
             self._advance(outcome)
             if outcome.events:
-                self._retries.succeeded()
-                if self._deaths and self._limit < _MAX_BATCH:
+                if self._deaths and blame.limit < MAX_BATCH:
                     self._flush_due = 0  # So that the next death costs no progress.
-                self._limit = min(2 * self._limit, _MAX_BATCH)
+                blame.note_success()
+                self._retries.succeeded()
             return None
-        self._limit = 1
+        blame.note_failure(failure)
         if failure.is_death:
             self._deaths[self.position] += was_alone
-            if self._deaths[self.position] >= _TRIES_BEFORE_BLAME:
-                return await self._skip_killer(failure)
-            return failure
+            return await self._skip_killer(failure) if self._deaths[self.position] >= TRIES else failure
         is_suspect = works_otherwise and not failure.is_outage
         return None if is_suspect and await self._set_aside_if_at_fault() else failure
 
@@ -218,7 +217,7 @@ class Worker:
     async def _takes_an_empty_batch(self) -> bool:
         """Asked only after repeated failures. If it fails even so, and alike, no event is to blame."""
         last = self._retries.failure
-        if last is None or last.is_outage or last.is_death or self._retries.in_a_row < _TRIES_BEFORE_BLAME:
+        if last is None or last.is_outage or last.is_death:
             return False
         failure = (await self._call("write_nothing")).failure
         return failure is None or failure.kind != last.kind
@@ -226,7 +225,7 @@ class Worker:
     async def _set_aside_if_at_fault(self) -> bool:
         """An event takes the blame only once the subscriber has shown that it can write a later one."""
         self._probed = max(self._probed, self.position + 1)
-        probes = min(self._retries.in_a_row - _TRIES_BEFORE_BLAME + 1, 8) ** 2
+        probes = min(self._retries.in_a_row, 8) ** 2
         while probes and self._is_open and self._probed < self._available:
             start = self._probed
             probe = await self._write(start, 1)
@@ -235,22 +234,29 @@ class Worker:
             self._probed = probe.position
             probes -= probe.events
             if probe.events and probe.failure is None:
-                await self._try_each_once_more(start)
+                await self._settle_all_before(start)
                 self._advance(probe)
                 self._retries.succeeded()
                 return True
         return False
 
-    async def _try_each_once_more(self, stop: int) -> None:
+    async def _settle_all_before(self, stop: int) -> None:
+        tries = 0
         while self._is_open and self.position < stop:
             outcome = await self._write(self.position, 1, stop)
+            tries += 1
             if outcome.failure is None:
                 self._advance(outcome)
+            elif tries < TRIES or outcome.failure.is_outage:
+                await anyio.sleep(0.002 * 2 ** min(tries, 10))
+                continue
             else:
                 self._set_aside(outcome.failure)
+            tries = 0
 
     def _set_aside(self, failure: Failure) -> None:
         self._failed += 1
+        self._blame.note_set_aside(failure)
         self._warn(
             f"{self.name} always fails on event {self.position:,} of the run ({failure.message}), so it was "
             "set aside. bus.stats() counts such events",
@@ -262,7 +268,7 @@ class Worker:
         retries = self._retries
         retries.failed(failure)
         # Until then it may prove to be a blip, or one bad event.
-        if retries.in_a_row > _TRIES_BEFORE_BLAME or failure.is_outage or not self._is_open:
+        if retries.in_a_row > 2 * TRIES or failure.is_outage or not self._is_open:
             self._warn(
                 f"{self.name} is failing ({failure.message}). Training goes on, and it will be retried",
                 failure.cause(self.name),

@@ -17,6 +17,9 @@ class Run:
     """The same each time that the folder is opened."""
     name: str
     """The subscriber's own name in this run."""
+    rank: int
+    group: str | None
+    """With `writer="all"`, the name that the ranks' runs share."""
     state: dict[str, Any]
     """Plain data, stored with the cursor after each `flush`, and here again when the run is reopened."""
     emit: Callable[[Event], None]

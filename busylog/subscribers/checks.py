@@ -35,6 +35,11 @@ def checked_subscriber(subscriber: Any, run_dir: Path | None) -> Subscriber:
         isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES
     ):
         raise SubscriberError(f"{kind}.name must be 1 to {_MAX_NAME_BYTES} bytes of text, not {name!r:.80}")
+    for option in ("flush_interval", "cursor_delay"):
+        if not (isinstance(seconds := getattr(subscriber, option), int | float) and seconds >= 0):
+            raise SubscriberError(
+                f"{kind}.{option} must be a number of seconds from 0 up, not {seconds!r:.80}"
+            )
     subscriber._check_folder(run_dir)
     if subscriber.process:
         _check_picklable(subscriber)

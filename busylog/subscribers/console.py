@@ -1,5 +1,6 @@
 """Prints a run's progress as plain lines, a few a minute or a few a second."""
 
+import logging
 import math
 import os
 import shutil
@@ -11,9 +12,10 @@ from typing import TextIO
 import click
 
 from busylog import hparams
-from busylog.events import Event, HParams, Metrics, Rewind, Text, Video
+from busylog.events import Event, HParams, Log, Metrics, Rewind, Text, Video
 from busylog.subscribers.base import Subscriber
 from busylog.text import printable, short_number
+from busylog.warner import terminating
 
 _MOST_FIELDS = 40
 _LONGEST_TEXT = 200
@@ -27,7 +29,7 @@ class Console(Subscriber):
     `file` is standard output by default. Lines go above a tqdm bar, and have no colour when piped.
     """
 
-    accepts = (Metrics, Text, Video, HParams, Rewind)
+    accepts = (Metrics, Text, Video, HParams, Log, Rewind)
 
     def __init__(self, *, every: float = 2.0, file: TextIO | None = None) -> None:
         if not every >= 0:
@@ -58,6 +60,11 @@ class Printer:
                 self._print(
                     "final", [(name, short_number(value)) for name, value in (event.metrics or {}).items()]
                 )
+            elif isinstance(event, Log):
+                rank = f"[rank {event.rank}] " if event.rank else ""
+                self._show(
+                    printable(f"{rank}{logging.getLevelName(event.level)} {event.message}", keep="\n\t")
+                )
             elif isinstance(event, Rewind):
                 self._newest.clear()
                 self._print("rewound", [("to", f"{event.axis} {event.step:,}")])
@@ -66,7 +73,9 @@ class Printer:
                 if isinstance(event, Metrics):
                     values.update(event.values)
                 else:
-                    values[event.name] = repr(_shorten(event.data)) if isinstance(event, Text) else "(video)"
+                    values[event.name] = (
+                        repr(_first_line(event.data)) if isinstance(event, Text) else "(video)"
+                    )
                 self._newest[event.axis] = (event.step or 0, values)
                 if not self._every:
                     self.flush()
@@ -84,22 +93,29 @@ class Printer:
             del self._newest[axis]
 
     def _print(self, heading: str, fields: list[Field]) -> None:
-        file = self._file or sys.stdout
-        if not fields or file is None:
-            return
         if len(fields) > _MOST_FIELDS:
             fields = [*fields[:_MOST_FIELDS], ("and", f"{len(fields) - _MOST_FIELDS:,} more")]
-        is_terminal = file.isatty()
-        width = shutil.get_terminal_size().columns if is_terminal else math.inf
-        text = _lay_out(
-            printable(heading), [(printable(name), printable(value)) for name, value in fields], width
-        )
-        if not is_terminal or os.environ.get("NO_COLOR"):
+        if fields:
+            width = shutil.get_terminal_size().columns if self._is_terminal else math.inf
+            self._show(
+                _lay_out(printable(heading), [(printable(name), printable(v)) for name, v in fields], width)
+            )
+
+    @property
+    def _is_terminal(self) -> bool:
+        file = self._file or sys.stdout
+        return file is not None and file.isatty()
+
+    def _show(self, text: str) -> None:
+        if (file := self._file or sys.stdout) is None:
+            return
+        if not self._is_terminal or os.environ.get("NO_COLOR"):
             text = click.unstyle(text)
         encoding = getattr(file, "encoding", None) or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding) + "\n"
         if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
-            with tqdm.external_write_mode(file=file):  # Lifts the bars, and draws them again below.
+            # Lifts the bars, and draws them again below.
+            with tqdm.external_write_mode(file=file, nolock=terminating.is_set()):
                 print(text, end="", file=file, flush=True)
         else:
             print(text, end="", file=file, flush=True)
@@ -107,6 +123,11 @@ class Printer:
 
 def _shorten(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+
+
+def _first_line(text: str) -> str:
+    line, _, rest = text.strip().partition("\n")
+    return _shorten(line) + " ..." * bool(rest)
 
 
 def _lay_out(heading: str, fields: list[Field], width: float) -> str:

@@ -56,8 +56,15 @@ class Csv(View):
         return self._folder / ("metrics.csv" if axis == "step" else f"metrics_{quote(axis, safe='')}.csv")
 
     def _claimed(self) -> list[str]:
+        if self._place and not (self._owner.exists() and self._owner.read_bytes() == self._run.id.encode()):
+            return []
         claimed = self._run.state.get("claimed", {}).get(self._place, [])
         return [axis for axis in claimed if isinstance(axis, str)]
+
+    @property
+    def _owner(self) -> Path:
+        """Names the run that last wrote to a folder which several may share."""
+        return self._folder / ".metrics.owner"
 
     @property
     def _place(self) -> str:
@@ -73,6 +80,8 @@ class Csv(View):
                 self._run.warn(f"{path} was not written by this run, so it was moved to {backup.name}")
             self._run.state["claimed"] = {self._place: [*self._claimed(), axis]}
             self._run.save_state()
+            if self._place:
+                self._owner.write_bytes(self._run.id.encode())
         return path
 
     def _resume(self) -> bool:

@@ -59,6 +59,10 @@ class WandB(Subscriber):
             sent = Sent()
         if self._wandb_run is None:
             wanted = self._options.get("id") or os.environ.get("WANDB_RUN_ID")
+            if run.group is not None:
+                wanted = wanted and f"{wanted}-rank{run.rank}"
+                self._options.setdefault("group", os.environ.get("WANDB_RUN_GROUP", run.group))
+                self._options.setdefault("name", os.environ.get("WANDB_NAME", f"{run.group}-rank{run.rank}"))
             branches = any(self._options.get(option) for option in _BRANCHING)
             if sent.id and wanted in (None, sent.id):
                 self._start(id=sent.id, resume="allow")

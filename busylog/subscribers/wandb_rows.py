@@ -39,7 +39,6 @@ class Rows:
         self._run, self._sent = run, sent
         self._labels = Labels(sent.labels)
         self._keys: dict[tuple[str, str], str] = {}
-        self._axes: set[str] = set()
         self._next_row: int = 0 if run.offline or run.disabled or run.settings.mode == "shared" else run.step
         if sent.config:
             run.config.update(sent.config, allow_val_change=True)
@@ -99,9 +98,6 @@ class Rows:
     def _key(self, name: str, axis: str, suffix: str) -> str:
         if (name, suffix) not in self._keys:
             step_metric = _axis_key(axis)
-            if axis not in self._axes:
-                self._run.define_metric(step_metric, hidden=True)
-                self._axes.add(axis)
             # A star would be read as a pattern, and a file is named after its media's key.
             safe = name.replace("*", "\u2217") if suffix == axis else _file_safe(name)
             key = self._labels.of(name, suffix, _RESERVED | {step_metric}, wanted=safe)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from busylog import Metrics
+from support.waiting import wait_until
 
 PRELUDE = """\
 import os, signal, sys, threading, time
@@ -41,8 +42,9 @@ def points(steps):
 
 @contextmanager
 def started(source, run_dir, *arguments, launcher=(), env=None):
-    path = run_dir.parent / "script.py"
-    path.write_text(PRELUDE + textwrap.dedent(source))
+    path, text = run_dir.parent / "script.py", PRELUDE + textwrap.dedent(source)
+    if not path.exists() or path.read_text() != text:  # Another rank may be reading it.
+        path.write_text(text)
     process = subprocess.Popen(
         [sys.executable, *launcher, path, run_dir, *map(str, arguments)],
         stdin=subprocess.PIPE,
@@ -88,6 +90,10 @@ def command(*arguments, code=0, **options):
     assert result.returncode == code, result.stderr
     assert "Traceback" not in result.stderr
     return result
+
+
+def wait_until_stopped(pid):
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
 def is_gone(pid):

@@ -1,0 +1,139 @@
+"""Drives the real reduction with many simulated ranks, on a real TCPStore.
+
+The writer is a real `Bus`. The other ranks are the real sending side of the protocol, in helper processes,
+sharing one connection for each helper. Every rank gives ten keys at ten steps a second.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from method import Table
+from torch.distributed import TCPStore
+
+from busylog import Bus, Metrics, Subscriber
+from busylog.reduce.mailbox import Sender, WriterClosed
+from busylog.reduce.messages import Frontier, Letter, Share
+from busylog.runtime.links import SEND_SECONDS
+
+KEYS = [f"metric{index}" for index in range(10)]
+STEPS_A_SECOND = 10
+HELPERS = 4
+
+
+def host_store() -> None:
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    print(store.port, flush=True)
+    sys.stdin.read()
+
+
+def simulate(port: int, ranks: Sequence[int], steps: int) -> None:
+    store = TCPStore("127.0.0.1", port, is_master=False)
+    senders = {rank: Sender(store, 0, "") for rank in ranks}
+    while not all([sender.find_writer(set()) for sender in senders.values()]):  # noqa: C419  Each has to look.
+        time.sleep(0.05)
+    print("ready", flush=True)
+    began = float(sys.stdin.readline())
+    sent = dict.fromkeys(ranks, 0)
+    for number in range(1, sys.maxsize):
+        round_began = time.time()
+        for rank, sender in senders.items():
+            reached = min(max(int((time.time() - began) * STEPS_A_SECOND), 0), steps)
+            sums = {key: ("mean", float(rank), 1.0) for key in KEYS}
+            shares = [Share(0, "step", step, sums, step) for step in range(sent[rank], reached)]
+            letter = Letter(rank, number, shares, Frontier({"step": reached}))
+            if reached == steps:
+                letter.state, letter.is_gone = "finished", True
+            try:
+                while sender.listen() or not sender.send(letter):
+                    pass
+            except WriterClosed:
+                return
+            sent[rank] = reached
+        if min(sent.values()) == steps:
+            return
+        time.sleep(max(SEND_SECONDS - (time.time() - round_began), 0))
+
+
+class Arrivals(Subscriber):
+    def __init__(self) -> None:
+        self.events: list[tuple[float, Metrics]] = []
+
+    def write(self, events: Sequence[Metrics]) -> None:
+        self.events += [(time.time(), event) for event in events]
+
+
+def _start(*arguments: object) -> subprocess.Popen[str]:
+    command = [sys.executable, __file__, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def measure(world: int, seconds: float) -> list[str]:
+    import psutil
+
+    steps, arrivals = int(seconds * STEPS_A_SECOND), Arrivals()
+    with _start("--host") as host:
+        port = host.stdout.readline().strip()
+        os.environ.update(RANK="0", WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        bus = Bus(None, [arrivals])
+        helpers = [_start("--simulate", port, 1 + index, world, steps) for index in range(HELPERS)]
+        for helper in helpers:
+            helper.stdout.readline()
+        began = time.time() + 0.2
+        for helper in helpers:
+            print(began, file=helper.stdin, flush=True)
+        processes = [psutil.Process(each) for each in (os.getpid(), host.pid, *(h.pid for h in helpers))]
+        before = np.array([sum(process.cpu_times()[:2]) for process in processes])
+        for step in range(steps):
+            time.sleep(max(began + step / STEPS_A_SECOND - time.time(), 0))
+            bus.emit(Metrics(dict.fromkeys(KEYS, 0.0), step, reduce="mean"))
+        used = (np.array([sum(process.cpu_times()[:2]) for process in processes]) - before) / (
+            time.time() - began
+        )
+        bus.close(120)
+        for helper in helpers:
+            helper.communicate()
+    exact = dict.fromkeys(KEYS, (world - 1) / 2)
+    if [(event.step, event.values, event.partial) for _, event in arrivals.events] != [
+        (s, exact, False) for s in range(steps)
+    ]:
+        raise RuntimeError(f"the averages over {world} ranks were not exact")
+    lags = np.array([at - began - event.step / STEPS_A_SECOND for at, event in arrivals.events])
+    first, *_, last = np.array_split(lags, 3)
+    figures = (np.median(first), np.median(last), lags.max())
+    return [
+        f"{world:,}",
+        *(f"{lag:.2f}" for lag in figures),
+        *(f"{share:.0%}" for share in (*used[:2], used[2:].sum())),
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1024])
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--host", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--simulate", type=int, nargs=4, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.host:
+        host_store()
+    elif arguments.simulate:
+        port, first, world, steps = arguments.simulate
+        simulate(port, range(first, world, HELPERS), steps)
+    else:
+        columns = [
+            "ranks",
+            "lag, first third",
+            "last third",
+            "worst",
+            "writer's CPU",
+            "store's",
+            "simulated ranks'",
+        ]
+        rows = [measure(world, arguments.seconds) for world in arguments.ranks]
+        print(Table("Seconds from a step to its average, and shares of one core", columns, rows).markdown())

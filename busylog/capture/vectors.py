@@ -1,0 +1,50 @@
+"""Snapshots whole vectors, each in one copy."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from busylog.capture.devices import device_for, is_tensor, readable
+from busylog.capture.pending import Copy, Values
+from busylog.errors import EventError
+
+if TYPE_CHECKING:
+    from busylog.capture.device import Device
+
+
+class Checked:
+    """A tensor, array or list of real numbers. Nothing is copied until `snapshot`."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self._device: Device | None = None
+        if is_tensor(data):
+            self._data: Any = readable(name, data)
+            self._device = device_for(self._data.device)
+        elif isinstance(data, list | tuple) and data and is_tensor(data[0]):
+            raise EventError(f"{name!r} is a list of tensors: torch.stack them")
+        else:
+            try:
+                self._data = np.asarray(data)
+            except (TypeError, ValueError, RuntimeError):
+                self._data = np.asarray(None)
+            if self._data.dtype.kind not in "buif":
+                raise EventError(f"{name!r} must hold real numbers, and {data!r:.60} doesn't")
+        self.shape: tuple[int, ...] = tuple(self._data.shape)
+        self.length = math.prod(self.shape)
+        self.size = 8 * self.length
+
+    def snapshot(self, values: Values, name: str) -> list[Copy]:
+        """Puts a flat array under `name`: at once, or when the copy that it returns has arrived."""
+        data = self._data
+        if self._device is not None and self.length:
+            values[name] = None
+            return [Copy(self._device.snapshot_array(data), values, [name], self.length)]
+        if is_tensor(data):
+            data = (
+                (data.double() if data.is_floating_point() else data).numpy(force=True) if self.length else []
+            )
+        values[name] = np.array(data).reshape(-1)
+        return []

@@ -1,0 +1,41 @@
+"""Combines one rank's repeats at a step, until the step is complete."""
+
+from collections.abc import Callable
+
+from busylog.reduce import sums
+from busylog.reduce.messages import Frontier, Share
+
+
+class StepSums:
+    def __init__(self, on_complete: Callable[[Share], None], warn: Callable[[str], None]) -> None:
+        self.open: dict[str, Share] = {}
+        self._highest: dict[str, int] = {}
+        self._flushes = 0
+        self._on_complete, self._warn = on_complete, warn
+
+    @property
+    def frontier(self) -> Frontier:
+        return Frontier(self._highest.copy(), self._flushes)
+
+    def add(self, time: float, axis: str, step: int, more: sums.Sums) -> None:
+        share = self.open.get(axis)
+        if share is not None and share.step == step:
+            sums.merge(share.sums, more, self._warn)
+            share.time = time
+            return
+        if share is not None:
+            self._on_complete(self.open.pop(axis))
+        self.reach(axis, step)
+        self.open[axis] = Share(time, axis, step, more, clear=self._highest[axis])
+
+    def reach(self, axis: str, step: int) -> None:
+        """`step` has been given, so those before it are complete."""
+        if axis in self.open and self.open[axis].step < step:
+            self._on_complete(self.open.pop(axis))
+        self._highest[axis] = max(step, self._highest.get(axis, 0))
+
+    def complete(self, is_flush: bool) -> None:
+        self._flushes += is_flush
+        for axis in list(self.open):
+            self.open[axis].flush = self._flushes * is_flush
+            self._on_complete(self.open.pop(axis))

@@ -1,0 +1,332 @@
+"""Turns reduced values into records, on the bus thread: alone, as the writer, or as another rank."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+import anyio
+import msgspec
+
+from busylog.capture.weighted import Averages, Weighted, WindowEnd
+from busylog.errors import ReductionError
+from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.journal.restore import LogFields
+from busylog.reduce import sums
+from busylog.reduce.combiner import GRACE_SECONDS, Combiner
+from busylog.reduce.messages import Letter, Share, Verdict
+from busylog.reduce.ranks import Ranks
+from busylog.reduce.steps import StepSums
+from busylog.runtime.barriers import Barrier, Closing
+from busylog.runtime.links import RankLink, WriterLink
+from busylog.runtime.threads import Lane
+from busylog.text import counted, printable
+from busylog.warner import Warner, logger
+
+_MOST_WAITING = 20_000
+_MOST_KEPT_VERDICTS = 1000
+
+
+def _settle(future: Future[Averages], outcome: Averages | Exception) -> None:
+    with suppress(InvalidStateError):
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+class Exchange:
+    """A process with no other ranks, for which a share is its own verdict."""
+
+    def __init__(self, ranks: Ranks, log: Callable[[Record], None], warn: Warner) -> None:
+        self.steps = StepSums(self._share, warn)
+        self.futures: set[Future[Averages]] = set()
+        """All that trackers have handed out and nobody has settled."""
+        self.callbacks: Lane | None = None
+        """Futures are settled here, since that runs users' callbacks."""
+        self.partial = self.shed = 0
+        self._ranks, self._log, self._warn = ranks, log, warn
+        self._awaiting: dict[str, tuple[WindowEnd, float]] = {}
+        self._rewinds: deque[Rewound] = deque(maxlen=16)
+
+    def add(self, update: Weighted) -> None:
+        more = sums.of_update(update.values, update.weights, update.how)
+        if update.window is None:
+            self.steps.add(update.time, update.axis, update.step, more)
+        else:
+            update.window.add(update, more, self._warn)
+
+    def end_window(self, end: WindowEnd) -> None:
+        totals = end.window.totals
+        iterations = max(totals.counts.values(), default=0)
+        share = Share(
+            end.time, end.axis, end.step, dict(totals.sums), 0, end.key, end.prefix, end.seconds, iterations
+        )
+        self._awaiting[end.key] = (end, time.monotonic())
+        if end.is_local:
+            self._conclude(Verdict.of(share))
+        else:
+            self._share(share)
+
+    def add_message(self, record: Data) -> None:
+        self._log(record)
+
+    def note_rewind(self, rewind: Rewound) -> None:
+        """Values from before it may still be on their way."""
+        self._rewinds.append(rewind)
+
+    def tick(self, is_urgent: bool) -> None:
+        pass
+
+    async def settle(self, barrier: Barrier) -> None:
+        """Waits, for a while, for what other ranks have yet to give or take."""
+
+    def problems(self, barrier: Barrier | None) -> list[str]:
+        return (
+            [f"{counted(self.partial, 'event')} had to be logged without some ranks"] if self.partial else []
+        )
+
+    def stop(self) -> None:
+        def fail_the_rest() -> None:
+            for future in list(self.futures):
+                _settle(future, ReductionError("the bus closed before these averages were complete"))
+
+        if self.callbacks is not None:
+            self.callbacks.stop(fail_the_rest)
+            self.callbacks.join(0.2)
+
+    def _share(self, share: Share) -> None:
+        self._conclude(Verdict.of(share))
+
+    def _conclude(self, verdict: Verdict) -> None:
+        values = {verdict.prefix + name: value for name, value in verdict.values.items()}
+        if verdict.iterations:
+            values.setdefault(verdict.prefix + "iteration_seconds", verdict.seconds / verdict.iterations)
+            values.setdefault(verdict.prefix + "window_seconds", verdict.seconds)
+        self.partial += verdict.partial
+        if values and not any(_drops(rewind, verdict) for rewind in self._rewinds):
+            self._log(
+                Scalars(verdict.time, verdict.axis, verdict.step, values, None, 0, verdict.partial, True)
+            )
+        if verdict.key in self._awaiting:
+            self._answer(verdict.key, Averages(verdict.values, partial=verdict.partial))
+
+    def _answer(self, key: str, outcome: Averages | Exception) -> None:
+        end, _ = self._awaiting.pop(key)
+        assert self.callbacks is not None
+        self.callbacks.start(_settle, end.future, outcome)
+
+    async def _wait(self, until: float, is_done: Callable[[], bool]) -> None:
+        self.tick(True)
+        while not is_done() and time.monotonic() < until:
+            await anyio.sleep(0.005)
+            self.tick(True)
+
+    @staticmethod
+    def _patience(barrier: Barrier) -> float:
+        """When to stop waiting. After a failure, the other ranks are likely to be stuck on this one."""
+        soon = time.monotonic() + GRACE_SECONDS
+        if isinstance(barrier, Closing):
+            return min(barrier.abandon_fences_at, math.inf if barrier.status == "finished" else soon)
+        return min(soon, barrier.began + barrier.timeout / 2)
+
+
+def _drops(rewind: Rewound, verdict: Verdict) -> bool:
+    if rewind.after is not None:
+        return rewind.after < verdict.time < rewind.time
+    return verdict.time < rewind.time and verdict.axis == rewind.axis and verdict.step >= rewind.step
+
+
+class WriterExchange(Exchange):
+    def __init__(
+        self, ranks: Ranks, log: Callable[[Record], None], warn: Warner, folder: str, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(ranks, log, warn)
+        self._combiner = Combiner(ranks.world, ranks.rank, ranks.timeout, warn)
+        self._link = WriterLink(ranks, folder, warn, wake)
+        self._own = Letter(ranks.rank, 0)
+        self._numbers = itertools.count(1)
+        self._published_at: deque[float] = deque()
+        self._published = 0
+
+    def _share(self, share: Share) -> None:
+        share.sums = sums.ranked(share.sums, self._ranks.rank)
+        self._own.shares.append(share)
+
+    def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
+        now, link, own = time.monotonic(), self._link, self._own
+        link.hurry(is_urgent)
+        letter = Letter(own.rank, next(self._numbers), own.shares, self.steps.frontier, state=own.state)
+        own.shares = []
+        self._combiner.receive(letter, now)
+        for _ in range(len(link.letters)):
+            if self._combiner.receive(letter := link.letters.popleft(), now):
+                for record in letter.records:
+                    self._log(record)
+        verdicts = self._combiner.decide(now, everything=everything)
+        for verdict in verdicts:
+            self._conclude(verdict)
+        wanted = [verdict for verdict in verdicts if verdict.key is not None or self._ranks.all_write]
+        if wanted and link.is_connected and link.ended is None:
+            for start in range(0, len(wanted), 100):
+                link.verdicts.append(wanted[start : start + 100])
+                self._published_at.append(now)
+                self._published += 1
+        if self._published_at:
+            self._forget_verdicts(now)
+        if verdicts and not link.is_connected:
+            self._warn(
+                "values can't be combined over ranks before torch.distributed.init_process_group is called"
+            )
+
+    def _others(self) -> list[tuple[int, Letter | None]]:
+        return [
+            (rank, peer.last) for rank, peer in enumerate(self._combiner.peers) if rank != self._ranks.rank
+        ]
+
+    def _forget_verdicts(self, now: float) -> None:
+        read = (
+            last.verdicts_read if last else 0 for _, last in self._others() if not (last and last.is_gone)
+        )
+        read_by_all = min(read, default=self._published)
+        while self._published_at and (
+            self._link.read_by_all < read_by_all or now - self._published_at[0] > 2 * self._ranks.timeout
+        ):
+            self._published_at.popleft()
+            self._link.read_by_all += 1
+
+    async def settle(self, barrier: Barrier) -> None:
+        combiner, until = self._combiner, self._patience(barrier)
+        if not isinstance(barrier, Closing):
+            await self._wait(until, lambda: not combiner.waiting)
+            return
+        self._own.state = "finished" if barrier.status == "finished" else "failed"
+        latecomers_until = time.monotonic() + GRACE_SECONDS
+
+        def present() -> list[Letter]:
+            now, is_linked = time.monotonic(), self._link.ended is None
+            announced = ((rank, last) for rank, last in self._others() if last and not last.is_gone)
+            return [last for rank, last in announced if is_linked and not combiner.is_absent(rank, now)]
+
+        def has_heard_all() -> bool:
+            may_come = combiner.waiting and time.monotonic() < latecomers_until
+            return not may_come and all(last.state != "open" for last in present())
+
+        await self._wait(until, has_heard_all)
+        self.tick(True, everything=True)
+        until = min(time.monotonic() + GRACE_SECONDS, (until + barrier.stop_writing_at) / 2)
+        await self._wait(until, lambda: all(last.verdicts_read >= self._published for last in present()))
+
+    def problems(self, barrier: Barrier | None) -> list[str]:
+        waiting = self._combiner.waiting if barrier else 0
+        late = [f"values for {counted(waiting, 'step')} are still waiting for other ranks"] if waiting else []
+        return [*super().problems(barrier), *late]
+
+    def stop(self) -> None:
+        self._link.stop()
+        super().stop()
+
+
+class RankExchange(Exchange):
+    def __init__(
+        self, ranks: Ranks, log: Callable[[Record], None], warn: Warner, folder: str, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(ranks, log, warn)
+        self._link = RankLink(ranks, folder, warn, wake)
+        self._early: dict[str, Verdict] = {}
+        """Verdicts that came before this rank asked."""
+
+    def _share(self, share: Share) -> None:
+        if share.key in self._early:
+            self._conclude(self._early.pop(share.key))
+        else:
+            share.sums = sums.ranked(share.sums, self._ranks.rank)
+            self._send(share)
+
+    def add_message(self, record: Data) -> None:
+        if self._ranks.all_write:
+            self._log(record)
+        else:
+            self._send(record)
+
+    def _send(self, item: Share | Data) -> None:
+        if self._link.ended is None and len(self._link.outbox) < _MOST_WAITING:
+            self._link.outbox.append(item)
+        else:
+            self._give_up_on(item)
+
+    def _give_up_on(self, item: Share | Data) -> None:
+        if isinstance(item, Data):
+            fields = msgspec.msgpack.decode(item.fields, type=LogFields)
+            logger.error("rank %d: %s", self._ranks.rank, printable(fields.message, keep="\n"))
+        else:
+            self.shed += 1
+            why = self._link.ended or "the writer can't be reached"
+            self._warn(f"rank {self._ranks.rank}'s values are being dropped: {why}", "no writer")
+
+    def tick(self, is_urgent: bool) -> None:
+        link, ended = self._link, self._link.ended
+        link.frontier = self.steps.frontier
+        while link.verdicts:
+            verdict = link.verdicts.popleft()
+            if verdict.key is None or verdict.key in self._awaiting:
+                self._conclude(verdict)
+            else:
+                self._early[verdict.key] = verdict
+                if len(self._early) > _MOST_KEPT_VERDICTS:
+                    del self._early[next(iter(self._early))]
+        # The writer's own wait may have begun a whole timeout after this rank's.
+        oldest = time.monotonic() - 2 * self._ranks.timeout - GRACE_SECONDS
+        for key, (_, since) in list(self._awaiting.items()):
+            if ended is None and since > oldest:
+                break
+            why = (
+                ended or f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
+            )
+            self._answer(key, ReductionError(f"there are no averages over the ranks: {why}"))
+        link.expects_verdicts = bool(self._awaiting) or self._ranks.all_write
+        link.hurry(is_urgent)
+
+    async def settle(self, barrier: Barrier) -> None:
+        link, until = self._link, self._patience(barrier)
+        if not isinstance(barrier, Closing):
+            await self._wait(
+                until, lambda: link.has_told_all or not link.is_connected or link.ended is not None
+            )
+            return
+        self.tick(True)
+        link.state = "finished" if barrier.status == "finished" else "failed"
+        strangers_until = time.monotonic() + GRACE_SECONDS
+
+        def is_over() -> bool:
+            is_pointless = not link.has_writer and not (link.outbox and link.is_connected)
+            return link.ended is not None or (is_pointless and time.monotonic() > strangers_until)
+
+        await self._wait(until, lambda: is_over() or not (self._awaiting or self._ranks.all_write))
+        link.is_leaving = True
+        await self._wait(until, lambda: is_over() or link.has_told_all)
+        if not link.is_connected and not self._ranks.writes:
+            self._warn(
+                f"this process wrote nothing, as it is rank {self._ranks.rank} of {self._ranks.world} by its "
+                "environment. If it is a job of its own, pass rank=0"
+            )
+
+    def stop(self) -> None:
+        link = self._link
+        link.stop()
+        letter = link.unconfirmed or Letter(0, 0)
+        unsent: list[Share | Data] = [*letter.shares, *letter.records, *link.outbox.copy()]
+        for item in unsent:
+            self._give_up_on(item)
+        super().stop()
+
+
+def exchange_for(
+    ranks: Ranks, log: Callable[[Record], None], warn: Warner, folder: str, wake: Callable[[], None]
+) -> Exchange:
+    if ranks.world == 1:
+        return Exchange(ranks, log, warn)
+    return (WriterExchange if ranks.rank == ranks.combiner else RankExchange)(ranks, log, warn, folder, wake)

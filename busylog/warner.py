@@ -1,0 +1,34 @@
+"""The warnings that busylog gives where it must not raise."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from busylog.text import printable
+
+logger = logging.getLogger("busylog")
+
+terminating = threading.Event()
+"""Set once SIGTERM has stopped the main thread, which then holds whatever locks it held."""
+
+
+class Warner:
+    """Warns through the `busylog` logger, once for each cause."""
+
+    def __init__(self) -> None:
+        self.hand_off: Callable[[Callable[[str], None], str], object] = lambda give, text: give(text)
+        """A logging handler is the user's code, so the bus's loop has another thread call it."""
+        self._given: set[Hashable] = set()
+
+    def __call__(self, message: str, cause: Hashable = None) -> None:
+        key = message if cause is None else cause
+        if key not in self._given:
+            self._given.add(key)
+            text = "busylog: " + printable(message, keep="\n")
+            if terminating.is_set():
+                with suppress(OSError):
+                    os.write(2, f"{text}\n".encode())
+            else:
+                self.hand_off(logger.warning, text)
