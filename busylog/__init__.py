@@ -1,8 +1,11 @@
 """A training logger for PyTorch that never makes a step wait and never loses a point."""
 
 from busylog.bus import Bus, current
+from busylog.config.loading import load_config
+from busylog.config.tree import Config
 from busylog.errors import (
     BusylogError,
+    ConfigError,
     DeliveryError,
     EventError,
     JournalError,
@@ -11,23 +14,47 @@ from busylog.errors import (
     RunLockedError,
     SubscriberError,
 )
-from busylog.events import Event, GenericEvent, HParams, Log, Metrics, Rewind, Status, Text, Vector, Video
+from busylog.events import (
+    Audio,
+    Event,
+    File,
+    GenericEvent,
+    Histogram,
+    HParams,
+    Image,
+    Log,
+    Metrics,
+    Progress,
+    Rewind,
+    Status,
+    Table,
+    Text,
+    Vector,
+    Video,
+)
 from busylog.reading import RunReader, read
 from busylog.report import Report
 from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
 
 __all__ = [
+    "Audio",
     "Bus",
     "BusylogError",
+    "Config",
+    "ConfigError",
     "DeliveryError",
     "Event",
     "EventError",
+    "File",
     "GenericEvent",
     "HParams",
+    "Histogram",
+    "Image",
     "JournalError",
     "Log",
     "Metrics",
+    "Progress",
     "ReductionError",
     "Report",
     "Rewind",
@@ -38,10 +65,12 @@ __all__ = [
     "Status",
     "Subscriber",
     "SubscriberError",
+    "Table",
     "Text",
     "Tracker",
     "Vector",
     "Video",
     "current",
+    "load_config",
     "read",
 ]

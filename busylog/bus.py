@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 
 import anyio
 import msgspec
 
+from busylog import text_logging
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
+from busylog.capture.context import checked_level, checked_step
 from busylog.capture.inbox import BusThread
-from busylog.capture.intake import Intake, checked_step
+from busylog.capture.intake import Intake
 from busylog.capture.timers import Timed, Timer
-from busylog.errors import BusylogError, DeliveryError, EventError, RunExistsError, SubscriberError
-from busylog.events import Event, Reduction, Status
+from busylog.config.tree import plain
+from busylog.errors import (
+    BusylogError,
+    ConfigError,
+    DeliveryError,
+    EventError,
+    RunExistsError,
+    SubscriberError,
+)
+from busylog.events import Event, Log, Reduction, Status
 from busylog.journal import format
 from busylog.journal.records import Marked, Rewound, Scalars
 from busylog.reduce.ranks import find as find_ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barriers import Barrier, Closing
-from busylog.runtime.dispatch import Runtime
 from busylog.runtime.endings import CLOSE_SECONDS
+from busylog.runtime.loop import Runtime
 from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
-from busylog.subscribers import Console, Csv, Subscriber, TensorBoard
+from busylog.subscribers import Console, Csv, Subscriber, TensorBoard, TextLog, registry
 from busylog.subscribers.checks import checked_subscriber, unique_name
+from busylog.subscribers.lines import DEFAULT_FORMAT, LogStyle
 from busylog.tracker import Tracker
 from busylog.warner import logger
 
@@ -94,7 +106,8 @@ class Bus:
         self._is_forked_copy = False
         self._mark_numbers = itertools.count()
         self._last_state: dict[str, Any] = {}
-        if not enabled:
+        self._restore_loggers: dict[logging.Logger, Callable[[], None]] = {}
+        if not enabled or os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no"):
             return
         if subscribers is None:
             subscribers = [Console()] if run_dir is None else [TensorBoard(), Csv(), Console()]
@@ -111,9 +124,24 @@ class Bus:
             self._run_dir if self._ranks.writes else None, int(max_bytes), self._ranks, job
         )
         self._intake = Intake(self._runtime.inbox, self._runtime.session, self._ranks)
+        self._intake.before_line = self._keep_lines
         endings.add(self)
         for subscriber in named.values():
             self.subscribe(subscriber)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
+        """Builds a bus from a mapping of its arguments, where `subscribers` maps names to options."""
+        options = plain(config)
+        if not isinstance(options, dict):
+            raise ConfigError(f"a bus's config must be a mapping, not {options!r:.80}")
+        options |= overrides
+        registry.check_options("a bus", options, cls)
+        if "run_dir" not in options:
+            raise ConfigError("a bus's config needs a run_dir, which may be null")
+        if options.get("subscribers") is not None:
+            options["subscribers"] = registry.from_config(options["subscribers"])
+        return cls(**options)
 
     @property
     def run_dir(self) -> Path | None:
@@ -194,7 +222,7 @@ class Bus:
             values = entry.values if type(entry) is Scalars else entry
             if type(values) is dict and name in values:
                 return values[name]
-        return self._runtime.latest.get(name, default)
+        return self._runtime.dispatcher.latest.get(name, default)
 
     # Around the loop.
 
@@ -208,6 +236,36 @@ class Bus:
         name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
         runtime.add(Worker(subscriber, name, runtime.tail, runtime.encoder, self.emit, runtime.warn))
         endings.close_first_at_exit()
+
+    def capture_logging(
+        self,
+        logger: logging.Logger | str | None = None,
+        *,
+        level: int | str = logging.INFO,
+        other_ranks: int | str = logging.ERROR,
+        format: str = DEFAULT_FORMAT,
+    ) -> None:
+        """Sends a logger's lines, by default the root's, to the console and to log.txt until the bus closes.
+
+        `level` is the lowest that is shown from this rank, and `other_ranks` from those that don't write.
+        `format` is a %-style format of `logging`, which may also use `%(rank)d`.
+        """
+        style = LogStyle(checked_level(level), checked_level(other_ranks), format)
+        style.text_of(Log("a bad format raises here", level=style.level), 0)
+        if (runtime := self._running("capture_logging")) is None or self._intake is None:
+            return
+        if not self._printers(Console):
+            console = Console()
+            console.accepts = (Log,)
+            self.subscribe(console)
+        self._keep_lines()
+        for printer in self._printers(Console, TextLog):
+            printer._wording.log_style = style
+        self._intake.lowest_level_sent = min(style.other_ranks, logging.WARNING)
+        target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
+        self._restore_loggers.pop(target, lambda: None)()
+        lowest = style.level if runtime.workers else self._intake.lowest_level_sent
+        self._restore_loggers[target] = text_logging.capture(target, lowest, self.emit)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
@@ -296,6 +354,23 @@ class Bus:
             "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
         )
 
+    def _printers(self, *kinds: type[Console | TextLog]) -> list[Any]:
+        workers = list(self._runtime.workers.values()) if self._runtime else []
+        return [worker.subscriber for worker in workers if isinstance(worker.subscriber, kinds)]
+
+    def _keep_lines(self) -> None:
+        """What a console says in lines is kept in log.txt, from the first such line on."""
+        if self._intake is None or not (consoles := self._printers(Console)):
+            return
+        self._intake.before_line = lambda: None
+        if self._run_dir is not None and not self._printers(TextLog):
+            wording = consoles[0]._wording
+            self.subscribe(TextLog(every=wording.every, names=wording.names, hide=wording.hide))
+
+    def _release_loggers(self) -> None:
+        while self._restore_loggers:
+            self._restore_loggers.popitem()[1]()
+
     def _open_intake(self) -> Intake | None:
         return self._intake
 
@@ -340,6 +415,7 @@ class Bus:
     def _begin_closing(self, status: Status, timeout: float | None = CLOSE_SECONDS) -> None:
         closing = Closing(timeout, status)
         if self._runtime is not None and self._runtime.closing is None:
+            self._release_loggers()
             self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
             self._intake = None
             self._runtime.send_barrier(closing)
@@ -358,6 +434,7 @@ class Bus:
         return report
 
     def _disown(self) -> None:
+        self._release_loggers()
         if self._runtime is not None:
             self._runtime.disown()
         self._runtime = self._intake = None

@@ -24,6 +24,10 @@ class SubscriberError(BusylogError, TypeError, ValueError):
     """A subscriber can't be used as it was given."""
 
 
+class ConfigError(BusylogError, ValueError):
+    """A config can't be loaded, or doesn't describe a bus."""
+
+
 class RunExistsError(BusylogError, FileExistsError):
     """The folder holds a run, and `if_exists="error"` was asked for."""
 

@@ -44,6 +44,8 @@ class _Reducible(_OnAxis, kw_only=True):
 class _MetricsOptions(_Reducible, kw_only=True):
     partial: bool = False
     """Set by the bus on values that were combined without some ranks."""
+    note: str | None = None
+    """Set by the bus on a tracker's averages, to the note given or else to an empty string."""
     span: Span | None = None
     """Set by the bus on a timer's values."""
 
@@ -72,6 +74,7 @@ class _LogOptions(Event, kw_only=True):
     logger: str = ""
     file: str = ""
     line: int = 0
+    function: str = ""
 
 
 class Log(_LogOptions):
@@ -109,6 +112,104 @@ class Video(_VideoOptions):
     name: str
     data: Any
     step: int | None = None
+
+
+class _ImageOptions(_OnAxis, kw_only=True):
+    caption: str | Sequence[str] | None = None
+    """One for the picture or the grid, or one for each of a batch, which then stays apart."""
+    layout: str | None = None
+    value_range: tuple[float, float] | None = None
+
+
+class Image(_ImageOptions):
+    """A tensor, array, PIL image, Matplotlib figure or file; or a batch or list of them, shown as a grid.
+
+    Subscribers get a list of PNG files in `data`, and in `caption` a list to match, or None.
+    """
+
+    name: str
+    data: Any
+    step: int | None = None
+
+
+class _AudioOptions(_OnAxis, kw_only=True):
+    sample_rate: int | None = None
+
+
+class Audio(_AudioOptions):
+    """Samples from -1 to 1, in one channel or several, or a WAV file. Subscribers get a `Path`."""
+
+    name: str
+    data: Any
+    step: int | None = None
+
+
+class Bins(Struct):
+    """A histogram of the finite values, with one more edge than counts, and the number of the others."""
+
+    edges: list[float]
+    counts: list[int]
+    sum: float
+    sum_of_squares: float
+    nan: int
+    inf: int
+
+
+class _HistogramOptions(_OnAxis, kw_only=True):
+    bins: int = 64
+
+
+class Histogram(_HistogramOptions):
+    """A tensor or array of any shape, binned where it is. Subscribers get `Bins`."""
+
+    name: str
+    data: Any
+    step: int | None = None
+
+
+class _TableOptions(_OnAxis, kw_only=True):
+    columns: Sequence[str] | None = None
+
+
+class Table(_TableOptions):
+    """A list of rows or of dicts, a dict of columns, or a DataFrame. Subscribers get rows and `columns`."""
+
+    name: str
+    data: Any
+    step: int | None = None
+
+
+class _FileOptions(_OnAxis, kw_only=True):
+    kind: str = "file"
+    aliases: Sequence[str] = ()
+
+
+class File(_FileOptions):
+    """The path of a checkpoint or other file, for W&B to keep as an artifact.
+
+    It is not copied. Subscribers get its `Path`, or None if it has changed since.
+    """
+
+    name: str
+    data: Any
+    step: int | None = None
+
+
+class _ProgressOptions(Event, kw_only=True):
+    epoch: int | None = None
+    values: Mapping[str, Any] | None = None
+    """Scalars or strings, which are shown and not charted."""
+    suffix: str = ""
+    done: bool = False
+    """Ends a phase that has no total, or stops short of it."""
+
+
+class Progress(_ProgressOptions):
+    """How far a phase has got, for the console and the text log. Its step is the phase's own, on no axis."""
+
+    phase: str
+    step: int
+    total: int | None = None
 
 
 class _HParamsOptions(Event, kw_only=True):

@@ -1,6 +1,8 @@
 """Keeps users' text as text, wherever it goes."""
 
+import difflib
 import re
+from collections.abc import Iterable
 
 # Control characters, and the marks that reorder text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,3 +31,19 @@ def short_number(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if not seconds < 1e9 or seconds < 59.95:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def did_you_mean(given: object, valid: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(given), valid := list(valid), n=1)
+    return (
+        f"Did you mean {close[0]!r}? " if close else ""
+    ) + f"The choices are: {', '.join(valid) or 'none'}"

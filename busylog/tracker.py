@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from busylog.capture import weighted
 from busylog.capture.compiled import is_compiling, outside_graph
-from busylog.capture.devices import device_to_time
+from busylog.capture.devices import device_to_time, peak_memory
 from busylog.capture.pending import Copy, Pending
 from busylog.capture.scalars import DEVICE_VALUE_BYTES, checked_prefix
 from busylog.capture.timers import OpenIntake, Timer
 from busylog.capture.weighted import Averages, Weighted, Window, WindowEnd
 from busylog.errors import ReductionError
 from busylog.reduce import sums
-from busylog.runtime.dispatch import Runtime
+from busylog.runtime.loop import Runtime
+from busylog.text import utf8
 
 if TYPE_CHECKING:
     from busylog.capture.device import Slot
@@ -91,13 +92,22 @@ class Tracker:
                 )
         return Averages(sums.finish(so_far, time.perf_counter() - window.started))
 
-    def emit(self, step: int | None = None, *, axis: str = "step", reset: bool = True) -> Future[Averages]:
+    def emit(
+        self,
+        step: int | None = None,
+        *,
+        axis: str = "step",
+        reset: bool = True,
+        note: str | None = None,
+        memory: bool = False,
+    ) -> Future[Averages]:
         """Logs the window's averages over all ranks, and returns a future of them without waiting.
 
+        They are also printed, with `note` and, if `memory`, the most GPU memory that torch has allocated.
         Every rank's future gives the same result, or raises `ReductionError`.
         """
         if is_compiling():
-            return outside_graph(lambda: self.emit(step, axis=axis, reset=reset))
+            return outside_graph(lambda: self.emit(step, axis=axis, reset=reset, note=note, memory=memory))
         runtime, intake = self._runtime, self._intake()
         future = _Verdict(runtime.hurry_for if runtime else lambda _: None)
         if runtime is None:
@@ -108,9 +118,23 @@ class Tracker:
             window, number = self._window, intake.resolve_step(step, axis)
             start, stop = window.stamp, window.stamp.device.stamp() if window.stamp else None
             key = intake.window_key((self._prefix, axis, None if step is None else number, self._is_local))
+            extras = (
+                {self._prefix + "gpu_memory_gib": peak / 2**30} if memory and (peak := peak_memory()) else {}
+            )
+            intake.before_line()
             seconds = time.perf_counter() - window.started
             end = WindowEnd(
-                window, key, self._prefix, self._is_local, time.time(), axis, number, seconds, future
+                window,
+                key,
+                self._prefix,
+                self._is_local,
+                time.time(),
+                axis,
+                number,
+                seconds,
+                future,
+                utf8(str(note or "")),
+                extras,
             )
 
             def build(arrived: bool) -> WindowEnd:

@@ -21,4 +21,5 @@ def test_the_speed_benchmarks_run():
 
 def test_the_rank_benchmark_runs():
     command = [sys.executable, FOLDER / "ranks.py", "--ranks", "32", "--seconds", "1"]
-    assert "| 32 " in subprocess.check_output(command, text=True)
+    output = subprocess.check_output(command, text=True)
+    assert "| 32 " in output and "missed" not in output

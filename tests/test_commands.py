@@ -175,7 +175,7 @@ def test_a_replay_gives_a_late_subscriber_the_start_too(run_dir):
 
 
 def test_sync_writes_only_inside_the_folder(run_dir, tmp_path):
-    with Bus(run_dir, [Csv(tmp_path / "outside"), TensorBoard(run_dir / "board")]) as bus:
+    with Bus(run_dir, [Csv(dir=tmp_path / "outside"), TensorBoard(run_dir / "board")]) as bus:
         log(bus, range(3))
     moved = run_dir.rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "outside")

@@ -27,7 +27,7 @@ def test_lines_are_plain_when_piped():
     ]
     assert printed(events, every=0).splitlines() == [
         "hparams  model/depth 2",
-        "step 1,200  loss 0.1235  lr 3e-05  tokens 1,234,567",
+        "step 1,200  loss 0.1235  lr 3.00e-05  tokens 1,234,567",
         "epoch 3  accuracy 0.5",
     ]
 

@@ -113,7 +113,7 @@ def test_a_file_saved_over_by_a_spreadsheet_is_written_again(bus, run_dir):
 
 def test_runs_that_share_a_folder_keep_each_others_files(tmp_path):
     for name, step in (("a", 0), ("b", 0), ("a", 1)):
-        with Bus(tmp_path / name, [Csv(tmp_path / "shared")]) as bus:
+        with Bus(tmp_path / name, [Csv(dir=tmp_path / "shared")]) as bus:
             bus.emit(Metrics({name: 1}, step))
     assert csv_scalars(tmp_path / "shared" / "metrics.csv") == {"a": [(0, 1), (1, 1)]}
     assert csv_scalars(tmp_path / "shared" / "metrics.2.csv") == {"b": [(0, 1)]}

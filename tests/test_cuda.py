@@ -134,3 +134,24 @@ def test_a_second_gpu_creates_no_context_on_the_first(run_dir):
     """
     scripts.run(source, run_dir)
     assert busylog.read(run_dir).scalars("loss") == [(0, 3.0)]
+
+
+def test_trackers_vectors_and_media_need_no_wait(bus):
+    values, done = torch.arange(4.0, device="cuda"), torch.tensor([True, False, False, True]).cuda()
+    with no_sync():
+        train = bus.tracker()
+        with train.timer("time"):
+            train.update({"return": values}, weight=done)
+        future = train.emit(memory=True)
+        bus.emit(busylog.Vector(list("abcd"), values))
+        bus.emit(busylog.Histogram("spread", values, bins=2))
+        bus.emit(busylog.Image("picture", values.view(2, 2)))
+        bus.emit(busylog.Audio("sound", values, sample_rate=8000))
+        values.zero_()
+        assert future.result()["return"] == 1.5
+    *_, averages, vector, histogram, _, _ = bus.recorded.events
+    assert (averages.values["gpu_memory_gib"] > 0, vector.values["d"], histogram.data.counts) == (
+        True,
+        3,
+        [2, 2],
+    )

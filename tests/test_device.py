@@ -156,9 +156,9 @@ def test_frames_on_a_device_match_those_on_the_host(device, dtype):
     frames = (
         torch.linspace(-0.5, 2 if dtype.is_floating_point else 300, 2 * 5 * 7 * 3).view(2, 5, 7, 3).to(dtype)
     )
-    expected, _ = Frames("clip", frames, None, None).snapshot()
+    expected = Frames("clip", frames, None, None).snapshot([])
     for data in (on_device(frames), list(on_device(frames))):
-        pixels, _ = Frames("clip", data, None, None).snapshot()
+        pixels = Frames("clip", data, None, None).snapshot([])
         np.testing.assert_array_equal(pixels, expected)
 
 

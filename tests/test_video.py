@@ -55,7 +55,7 @@ def assert_is_the_clip(frames):
     ids=range(11),
 )
 def test_each_form_of_frames_gives_the_same_pixels(data, options):
-    pixels, _ = Frames("clip", data, options.get("layout"), options.get("value_range")).snapshot()
+    pixels = Frames("clip", data, options.get("layout"), options.get("value_range")).snapshot([])
     np.testing.assert_array_equal(pixels, CLIP)
 
 

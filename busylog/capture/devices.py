@@ -56,6 +56,15 @@ def device_to_time(wanted: str | int | torch.device | None) -> Device | None:
     return device_for(place)
 
 
+def peak_memory() -> int | None:
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return None
+    from busylog.capture.cuda import device_in_use
+
+    return int(cuda.max_memory_allocated(device_in_use()))
+
+
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's real values, cut off from its autograd graph."""
     if hasattr(tensor, "placements"):

@@ -1,4 +1,4 @@
-"""Checks a video's frames, and snapshots them as T, H, W, C bytes."""
+"""Checks the frames of a video or a batch of images, and snapshots them as T, H, W, C bytes."""
 
 from __future__ import annotations
 
@@ -22,16 +22,20 @@ MAX_SIDE = 8192
 _CHUNK_VALUES = 1 << 24
 
 
-def _infer_layout(name: str, shape: tuple[int, ...]) -> str:
-    if len(shape) == 4:
-        first, last = shape[1] in _CHANNEL_COUNTS, shape[3] in _CHANNEL_COUNTS
+def _infer_layout(name: str, shape: tuple[int, ...], is_video: bool) -> str:
+    """Three dimensions are a grey clip, or one picture in colour."""
+    if len(shape) == 4 or (len(shape) == 3 and not is_video):
+        first, last = shape[-3] in _CHANNEL_COUNTS, shape[-1] in _CHANNEL_COUNTS
         if first != last:
-            return "TCHW" if first else "THWC"
-    elif len(shape) == 3 and shape[0] not in _CHANNEL_COUNTS and shape[2] not in _CHANNEL_COUNTS:
-        return "THW"  # Otherwise it could be one picture in colour.
+            return ("TCHW" if first else "THWC")[-len(shape) :]
+    if len(shape) == 3 and shape[0] not in _CHANNEL_COUNTS and shape[2] not in _CHANNEL_COUNTS:
+        return "THW"
+    if len(shape) == 2 and not is_video:
+        return "HW"
+    examples = '"TCHW", "THWC" or "THW"' if is_video else '"CHW", "HWC", "NCHW" or "NHW"'
     raise EventError(
-        f"can't tell the layout of the video {name!r} from its shape {shape}. A video is one clip with 1, 3 "
-        'or 4 channels: pass layout="TCHW", layout="THWC", layout="THW" or another order of those letters'
+        f"can't tell the layout of {name!r} from its shape {shape}, with 1, 3 or 4 channels: "
+        f"pass layout= with the order of its dimensions, such as {examples}"
     )
 
 
@@ -42,33 +46,39 @@ def _checked_range(name: str, value_range: Any) -> tuple[float, float]:
             return low, high
     except (TypeError, ValueError):
         pass
-    raise EventError(f"value_range of the video {name!r} must be (low, high), not {value_range!r}")
+    raise EventError(f"value_range of {name!r} must be (low, high), not {value_range!r}")
 
 
 class Frames:
     """Frames that have passed their checks. Nothing is copied until `snapshot`."""
 
-    def __init__(self, name: str, data: Any, layout: str | None, value_range: object) -> None:
+    def __init__(
+        self, name: str, data: Any, layout: str | None, value_range: object, is_video: bool = True
+    ) -> None:
         listed = isinstance(data, Sequence)
         self._name = name
         self._parts = [self._array(part) for part in (data if listed else [data])]
         kinds = {(tuple(part.shape), part.dtype, getattr(part, "device", None)) for part in self._parts}
         if len(kinds) != 1:
             problem = "frames that differ in shape, dtype or device" if kinds else "no frames"
-            raise EventError(f"the video {name!r} has {problem}")
+            raise EventError(f"{name!r} has {problem}")
         sample = self._parts[0]
         given = (len(self._parts), *sample.shape) if listed else tuple(sample.shape)
-        layout = _infer_layout(name, given) if layout is None else str(layout).upper()
+        layout = _infer_layout(name, given, is_video) if layout is None else str(layout).upper()
+        if not is_video:
+            layout = layout.replace("N", "T")
+            if "T" not in layout and not listed:
+                layout, given, listed = "T" + layout, (1, *given), True
         if sorted(layout) not in (sorted("THWC"), sorted("THW")) or len(layout) != len(given):
-            raise EventError(f"layout={layout!r} doesn't fit the video {name!r}, whose shape is {given}")
+            raise EventError(f"layout={layout!r} doesn't fit {name!r}, whose shape is {given}")
         sizes = {"C": 1, **dict(zip(layout, given, strict=True))}
         if sizes["C"] not in _CHANNEL_COUNTS or 0 in given or max(sizes["H"], sizes["W"]) > MAX_SIDE:
             raise EventError(
-                f"the video {name!r} has shape {given} as {layout}, but needs a frame or more, "
+                f"{name!r} has shape {given} as {layout}, but needs a frame or more, "
                 f"1, 3 or 4 channels, and 1 to {MAX_SIDE} pixels a side"
             )
         self._given, self._layout, self._listed = given, layout, listed
-        self.size = math.prod(given)
+        self.size, self.count = math.prod(given), sizes["T"]
         self._device: Device | None = device_for(sample.device) if is_tensor(sample) else None
         dtype = str(sample.dtype)
         default_range = (0.0, 255.0) if "int" in dtype else (0.0, 1.0)
@@ -83,23 +93,23 @@ class Frames:
             if array.dtype.kind in "buif":
                 return array
         raise EventError(
-            f"the video {self._name!r} must be a path, a tensor or array of real numbers, "
-            f"or a list of frames, not {type(data).__name__}"
+            f"{self._name!r} must be a path, a tensor or array of real numbers, "
+            f"or a list of those, not {type(data).__name__}"
         )
 
-    def snapshot(self) -> tuple[NDArray[np.uint8], Slot | None]:
-        """With a slot, the bytes are valid once its fence has passed."""
-        slot = None
+    def snapshot(self, slots: list[Slot]) -> NDArray[np.uint8]:
+        """If it adds a slot to the list, the bytes are valid once that slot's fence has passed."""
         if self._device is None:
             pixels = self._copy_on_host()
         else:
             slot = self._device.snapshot_array(self._convert_on_device(self._device))
+            slots.append(slot)
             pixels = slot.read(self.size).reshape(self._given)
         # The copy keeps the caller's order, which is fastest. The encoder pays for reordering.
         layout = self._layout
         if "C" not in layout:
             pixels, layout = pixels[..., None], layout + "C"
-        return pixels.transpose([layout.index(letter) for letter in "THWC"]), slot
+        return pixels.transpose([layout.index(letter) for letter in "THWC"])
 
     def _copy_on_host(self) -> NDArray[np.uint8]:
         pixels = np.empty(self._given, np.uint8)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from busylog.capture.pending import Clip, Message
+from busylog.capture.pending import MediaJob, Message
 from busylog.errors import EventError
 from busylog.warner import Warner
 
@@ -41,7 +41,7 @@ class Inbox:
         self.added = self._freed = 0
         self.attention = self._high_water  # Up to here, adding needs no thought.
         self._stalled_at = -1
-        self._unclaimed: dict[Clip, bool] = {}
+        self._unclaimed: dict[MediaJob, bool] = {}
 
     @property
     def held(self) -> int:
@@ -57,10 +57,10 @@ class Inbox:
         self.added += size
         self.entries.append((entry, size))
 
-    def put_clip(self, clip: Clip) -> None:
-        self._unclaimed[clip] = True
-        self.added += clip.size
-        self.entries.append((clip, 0))  # Its bytes are freed once it is encoded.
+    def put_media(self, job: MediaJob) -> None:
+        self._unclaimed[job] = True
+        self.added += job.size
+        self.entries.append((job, 0))  # Its bytes are freed once it is encoded.
 
     def put_message(self, message: Message, size: int) -> None:
         if self.make_room(size):
@@ -93,16 +93,16 @@ class Inbox:
                 time.sleep(0.002)
             elif must_pass:
                 break
-            elif media or not self._shed_a_clip():
+            elif media or not self._shed_media():
                 self._count_shed("media" if media else "events")
                 return False
         return True
 
-    def _shed_a_clip(self) -> bool:
-        for clip in list(self._unclaimed):
-            if clip.slot is None and clip.size and self.claim(clip):  # Pinned memory can't be given back.
-                clip.source = None
-                self.added -= clip.size
+    def _shed_media(self) -> bool:
+        for job in list(self._unclaimed):
+            if not job.slots and job.record and self.claim(job):  # Pinned memory can't be given back.
+                job.store = None
+                self.added -= job.size
                 self._count_shed("media")
                 return True
         return False
@@ -114,9 +114,9 @@ class Inbox:
             "moves. bus.stats().shed counts the losses, and max_bytes sets the room"
         )
 
-    def claim(self, clip: Clip) -> bool:
-        """Settles whether a clip is encoded or shed: only the first to ask gets it."""
-        return self._unclaimed.pop(clip, False)
+    def claim(self, job: MediaJob) -> bool:
+        """Settles whether a job is encoded or shed: only the first to ask gets it."""
+        return self._unclaimed.pop(job, False)
 
     def free(self, size: int) -> None:
         self._freed += size

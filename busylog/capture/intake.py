@@ -1,86 +1,51 @@
 """What `emit` does: check an event, snapshot it, and append it to the inbox."""
 
-import itertools
-import logging
 import math
-import numbers
-import operator
-import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from gc import is_tracked
-from pathlib import Path
 from time import time
 from typing import Any
 
-import msgspec
-
-from busylog.capture import scalars, weighted
-from busylog.capture.devices import is_tensor
+from busylog.capture import media, scalars, texts, weighted
+from busylog.capture.context import MAX_STEP, Context, checked_step, checked_time
 from busylog.capture.inbox import Inbox
-from busylog.capture.pending import Clip, Message, Pending, Values
-from busylog.capture.plain import HParamsCopier, encode_users_event, with_device_values
+from busylog.capture.pending import Pending, Values
 from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES, OnDevices, checked_name, checked_prefix
 from busylog.capture.weighted import Weighted
 from busylog.errors import EventError
-from busylog.events import Event, GenericEvent, HParams, Log, Metrics, Rewind, Text, Vector, Video
-from busylog.journal import restore
-from busylog.journal.records import Data, Scalars
+from busylog.events import (
+    Audio,
+    Event,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    Log,
+    Metrics,
+    Progress,
+    Table,
+    Text,
+    Vector,
+    Video,
+)
+from busylog.journal.records import Scalars
 from busylog.reduce import sums
 from busylog.reduce.ranks import Ranks
-from busylog.text import utf8
 
-MAX_STEP = 2**63 - 1
-MAX_AXIS_BYTES = 64
-MAX_LOG_LENGTH = 100_000
+PLAIN_VALUE_BYTES = VALUE_BYTES + 30
+_MOST_PLAIN_NAMES, _LONGEST_PLAIN_NAME = 100_000, 200
 _MOST_WINDOW_KEYS = 1000
 _UNWEIGHTED = Metrics({}).weight
-_MOST_PLAIN_NAMES, _LONGEST_PLAIN_NAME = 100_000, 200
-PLAIN_VALUE_BYTES = VALUE_BYTES + 30
 
 
-def _encoded(fields: msgspec.Struct) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.msgpack.encode(fields))
-
-
-def checked_step(step: Any) -> int:
-    if is_tensor(step) and not step.is_cpu:
-        raise EventError("a step can't be a device tensor, as reading it would wait for the device")
-    try:
-        number = int(step) if isinstance(step, float) and step.is_integer() else int(operator.index(step))
-    except TypeError:
-        raise EventError(f"a step must be a whole number, not {step!r:.80}") from None
-    if not 0 <= number <= MAX_STEP:
-        raise EventError(f"a step must be from 0 to 2**63 - 1, not {number}")
-    return number
-
-
-def checked_level(level: object) -> int:
-    number = logging.getLevelNamesMapping().get(level.upper()) if isinstance(level, str) else level
-    if not isinstance(number, int) or not 0 <= number < 2**31:
-        raise EventError(f"a level must be one of logging's, by name or by number, not {level!r:.80}")
-    return int(number)
-
-
-def _checked_time(given: Any) -> float:
-    if not isinstance(given, numbers.Real) or not math.isfinite(given):
-        raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
-    return float(given) or time()
-
-
-class Intake:
+class Intake(Context):
     def __init__(self, inbox: Inbox, session: str, ranks: Ranks) -> None:
-        self.inbox = inbox
-        self.steps = inbox.steps
-        self.lowest_level_sent = logging.WARNING
-        """Of the log lines that a rank sends to the writer."""
-        self._ranks = ranks
-        self._vectors: list[tuple[str, tuple[str, ...], list[str]]] = []
-        self._windows: dict[tuple[str, str, int | None, bool], int] = {}
+        super().__init__(inbox, session, ranks)
         self._plain_names: set[str] = set()
         """Names that have passed their checks, and last came with a Python number."""
-        self._session = session
-        self._media_count = itertools.count()
+        self._vectors: list[tuple[str, tuple[str, ...], list[str]]] = []
+        self._windows: dict[tuple[str, str, int | None, bool], int] = {}
 
     def take(self, event: Event) -> None:
         """The usual event, Python numbers under names seen before, is checked by three calls into C."""
@@ -109,11 +74,16 @@ class Intake:
                     return
         if isinstance(event, Metrics):
             self._take_metrics(event)
+        elif isinstance(event, Event):
+            take = next(_TAKERS[kind] for kind in type(event).__mro__ if kind in _TAKERS)
+            take(self, event, checked_time(event.wall_time))
         else:
-            self._take_other(event)
+            raise EventError(
+                f"emit takes an event, such as Metrics({{'loss': loss}}, step), not {type(event).__name__}"
+            )
 
     def _take_metrics(self, event: Metrics) -> None:
-        now = time() if event.wall_time == 0.0 else _checked_time(event.wall_time)
+        now = time() if event.wall_time == 0.0 else checked_time(event.wall_time)
         if (event.reduce is not None or event.weight is not _UNWEIGHTED) and (
             update := self._reduction(event, now)
         ):
@@ -145,46 +115,6 @@ class Intake:
             if len(self._plain_names) > _MOST_PLAIN_NAMES:
                 self._plain_names.clear()
             self._plain_names.update(name for name in values if len(name) <= _LONGEST_PLAIN_NAME)
-
-    def check_axis(self, axis: str) -> None:
-        if type(axis) is str and axis in self.steps:
-            return
-        if checked_name(axis, "an axis") != axis or len(axis.encode()) > MAX_AXIS_BYTES:
-            raise EventError(
-                f"an axis needs a name of at most {MAX_AXIS_BYTES} bytes of UTF-8, not {axis!r:.80}"
-            )
-        self.steps.setdefault(str.__str__(axis), 0)
-
-    def resolve_step(self, step: object, axis: str) -> int:
-        if axis != "step":
-            self.check_axis(axis)
-        if step is None:
-            return self.steps[axis]
-        self.steps[axis] = number = (
-            step if type(step) is int and 0 <= step <= MAX_STEP else checked_step(step)
-        )
-        return number
-
-    def _take_other(self, event: Event) -> None:
-        if not isinstance(event, Event):
-            raise EventError(
-                f"emit takes an event, such as Metrics({{'loss': loss}}, step), not {type(event).__name__}"
-            )
-        now = _checked_time(event.wall_time)
-        if isinstance(event, Text):
-            self._take_text(event, now)
-        elif isinstance(event, Vector):
-            self._take_vector(event, now)
-        elif isinstance(event, Log):
-            self._take_log(event, now)
-        elif isinstance(event, Video):
-            self._take_video(event, now)
-        elif isinstance(event, HParams):
-            self._take_hparams(event, now)
-        elif isinstance(event, Rewind):
-            raise EventError("a Rewind can't be emitted: call bus.rewind(step)")
-        else:
-            self._take_users_event(event, now)
 
     def _take_vector(self, event: Vector, now: float) -> None:
         from busylog.capture.vectors import Checked
@@ -248,87 +178,18 @@ class Intake:
             del self._windows[next(iter(self._windows))]
         return repr((*window, count))
 
-    def _take_log(self, event: Log, now: float) -> None:
-        level = checked_level(event.level)
-        if not isinstance(event.message, str):
-            raise EventError(f"a Log's message must be a string, not {type(event.message).__name__}")
-        if not self._ranks.writes and level < self.lowest_level_sent:
-            return
-        message = utf8(event.message[:MAX_LOG_LENGTH]) + "..." * (len(event.message) > MAX_LOG_LENGTH)
-        fields = _encoded(
-            restore.LogFields(message, level, utf8(event.logger), utf8(event.file), int(event.line))
-        )
-        record = Data(now, None, None, "Log", fields, rank=self._ranks.rank)
-        self.inbox.put_message(Message(record), EVENT_BYTES + len(fields))
 
-    def _take_text(self, event: Text, now: float) -> None:
-        name = checked_prefix(event.prefix) + checked_name(event.name)
-        if not isinstance(event.data, str):
-            raise EventError(f"the text {name!r} must be a string, not {type(event.data).__name__}")
-        fields = _encoded(restore.TextFields(name, utf8(event.data), bool(event.markdown)))
-        self.inbox.refuse_if_too_large(f"the text {name!r}", len(fields))
-        step = self.resolve_step(event.step, event.axis)
-        self.inbox.put(Data(now, event.axis, step, "Text", fields), EVENT_BYTES + len(fields))
-
-    def _take_video(self, event: Video, now: float) -> None:
-        # Imported here and not by the encoder: a fork during another thread's import can hang the child.
-        from busylog.capture.frames import Frames
-        from busylog.media import video
-
-        name = checked_prefix(event.prefix) + checked_name(event.name)
-        if not isinstance(event.fps, numbers.Real) or not 0.01 <= event.fps <= 1000:
-            raise EventError(f"fps of the video {name!r} must be from 0.01 to 1000, not {event.fps!r:.80}")
-        fps = float(event.fps)
-        frames = path = None
-        if isinstance(event.data, str | os.PathLike):
-            path = Path(event.data).expanduser().absolute()
-            if not path.is_file():
-                raise EventError(f"the video {name!r} names {path}, which is not a file")
-        else:
-            frames = Frames(name, event.data, event.layout, event.value_range)
-            self.inbox.refuse_if_too_large(f"the video {name!r}", frames.size)
-        file = f"{self._session}-{next(self._media_count):06}{video.stored_suffix(path)}"
-        step = self.resolve_step(event.step, event.axis)
-        record = Data(now, event.axis, step, "Video", _encoded(restore.VideoFields(name, fps)), file)
-        clip = Clip(record, name, fps, path, frames.size if frames else EVENT_BYTES)
-        if self._ranks.writes and self.inbox.make_room(clip.size, media=True):
-            if frames is not None:
-                clip.source, clip.slot = frames.snapshot()
-            self.inbox.put_clip(clip)
-
-    def _take_hparams(self, event: HParams, now: float) -> None:
-        name = None if event.name is None else checked_name(event.name)
-        metrics: Values = {}
-        on_devices: OnDevices = {}
-        values = HParamsCopier(on_devices).copy(event.values)
-        if event.metrics is not None:
-            scalars.gather(event.metrics, "", metrics, on_devices)
-
-        def build(_: bool) -> Data:
-            fields = restore.HParamsFields(with_device_values(values, metrics), name, metrics or None)
-            return Data(now, None, None, "HParams", _encoded(fields))
-
-        size = scalars.size_of(metrics, on_devices) + len(msgspec.msgpack.encode(values))
-        self.inbox.refuse_if_too_large("the hparams", size)
-        if self.inbox.make_room(size):
-            self.inbox.put_reserved(Pending(scalars.start_copies(on_devices, metrics), build), size)
-
-    def _take_users_event(self, event: Event, now: float) -> None:
-        if isinstance(event, GenericEvent):
-            raise EventError("a GenericEvent can't be emitted: emit an event of its own class")
-        # With a `step` field it lies on an axis, like any other event, and so a rewind can drop it.
-        step = axis = None
-        if "step" in event.__struct_fields__ and isinstance(event.step, numbers.Integral | None):  # type: ignore[attr-defined]
-            axis = getattr(event, "axis", None)
-            axis = axis if isinstance(axis, str) else "step"
-            self.check_axis(axis)
-            given = event.step  # type: ignore[attr-defined]
-            step = self.steps[axis] if given is None else checked_step(given)
-            event = msgspec.structs.replace(event, step=step)
-        fields = msgspec.Raw(encode_users_event(event))
-        self.inbox.refuse_if_too_large(type(event).__name__, len(fields))
-        if axis is not None:
-            self.resolve_step(step, axis)
-        self.inbox.put(
-            Data(now, axis, step, restore.register(type(event)), fields), EVENT_BYTES + len(fields)
-        )
+_TAKERS: dict[type, Callable[[Intake, Any, float], None]] = {
+    Audio: media.take_audio,
+    Event: texts.take_users_event,
+    File: media.take_file,
+    Histogram: media.take_histogram,
+    HParams: texts.take_hparams,
+    Image: media.take_image,
+    Log: texts.take_log,
+    Progress: texts.take_progress,
+    Table: texts.take_table,
+    Text: texts.take_text,
+    Vector: Intake._take_vector,
+    Video: media.take_video,
+}

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from busylog.journal.records import Data
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
     from busylog.capture.device import Slot
 
 Values = dict[str, Any]
@@ -66,16 +64,22 @@ class Message:
     record: Data | None
 
 
-@dataclass(slots=True, eq=False)
-class Clip:
-    """A video's record, and what to encode: a file, or frames as T, H, W, C bytes."""
+class Destination(NamedTuple):
+    folder: Path
+    """The run's media folder."""
+    with_gif: bool
+    on_progress: Callable[[], None]
 
-    record: Data
-    name: str
-    fps: float
-    source: Path | NDArray[Any] | None
-    size: int = 0
-    slot: Slot | None = None
+
+@dataclass(slots=True, eq=False)
+class MediaJob:
+    """A record, and the call that writes its files on the encoder's thread. That call holds the snapshot."""
+
+    record: Data | None
+    what: str
+    size: int
+    store: Callable[[Destination], None] | None
+    slots: Sequence[Slot] = ()
 
     def is_ready(self) -> bool:
-        return self.slot is None or self.slot.passed()
+        return all(slot.passed() for slot in self.slots)

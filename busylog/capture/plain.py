@@ -13,6 +13,7 @@ import msgspec
 
 from busylog.capture.devices import is_tensor
 from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, OnDevices, tensor_value
+from busylog.config.tree import resolved
 from busylog.errors import EventError
 from busylog.events import Event
 from busylog.journal.restore import decode_as
@@ -43,14 +44,14 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-class HParamsCopier:
+class PlainCopier:
     """Keeps every key: a value that is not plain data becomes a description of itself."""
 
-    def __init__(self, on_devices: OnDevices) -> None:
-        self._on_devices = on_devices
+    def __init__(self, on_devices: OnDevices, limit: int = MAX_HPARAMS) -> None:
+        self._on_devices, self._limit = on_devices, limit
         self._count = 0
 
-    def copy(self, values: object) -> dict[str, Any]:
+    def mapping(self, values: object) -> dict[str, Any]:
         if _as_mapping(values) is None:
             raise EventError(
                 "hparams must be a mapping, Namespace, dataclass or msgspec struct, "
@@ -62,9 +63,10 @@ class HParamsCopier:
     def _plain(self, value: Any, path: tuple[str, ...]) -> Any:
         self._count += 1
         if len(path) > MAX_DEPTH:
-            raise EventError(f"the hparam {path[0]!r} is nested over {MAX_DEPTH} deep, or holds itself")
-        if self._count > MAX_HPARAMS:
-            raise EventError(f"hparams may hold {MAX_HPARAMS:,} values, and {path[0]!r} takes them past that")
+            raise EventError(f"{path[0]!r} is nested over {MAX_DEPTH} deep, or holds itself")
+        if self._count > self._limit:
+            raise EventError(f"an event may hold {self._limit:,} values, and {path[0]!r} takes it past that")
+        value = resolved(value)
         if isinstance(value, enum.Enum):
             return utf8(value.value if isinstance(value.value, str) else value.name)
         if value is None or isinstance(value, bool):
@@ -78,7 +80,7 @@ class HParamsCopier:
         if (mapping := _as_mapping(value)) is not None:
             copied: dict[str, Any] = {}
             for key, item in mapping.items():
-                name = str(self._plain(key, (*path, "a key")))
+                name = utf8(key) if type(key) is str else str(self._plain(key, (*path, "a key")))
                 while name in copied:  # 1 beside "1"
                     name += "_"
                 copied[name] = self._plain(item, (*path, name))

@@ -49,6 +49,7 @@ def gather(
     values: Values,
     on_devices: OnDevices,
     vectors: Values | None = None,
+    takes_text: bool = False,
     depth: int = 0,
 ) -> bool:
     """Adds the mapping's host values to `values`, with None in the place of each device value.
@@ -77,6 +78,8 @@ def gather(
                     value = _host_number(name, value)
             elif value is None:
                 continue
+            elif takes_text and isinstance(value, str):
+                value = utf8(value)
             elif vectors is not None and (
                 kind in (list, tuple) or math.prod(getattr(value, "shape", ())) != 1
             ):
@@ -84,7 +87,7 @@ def gather(
             elif kind in _tensor_types or is_tensor(value):
                 value = tensor_value(name, value, on_devices)
             elif isinstance(value, Mapping):
-                gather(value, name + "/", values, on_devices, vectors, depth + 1)
+                gather(value, name + "/", values, on_devices, vectors, takes_text, depth + 1)
                 continue
             else:
                 value = _host_number(name, value)

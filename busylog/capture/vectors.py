@@ -12,6 +12,8 @@ from busylog.capture.pending import Copy, Values
 from busylog.errors import EventError
 
 if TYPE_CHECKING:
+    import torch
+
     from busylog.capture.device import Device
 
 
@@ -35,6 +37,19 @@ class Checked:
         self.shape: tuple[int, ...] = tuple(self._data.shape)
         self.length = math.prod(self.shape)
         self.size = 8 * self.length
+
+    @property
+    def full_scale(self) -> float:
+        """As audio: the loudest sample."""
+        return {"int16": 2.0**15, "int32": 2.0**31}.get(str(self._data.dtype).removeprefix("torch."), 1.0)
+
+    def as_tensor(self) -> torch.Tensor:
+        import torch
+
+        if self._device is not None:
+            with self._device.selected():
+                self._device.refuse_if_capturing()
+        return self._data if is_tensor(self._data) else torch.from_numpy(self._data.astype(np.float64))
 
     def snapshot(self, values: Values, name: str) -> list[Copy]:
         """Puts a flat array under `name`: at once, or when the copy that it returns has arrived."""

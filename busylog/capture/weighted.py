@@ -83,6 +83,8 @@ class WindowEnd:
     step: int
     seconds: float
     future: Future[Averages]
+    note: str
+    extras: dict[str, float]
 
 
 def put(inbox: Inbox, update: Weighted, source: object, weight: Any, prefix: str = "") -> None:

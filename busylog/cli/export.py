@@ -3,19 +3,17 @@
 import csv
 import io
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import click
-import msgspec
 
 from busylog import files
-from busylog.cli.json_text import json_safe
 from busylog.errors import needs_extra
-from busylog.events import GenericEvent, Metrics
+from busylog.events import Metrics
+from busylog.json_lines import line_of
 from busylog.reading import RunReader, read
 from busylog.text import spreadsheet_safe
 
@@ -43,14 +41,7 @@ def _write_csv(run: RunReader, output: BinaryIO) -> None:
 
 
 def _write_jsonl(run: RunReader, output: BinaryIO) -> None:
-    for event in run.events():
-        fields: dict[str, Any] = {
-            name: v for name, v in msgspec.structs.asdict(event).items() if v is not None
-        }
-        if isinstance(event, Metrics) and event.span:
-            fields["span"] = msgspec.structs.asdict(event.span)
-        kind = fields.pop("kind") if isinstance(event, GenericEvent) else type(event).__name__
-        output.write(json.dumps(json_safe({"type": kind, **fields})).encode() + b"\n")
+    output.writelines(map(line_of, run.events()))
 
 
 def _write_parquet(run: RunReader, output: BinaryIO) -> None:

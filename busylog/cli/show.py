@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from busylog import hparams
-from busylog.cli.json_text import json_safe
 from busylog.events import HParams, Metrics
+from busylog.json_lines import json_safe
 from busylog.reading import read
 from busylog.text import printable, short_number
 

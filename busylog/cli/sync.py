@@ -17,15 +17,21 @@ from busylog.reading import last_status, read
 from busylog.reduce.ranks import Ranks
 from busylog.runtime import reporting
 from busylog.runtime.barriers import Closing
-from busylog.runtime.dispatch import Runtime
+from busylog.runtime.loop import Runtime
 from busylog.runtime.worker import Worker
-from busylog.subscribers import Csv, Subscriber, TensorBoard, WandB
+from busylog.subscribers import Subscriber, WandB
 from busylog.subscribers.checks import checked_subscriber
+from busylog.subscribers.registry import BUILT_IN
 from busylog.subscribers.wandb import STORED_OPTIONS
 from busylog.text import counted, printable
 
-_BACKENDS: dict[str, type[Subscriber]] = {"tensorboard": TensorBoard, "wandb": WandB, "csv": Csv}
-_OPTIONS = {"tensorboard": ["dir"], "wandb": list(STORED_OPTIONS), "csv": ["dir"]}
+_OPTIONS = {
+    "tensorboard": ["dir"],
+    "wandb": list(STORED_OPTIONS),
+    "csv": ["dir", "filename", "separator", "axis"],
+    "jsonl": ["dir", "filename"],
+    "text_log": ["dir", "filename"],
+}
 # W&B links to its own logs from the folders of past runs, which nothing writes to again.
 _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
 
@@ -33,7 +39,7 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
 @click.command()
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option(
-    "--to", "backend", type=click.Choice(list(_BACKENDS)), help="Replay the whole run into this backend."
+    "--to", "backend", type=click.Choice(list(_OPTIONS)), help="Replay the whole run into this backend."
 )
 @click.option(
     "-o",
@@ -41,7 +47,8 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
     "pairs",
     multiple=True,
     metavar="NAME=VALUE",
-    help=f"For --to. TensorBoard and CSV take dir; W&B takes {', '.join(STORED_OPTIONS)}.",
+    help="For --to. "
+    + "; ".join(f"{backend} takes {', '.join(names)}" for backend, names in _OPTIONS.items()),
 )
 def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     """Deliver what a run's subscribers missed.
@@ -121,7 +128,7 @@ def _refuse_links_out(run_dir: Path) -> None:
 def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subscriber, Subscribed]]:
     plans = []
     for note in known.values():
-        if note.backend not in _BACKENDS:
+        if note.backend not in _OPTIONS:
             continue
         options = {name: str(value) for name, value in note.options.items() if name in _OPTIONS[note.backend]}
         if "dir" in options:
@@ -136,7 +143,7 @@ def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subsc
                 continue
         if note.backend == "wandb":
             os.environ["WANDB_DIR"] = str(run_dir)
-        plans.append((checked_subscriber(_BACKENDS[note.backend](**options), run_dir), note))
+        plans.append((checked_subscriber(BUILT_IN[note.backend](**options), run_dir), note))
     return plans
 
 
@@ -144,16 +151,18 @@ def _replay(
     run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
 ) -> tuple[Subscriber, Subscribed]:
     """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
-    subscriber = checked_subscriber(_BACKENDS[backend](**options), run_dir)
+    subscriber = checked_subscriber(BUILT_IN[backend](**options), run_dir)
     _, wanted = subscriber._stored_options(run_dir) or (backend, {})
     for note in known.values():
         if note.backend != backend:
             continue
         if backend == "wandb" and note.first == 0 and wanted.items() <= note.options.items():
-            return WandB(
+            return BUILT_IN[backend](
                 **{name: str(note.options[name]) for name in note.options.keys() & STORED_OPTIONS}
             ), note
-        if backend != "wandb" and wanted == note.options:
+        if backend != "wandb" and all(
+            wanted.get(key) == note.options.get(key) for key in ("dir", "filename")
+        ):
             path = cursors.path_of(run_dir, note.name)
             if note.first and (
                 cursor := cursors.load(path)

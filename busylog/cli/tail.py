@@ -15,7 +15,7 @@ from busylog.journal.records import Record
 from busylog.journal.restore import records_in, to_event
 from busylog.journal.writer import is_being_written
 from busylog.reading import read
-from busylog.subscribers.console import Printer
+from busylog.subscribers.console import Console
 from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
@@ -44,8 +44,10 @@ def tail(run: Path, lines: int, every: float) -> None:
     reader, warn = read(run), Warner()
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
     outline = Outline.of(path)
-    Printer(0).write([event for record in _last(path, outline, lines) if (event := to_event(record, media))])
-    printer, offset = Printer(every), outline.size
+    Console(every=0).write(
+        [event for record in _last(path, outline, lines) if (event := to_event(record, media))]
+    )
+    printer, offset = Console(every=every), outline.size
 
     def new_events() -> Iterator[list[Event]]:
         nonlocal offset
@@ -63,6 +65,7 @@ def tail(run: Path, lines: int, every: float) -> None:
         printer.write([])
         time.sleep(_POLL_SECONDS * is_live)
     printer.flush()
+    printer.close("finished")
     click.echo(f"run {reader.status}", err=True)
 
 

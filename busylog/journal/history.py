@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from busylog.journal import format
 from busylog.journal.reader import OnDamage, Outline, scan
-from busylog.journal.records import Marked, Opened, Record, Rewound, Scalars
+from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Scalars
 from busylog.journal.restore import UNREADABLE
 
 
@@ -21,6 +21,8 @@ class Limits(NamedTuple):
     """If given, everything is dropped but reduced values from before this time, which were only late."""
 
     def keep(self, record: Record) -> bool:
+        if isinstance(record, Data) and record.kind == "Log":
+            return True  # Why the last attempt failed is worth keeping.
         if self.mark_time is not None and not (
             isinstance(record, Scalars) and record.reduced and record.time <= self.mark_time
         ):

@@ -20,6 +20,7 @@ class Scalars(_Stored, tag=0):
     partial: bool = False
     reduced: bool = False
     """It is written once it is complete, which may be well after `time`."""
+    note: str | None = None
 
 
 class Data(_Stored, tag=1):

@@ -6,37 +6,13 @@ from typing import Any
 
 import msgspec
 
-from busylog.events import Event, GenericEvent, HParams, Log, Metrics, Rewind, Text, Video
+from busylog.events import Audio, Event, GenericEvent, Image, Metrics, Rewind, Video
 from busylog.journal import format
 from busylog.journal.format import Frame
+from busylog.journal.kinds import KINDS
 from busylog.journal.records import Data, Record, Rewound, Scalars
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
-class TextFields(msgspec.Struct):
-    name: str
-    data: str
-    markdown: bool = False
-
-
-class LogFields(msgspec.Struct):
-    message: str
-    level: int
-    logger: str = ""
-    file: str = ""
-    line: int = 0
-
-
-class VideoFields(msgspec.Struct):
-    name: str
-    fps: float
-
-
-class HParamsFields(msgspec.Struct):
-    values: dict[str, Any]
-    name: str | None = None
-    metrics: dict[str, int | float] | None = None
 
 
 # A notebook can define a class twice, so the one that was last emitted wins.
@@ -88,21 +64,14 @@ def _users_event(record: Data) -> Event:
 
 
 def _data_event(record: Data, media: Path) -> Event | None:
-    stamp: dict[str, Any] = {"wall_time": record.time, "rank": record.rank}
-    step, axis = record.step or 0, record.axis or "step"
-    if record.kind == "Text":
-        text = msgspec.msgpack.decode(record.fields, type=TextFields)
-        return Text(text.name, text.data, step, axis=axis, markdown=text.markdown, **stamp)
-    if record.kind == "Log":
-        return Log(**msgspec.structs.asdict(msgspec.msgpack.decode(record.fields, type=LogFields)), **stamp)
-    if record.kind == "HParams":
-        hparams = msgspec.msgpack.decode(record.fields, type=HParamsFields)
-        return HParams(hparams.values, name=hparams.name, metrics=hparams.metrics, **stamp)
-    if record.kind == "Video":
-        video = msgspec.msgpack.decode(record.fields, type=VideoFields)
-        path = media / PurePath(record.file or "").name  # A stranger's journal can't point elsewhere.
-        return Video(video.name, path, step, axis=axis, fps=video.fps, **stamp)
-    return _users_event(record)
+    if record.kind not in KINDS:
+        return _users_event(record)
+    event_class, fields_class = KINDS[record.kind]
+    stored = msgspec.msgpack.decode(record.fields, type=fields_class)
+    fields = stored.restored(media / PurePath(record.file or "").name)  # A stranger's can't point elsewhere.
+    if "axis" in event_class.__struct_fields__:
+        fields |= {"step": record.step or 0, "axis": record.axis or "step"}
+    return event_class(**fields, wall_time=record.time, rank=record.rank)
 
 
 def to_event(record: Record | Rewound, media: Path) -> Event | None:
@@ -113,6 +82,7 @@ def to_event(record: Record | Rewound, media: Path) -> Event | None:
             record.step,
             axis=record.axis,
             span=record.span,
+            note=record.note,
             partial=record.partial,
             wall_time=record.time,
             rank=record.rank,
@@ -127,8 +97,10 @@ def to_event(record: Record | Rewound, media: Path) -> Event | None:
 
 
 def is_whole(event: Event) -> bool:
-    """A video's file is missing if it could not be encoded, or if the job was killed first."""
-    return not isinstance(event, Video) or bool(event.data.is_file())
+    """A file is missing if it could not be encoded, or if the job was killed first."""
+    if isinstance(event, Image):
+        return all(path.is_file() for path in event.data)
+    return not isinstance(event, Audio | Video) or bool(event.data.is_file())
 
 
 def records_in(frame: Frame) -> list[Record] | list[Rewound] | None:

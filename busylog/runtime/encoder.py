@@ -1,4 +1,4 @@
-"""Encodes videos on a thread of their own, so that the scalars behind them reach the journal at once."""
+"""Encodes media on a thread of their own, so that the scalars behind them reach the journal at once."""
 
 import math
 from collections import deque
@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 
 from busylog.capture.inbox import Inbox
-from busylog.capture.pending import Clip
+from busylog.capture.pending import Destination, MediaJob
 from busylog.runtime.failures import Failure, Retries
 from busylog.runtime.threads import Lane, Wakeup
 from busylog.warner import Warner
@@ -21,21 +21,21 @@ class Encoder:
         self.retries = Retries()
         self.on_change: Callable[[], None] = lambda: None
         self._folder, self._inbox, self._warn = folder, inbox, warn
-        self._clips: deque[tuple[int, Clip]] = deque()
+        self._jobs: deque[tuple[int, MediaJob]] = deque()
         self._lane, self._wakeup = Lane("encoder"), Wakeup()
         self._is_stopped = False
 
     @property
     def waiting(self) -> int:
-        return len(self._clips)
+        return len(self._jobs)
 
     @property
     def done_before(self) -> float:
-        """The position of the first video whose file is yet to come."""
-        return self._clips[0][0] if self._clips else math.inf
+        """The position of the first event whose file is yet to come."""
+        return self._jobs[0][0] if self._jobs else math.inf
 
-    def add(self, position: int, clip: Clip) -> None:
-        self._clips.append((position, clip))
+    def add(self, position: int, job: MediaJob) -> None:
+        self._jobs.append((position, job))
         self._wakeup.set()
 
     async def finish(self, position: int) -> None:
@@ -44,40 +44,36 @@ class Encoder:
 
     async def keep_encoding(self) -> None:
         while True:
-            if not self._clips:
+            if not self._jobs:
                 await self._wakeup.wait()
                 continue
-            clip = self._clips[0][1]
-            if self._inbox.claim(clip):
-                await self._encode(clip)
-                clip.source = None
-                if clip.slot is not None:
-                    clip.slot.release()
-                self._inbox.free(clip.size)
-            self._clips.popleft()
+            job = self._jobs[0][1]
+            if self._inbox.claim(job):
+                await self._encode(job)
+                job.store = None
+                for slot in job.slots:
+                    slot.release()
+                self._inbox.free(job.size)
+            self._jobs.popleft()
             self.on_change()
 
-    async def _encode(self, clip: Clip) -> None:
-        while failure := await self._lane.run(self._store, clip):
+    async def _encode(self, job: MediaJob) -> None:
+        while failure := await self._lane.run(self._store, job):
             self.retries.failed(failure)
-            # Subscribers wait behind a video, so even a full disk gets only so long.
+            # Subscribers wait behind it, so even a full disk gets only so long.
             if not failure.is_outage or self.retries.is_hopeless:
                 self.dropped += 1
-                self._warn(
-                    f"the video {clip.name!r} was dropped: {failure.message}", failure.cause(clip.name)
-                )
+                self._warn(f"{job.what} was dropped: {failure.message}", failure.cause(job.what))
                 if not failure.is_outage:
                     self.retries.succeeded()
                 return
             await anyio.sleep(self.retries.delay(awaited=True))
         self.retries.succeeded()
 
-    def _store(self, clip: Clip) -> Failure | None:
-        from busylog.media import video
-
-        assert clip.source is not None and clip.record.file is not None
+    def _store(self, job: MediaJob) -> Failure | None:
+        assert job.store is not None
         try:
-            video.store(clip.source, clip.fps, self._folder / clip.record.file, self.with_gif, self._on_frame)
+            job.store(Destination(self._folder, self.with_gif, self._on_frame))
         except Exception as error:
             return Failure.of(error)
         return None

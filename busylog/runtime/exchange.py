@@ -13,8 +13,8 @@ import msgspec
 
 from busylog.capture.weighted import Averages, Weighted, WindowEnd
 from busylog.errors import ReductionError
+from busylog.journal.kinds import LogFields
 from busylog.journal.records import Data, Record, Rewound, Scalars
-from busylog.journal.restore import LogFields
 from busylog.reduce import sums
 from busylog.reduce.combiner import GRACE_SECONDS, Combiner
 from busylog.reduce.messages import Letter, Share, Verdict
@@ -106,10 +106,16 @@ class Exchange:
         if verdict.iterations:
             values.setdefault(verdict.prefix + "iteration_seconds", verdict.seconds / verdict.iterations)
             values.setdefault(verdict.prefix + "window_seconds", verdict.seconds)
+        note = None if verdict.key is None else ""
+        if verdict.key in self._awaiting:
+            end, _ = self._awaiting[verdict.key]
+            note, values = end.note, values | end.extras
         self.partial += verdict.partial
         if values and not any(_drops(rewind, verdict) for rewind in self._rewinds):
             self._log(
-                Scalars(verdict.time, verdict.axis, verdict.step, values, None, 0, verdict.partial, True)
+                Scalars(
+                    verdict.time, verdict.axis, verdict.step, values, None, 0, verdict.partial, True, note
+                )
             )
         if verdict.key in self._awaiting:
             self._answer(verdict.key, Averages(verdict.values, partial=verdict.partial))
@@ -151,6 +157,7 @@ class WriterExchange(Exchange):
         self._numbers = itertools.count(1)
         self._published_at: deque[float] = deque()
         self._published = 0
+        self._began = time.monotonic()
 
     def _share(self, share: Share) -> None:
         share.sums = sums.ranked(share.sums, self._ranks.rank)
@@ -212,7 +219,11 @@ class WriterExchange(Exchange):
             return [last for rank, last in announced if is_linked and not combiner.is_absent(rank, now)]
 
         def has_heard_all() -> bool:
-            may_come = combiner.waiting and time.monotonic() < latecomers_until
+            # A rank that has built its bus may need a moment more to announce itself.
+            is_young = time.monotonic() < self._began + GRACE_SECONDS and any(
+                not last for _, last in self._others()
+            )
+            may_come = is_young or (combiner.waiting and time.monotonic() < latecomers_until)
             return not may_come and all(last.state != "open" for last in present())
 
         await self._wait(until, has_heard_all)

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Iterator
 
-from busylog.capture.pending import Clip, Message, Pending
+from busylog.capture.pending import MediaJob, Message, Pending
 from busylog.capture.weighted import Weighted
 from busylog.journal.records import Data, Scalars
 from busylog.report import Report, SubscriberReport
 from busylog.runtime.barriers import Barrier, Closing
-from busylog.runtime.dispatch import ENCODER, JOURNAL, Runtime
+from busylog.runtime.loop import ENCODER, JOURNAL, Runtime
 from busylog.runtime.worker import Worker
 from busylog.text import counted
 
@@ -21,11 +21,11 @@ def report(runtime: Runtime, barrier: Barrier | None = None) -> Report:
     for worker in workers:
         problems += _subscriber_problems(runtime, worker, subscribers[worker.name], barrier)
     return Report(
-        emitted=runtime.emitted,
+        emitted=runtime.dispatcher.emitted,
         queued=len(runtime.inbox.entries),
         bytes_held=runtime.inbox.held + runtime.tail.held,
         shed=shed,
-        lost=runtime.lost,
+        lost=runtime.dispatcher.lost,
         journal_errors=runtime.tail.retries.total,
         subscribers=subscribers,
         problems=tuple(problems),
@@ -37,8 +37,8 @@ def _bus_problems(runtime: Runtime, barrier: Barrier | None, shed: int) -> Itera
         yield f"the bus thread has stopped ({runtime.crash})"
     if shed:
         yield f"{counted(shed, 'event')} had to be dropped"
-    if runtime.lost:
-        yield f"{counted(runtime.lost, 'value')} never came back from a device"
+    if runtime.dispatcher.lost:
+        yield f"{counted(runtime.dispatcher.lost, 'value')} never came back from a device"
     if trouble := runtime.tail.trouble:
         yield f"the journal is {counted(runtime.tail.unwritten, 'event')} behind ({trouble})"
     yield from runtime.exchange.problems(barrier)
@@ -47,11 +47,13 @@ def _bus_problems(runtime: Runtime, barrier: Barrier | None, shed: int) -> Itera
     if barrier.position is None or isinstance(barrier, Closing):
         entries = [entry for entry, *_ in runtime.inbox.entries.copy()]
         queued = sum(
-            isinstance(entry, dict | Scalars | Data | Pending | Clip | Weighted | Message)
+            isinstance(entry, dict | Scalars | Data | Pending | MediaJob | Weighted | Message)
             for entry in entries
         )
         if queued or barrier.position is None:
-            why = ", behind work on a device" if entries and isinstance(entries[0], Pending | Clip) else ""
+            why = (
+                ", behind work on a device" if entries and isinstance(entries[0], Pending | MediaJob) else ""
+            )
             yield f"the queue still held {counted(queued, 'event')} after {barrier.timeout:g} s{why}"
     for part in (JOURNAL, ENCODER):
         if part in barrier.unfinished:

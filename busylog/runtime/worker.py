@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from busylog.events import Event, Status, Video
+from busylog.events import Audio, Event, Image, Status, Video
 from busylog.report import SubscriberReport
 from busylog.runtime.blame import MAX_BATCH, TRIES, Blame
 from busylog.runtime.child import Child
@@ -44,7 +44,7 @@ class Worker:
         self.wakeup = Wakeup()
         self._tail, self._encoder, self._warn = tail, encoder, warn
         self._lane = Lane(name)
-        self._takes_video = issubclass(Video, subscriber.accepts)
+        self._takes_media = any(issubclass(kind, subscriber.accepts) for kind in (Audio, Image, Video))
         self._retries = Retries()
         self._delivered = self._failed = self._shed = 0
         self._url: str | None = None
@@ -117,7 +117,7 @@ class Worker:
 
     @property
     def _available(self) -> int:
-        return int(min(self._tail.released, self._encoder.done_before if self._takes_video else math.inf))
+        return int(min(self._tail.released, self._encoder.done_before if self._takes_media else math.inf))
 
     async def _call(self, method: str, *arguments: Any) -> Outcome:
         return self._noted(await self._lane.run(self._call_here, method, *arguments))

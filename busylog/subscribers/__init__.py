@@ -3,7 +3,9 @@
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
 from busylog.subscribers.csv import Csv
+from busylog.subscribers.jsonl import Jsonl
 from busylog.subscribers.tensorboard import TensorBoard
+from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import WandB
 
-__all__ = ["Console", "Csv", "Subscriber", "TensorBoard", "WandB"]
+__all__ = ["Console", "Csv", "Jsonl", "Subscriber", "TensorBoard", "TextLog", "WandB"]

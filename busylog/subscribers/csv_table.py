@@ -24,6 +24,7 @@ class Layout(msgspec.Struct):
     """What is known of a file. It is stored with the cursor."""
 
     axis: str
+    separator: str = "/"
     names: list[str] = []
     size: int = 0
     header_size: int = 0
@@ -108,7 +109,16 @@ class Table:
         header = io.StringIO()
         # The default line ending makes the writer quote both kinds of line break.
         csv.writer(header).writerow(
-            map(spreadsheet_safe, [axis, *(labels.of(name, axis, [axis]) for name in names)])
+            map(
+                spreadsheet_safe,
+                [
+                    axis,
+                    *(
+                        labels.of(name, axis, [axis], name.replace("/", self.layout.separator))
+                        for name in names
+                    ),
+                ],
+            )
         )
         encoded = header.getvalue().removesuffix("\r\n").encode() + b"\n"
         with files.replacing(self.path) as scratch, scratch.open("wb") as output:

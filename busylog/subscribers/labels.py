@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+from busylog.events import Histogram
+
 
 class Labels:
     """The first series to use a name keeps it. A later one, on another axis, gets that axis as a suffix."""
@@ -23,3 +25,8 @@ class Labels:
 
 def media_suffix(kind: str, axis: str) -> str:
     return kind if axis == "step" else f"{kind}_{axis}"
+
+
+def not_finite(event: Histogram) -> dict[str, int]:
+    """A histogram has no bin for these, so they are scalars beside it, when there are any."""
+    return {f"{event.name}/{what}": count for what in ("nan", "inf") if (count := getattr(event.data, what))}

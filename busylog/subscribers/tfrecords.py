@@ -8,12 +8,14 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+
+from busylog.events import Bins
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
 _pack_time = struct.Struct("<cdc").pack
@@ -103,6 +105,35 @@ def text_record(wall_time: float, step: int, tag: str, text: str, markdown: bool
 def image_record(wall_time: float, step: int, tag: str, encoded: bytes, width: int, height: int) -> bytes:
     image = summary_pb2.Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)
     return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "image": image}]})
+
+
+def audio_record(wall_time: float, step: int, tag: str, wav: bytes, sample_rate: int) -> bytes:
+    audio = {"sample_rate": sample_rate, "encoded_audio_string": wav, "content_type": "audio/wav"}
+    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "audio": audio}]})
+
+
+def histogram_record(wall_time: float, step: int, tag: str, bins: Bins) -> bytes:
+    histogram = {
+        "min": bins.edges[0],
+        "max": bins.edges[-1],
+        "num": sum(bins.counts),
+        "sum": bins.sum,
+        "sum_squares": bins.sum_of_squares,
+        "bucket_limit": bins.edges[1:],
+        "bucket": bins.counts,
+    }
+    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "histo": histogram}]})
+
+
+def markdown_table(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """Every mark in a cell is written as an entity, so that none is read as Markdown or HTML."""
+
+    def cell(value: object) -> str:
+        text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+        return re.sub(r"[^\w ]|_", lambda mark: "<br>" if mark[0] == "\n" else f"&#{ord(mark[0])};", text)
+
+    lines = [list(map(cell, columns)), ["---"] * len(columns), *(list(map(cell, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def hparams_record(wall_time: float, trial: str, hparams: Mapping[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
-"""The base of the subscribers whose files are views of the journal."""
+"""The bases of the subscribers that write files."""
 
+import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -11,26 +12,59 @@ from busylog.events import Event, Rewind
 from busylog.subscribers.base import Run, Subscriber
 
 
-class View(Subscriber, ABC):
+def checked_filename(filename: object) -> str:
+    name = os.fspath(filename) if isinstance(filename, os.PathLike) else filename
+    if (
+        not isinstance(name, str)
+        or name in ("", "..")
+        or Path(name).name != name
+        or name.endswith(".busylog")
+    ):
+        raise SubscriberError(f"{filename!r} is not a plain name for a file: give its folder as dir=")
+    return name
+
+
+class InFolder(Subscriber):
+    _backend: ClassVar[str]
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
+        self._given_folder = None if dir is None else Path(dir).expanduser().absolute()
+        self._options: dict[str, Any] = {}
+        """Those besides `dir` that say what its files are."""
+
+    def open(self, run: Run) -> None:
+        folder = self._given_folder or run.dir
+        assert folder is not None
+        self._run, self._folder = run, folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _check_folder(self, run_dir: Path | None) -> None:
+        if run_dir is None and self._given_folder is None:
+            kind = type(self).__name__
+            raise SubscriberError(f"{kind} needs a folder: give the bus a run_dir, or pass {kind}(dir=...)")
+        self._intended_folder = self._given_folder or run_dir
+
+    def _output(self) -> object:
+        return self._backend, self._intended_folder, self._options.get("filename")
+
+    def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]]:
+        folder = self._given_folder
+        if folder is None or folder == run_dir:
+            return self._backend, dict(self._options)
+        if run_dir is not None and folder.is_relative_to(run_dir):  # So that the run's folder can move.
+            folder = folder.relative_to(run_dir)
+        return self._backend, {**self._options, "dir": str(folder)}
+
+
+class View(InFolder, ABC):
     """Its files hold each point once.
 
     `flush` notes their sizes beside the cursor. If they differ when the run is reopened, the last job died
     between flushes, and they are rebuilt from the journal. So they are after a rewind.
     """
 
-    _backend: ClassVar[str]
-    _run: Run
-    _folder: Path
-
-    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
-        self._given_folder = None if dir is None else Path(dir).expanduser().absolute()
-
     def open(self, run: Run) -> None:
-        self._run = run
-        folder = self._given_folder or run.dir
-        assert folder is not None
-        self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
+        super().open(run)
         if not self._resume():
             self._rebuild(run.history())
 
@@ -71,20 +105,48 @@ class View(Subscriber, ABC):
     def _append(self, events: Sequence[Event]) -> None:
         """Adds all of the events, or none."""
 
-    def _check_folder(self, run_dir: Path | None) -> None:
-        if run_dir is None and self._given_folder is None:
-            kind = type(self).__name__
-            raise SubscriberError(f"{kind} needs a folder: give the bus a run_dir, or pass {kind}(dir=...)")
-        self._intended_folder = self._given_folder or run_dir
 
-    def _output(self) -> object:
-        return self._backend, self._intended_folder
+class NamedView(View, ABC):
+    """A view whose files have names that someone else's could have too."""
 
-    def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]]:
-        folder = self._given_folder
-        if folder is None or run_dir is None or folder == run_dir:
-            return self._backend, {}
-        # Relative where it can be, so that the run folder can move.
-        return self._backend, {
-            "dir": str(folder.relative_to(run_dir) if folder.is_relative_to(run_dir) else folder)
-        }
+    def __init__(self, filename: str, dir: str | os.PathLike[str] | None) -> None:
+        super().__init__(dir)
+        self._options["filename"] = self._filename = checked_filename(filename)
+
+    def _claimed(self) -> list[str]:
+        """The names of the files that are ours."""
+        if self._place and not (self._owner.exists() and self._owner.read_bytes() == self._run.id.encode()):
+            return []
+        return [
+            name for name in self._run.state.get("claimed", {}).get(self._place, []) if isinstance(name, str)
+        ]
+
+    def _claim(self, name: str) -> Path:
+        """Notes a file as ours before it exists, so that a crash can't make it look like someone else's."""
+        path = self._folder / name
+        if name not in self._claimed():
+            if path.exists():
+                backups = (
+                    path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1)
+                )
+                backup = path.rename(next(backup for backup in backups if not backup.exists()))
+                self._run.warn(f"{path} was not written by this run, so it was moved to {backup.name}")
+            self._run.state["claimed"] = {self._place: [*self._claimed(), name]}
+            self._run.save_state()
+            if self._place:
+                self._owner.write_bytes(self._run.id.encode())
+        return path
+
+    def _forget_files(self) -> None:
+        """Before files are replaced: by chance, the new ones could be of the old ones' sizes."""
+        if self._run.state.pop("files", None) is not None:
+            self._run.save_state()
+
+    @property
+    def _place(self) -> str:
+        return str(self._stored_options(self._run.dir)[1].get("dir", ""))
+
+    @property
+    def _owner(self) -> Path:
+        """Names the run that last wrote to a folder which several may share."""
+        return self._folder / f".{self._filename}.owner"

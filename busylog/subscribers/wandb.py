@@ -2,18 +2,32 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
-from busylog.capture.plain import HParamsCopier
+from busylog.capture.plain import PlainCopier
+from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
-from busylog.events import Event, HParams, Metrics, Rewind, Status, Text, Video
+from busylog.events import (
+    Audio,
+    Event,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    Metrics,
+    Rewind,
+    Status,
+    Table,
+    Text,
+    Video,
+)
 from busylog.subscribers.base import Run, Subscriber
-from busylog.subscribers.wandb_rows import Rows, Sent, last_intact
+from busylog.subscribers.wandb_rows import Rows, Sent, in_rows, last_intact
 
 STORED_OPTIONS = {
     "project": "WANDB_PROJECT",
@@ -26,26 +40,83 @@ STORED_OPTIONS = {
 }
 """The options that say where a run goes and are no secret, with their environment variables."""
 
+INIT_OPTIONS = (
+    *(
+        "project",
+        "entity",
+        "dir",
+        "id",
+        "name",
+        "notes",
+        "tags",
+        "config",
+        "config_exclude_keys",
+        "config_include_keys",
+    ),
+    *(
+        "allow_val_change",
+        "group",
+        "job_type",
+        "mode",
+        "force",
+        "resume",
+        "resume_from",
+        "fork_from",
+        "save_code",
+        "settings",
+    ),
+)
+"""Those of `wandb.init` that a config may give. They are listed so that checking them needs no import."""
+
+_SUMMARIES = ("min", "max", "mean", "first", "last", "none")
 _BRANCHING = ("resume", "resume_from", "fork_from")
 _EXIT_CODES: dict[Status, int] = {"finished": 0, "failed": 1, "crashed": 1, "interrupted": 255}
+
+
+def _is_not_the_projects(path: str, root: str) -> bool:
+    """Whether a file is in a virtual environment, a hidden folder or W&B's own."""
+    return any(
+        folder.name.startswith(".")
+        or folder.name in ("wandb", "site-packages", "node_modules")
+        or any((root / folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+        for folder in Path(path).relative_to(root).parents[:-1]
+    )
 
 
 class WandB(Subscriber):
     """Options pass through to `wandb.init`, and `WANDB_*` variables work as they do there.
 
+    `summary` says what to keep of a name or pattern, as in {"val/loss": "min"}. `log_code` uploads the
+    Python files under the working folder, or under the one given.
+
     Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
     """
 
-    accepts = (Metrics, Text, Video, HParams, Rewind)
+    accepts = (Metrics, Text, Video, Image, Audio, Histogram, Table, File, HParams, Rewind)
     cursor_delay = 10.0  # `log` returns well before the SDK has written the row anywhere.
 
-    def __init__(self, *, run: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        run: Any = None,
+        summary: Mapping[str, str] | None = None,
+        log_code: bool | str | os.PathLike[str] = False,
+        **options: Any,
+    ) -> None:
+        self._summary: dict[str, str] = plain(summary or {})
+        for name, how in self._summary.items():
+            if not set(str(how).split(",")) <= set(_SUMMARIES):
+                raise SubscriberError(
+                    f"the summary of {name!r} must be one of {', '.join(_SUMMARIES)}, not {how!r}"
+                )
+        self._code = log_code and Path("." if log_code is True else log_code).absolute()
+        options = {name: resolved(value) for name, value in options.items()}
         if run is not None and options:
             raise SubscriberError(
                 f"WandB takes a live run or options for a new one, not both: {sorted(options)}"
             )
         if not isinstance(options.get("config"), str | None):
-            options["config"] = HParamsCopier({}).copy(options["config"])
+            options["config"] = PlainCopier({}).mapping(options["config"])
         self.process = run is None
         self._wandb_run, self._options = run, options
         self._is_ours = run is None
@@ -74,7 +145,9 @@ class WandB(Subscriber):
         if sent.id != self._wandb_run.id:
             sent = Sent(self._wandb_run.id)
         run.state["sent"] = self._sent = sent
-        self._rows = Rows(self._wandb_run, sent)
+        self._rows = Rows(self._wandb_run, sent, self._summary, run.warn)
+        if self._code:
+            self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
 
     def write(self, events: Sequence[Event]) -> None:
@@ -135,13 +208,13 @@ class WandB(Subscriber):
                 "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
                 "started, with rewind enabled for the account, and never the first row"
             )
-            sent.events = sum(not isinstance(e, HParams) for events in self._run.history() for e in events)
+            sent.events = sum(len(in_rows(events)) for events in self._run.history())
             del sent.landmarks[intact:]
             return
         del sent.landmarks[intact:]
         sent.events = skip = sent.landmarks[-1].events
         for events in self._run.history():
-            on_axes = [event for event in events if not isinstance(event, HParams)]
+            on_axes = in_rows(events)
             self._rows.log(on_axes[skip:])
             skip = max(skip - len(on_axes), 0)
 
@@ -156,7 +229,7 @@ class WandB(Subscriber):
             self._start(id=self._sent.id, resume="allow")
             return False
         finally:
-            self._rows = Rows(self._wandb_run, self._sent)
+            self._rows = Rows(self._wandb_run, self._sent, self._summary, self._run.warn)
 
     def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]] | None:
         if not self._is_ours:

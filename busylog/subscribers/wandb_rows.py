@@ -1,14 +1,16 @@
 """Turns events into W&B's rows, and remembers which events went into which rows."""
 
 import html
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import msgspec
 
 from busylog import hparams
-from busylog.events import Event, HParams, Metrics, Text, Video
-from busylog.subscribers.labels import Labels, media_suffix
+from busylog.events import Audio, Event, File, Histogram, HParams, Image, Metrics, Table, Text
+from busylog.subscribers.labels import Labels, media_suffix, not_finite
 
 _RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _MOST_LANDMARKS = 512
@@ -35,8 +37,8 @@ class Sent(msgspec.Struct):
 class Rows:
     """Logs to one `wandb.Run`. It never passes `step=`, as W&B drops a row whose step goes back."""
 
-    def __init__(self, run: Any, sent: Sent) -> None:
-        self._run, self._sent = run, sent
+    def __init__(self, run: Any, sent: Sent, summary: Mapping[str, str], warn: Callable[[str], None]) -> None:
+        self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels = Labels(sent.labels)
         self._keys: dict[tuple[str, str], str] = {}
         self._next_row: int = 0 if run.offline or run.disabled or run.settings.mode == "shared" else run.step
@@ -51,6 +53,9 @@ class Rows:
         for event in events:
             if isinstance(event, HParams):
                 self._configure(event)
+                continue
+            if isinstance(event, File):
+                self._keep_file(event)
                 continue
             cells = self._cells(event)
             if row and (
@@ -80,20 +85,29 @@ class Rows:
         if event.metrics:
             self._run.summary.update(dict(event.metrics))
 
-    def _cells(self, event: Metrics | Text | Video) -> dict[str, Any]:
-        axis = event.axis
-        if isinstance(event, Metrics):
-            keys = self._keys
-            return {
-                keys.get((name, axis)) or self._key(name, axis, axis): v for name, v in event.values.items()
-            }
+    def _cells(self, event: Any) -> dict[str, Any]:
+        axis, keys = event.axis, self._keys
+        is_metrics = isinstance(event, Metrics)
+        values = event.values if is_metrics else not_finite(event) if isinstance(event, Histogram) else {}
+        cells = {
+            keys.get((name, axis)) or self._key(name, axis, axis): value for name, value in values.items()
+        }
+        if not is_metrics:
+            cells[self._key(event.name, axis, media_suffix(type(event).__name__.lower(), axis))] = _media(
+                event
+            )
+        return cells
+
+    def _keep_file(self, event: File) -> None:
         import wandb
 
-        if isinstance(event, Text):
-            page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(event.data)}</pre>'
-            return {self._key(event.name, axis, media_suffix("text", axis)): wandb.Html(page, inject=False)}
-        video = wandb.Video(str(event.data), format=event.data.suffix[1:])
-        return {self._key(event.name, axis, media_suffix("video", axis)): video}
+        if event.data is None:
+            self._warn(f"the file {event.name!r} was changed or removed before it could be sent: flush first")
+            return
+        name = re.sub(r"[^A-Za-z0-9_.-]", "-", event.name)[:128]
+        artifact = wandb.Artifact(name, event.kind, metadata={event.axis: event.step})
+        artifact.add_file(str(event.data), skip_cache=True)
+        self._run.log_artifact(artifact, aliases=list(dict.fromkeys(["latest", *event.aliases])))
 
     def _key(self, name: str, axis: str, suffix: str) -> str:
         if (name, suffix) not in self._keys:
@@ -101,9 +115,43 @@ class Rows:
             # A star would be read as a pattern, and a file is named after its media's key.
             safe = name.replace("*", "\u2217") if suffix == axis else _file_safe(name)
             key = self._labels.of(name, suffix, _RESERVED | {step_metric}, wanted=safe)
-            self._run.define_metric(key, step_metric=step_metric, step_sync=False)
+            kept = next(
+                (
+                    how
+                    for pattern, how in self._summary.items()
+                    if pattern == name or fnmatchcase(name, pattern)
+                ),
+                None,
+            )
+            self._run.define_metric(key, step_metric=step_metric, step_sync=False, summary=kept)
             self._keys[name, suffix] = key
         return self._keys[name, suffix]
+
+
+def _media(event: Any) -> Any:
+    import wandb
+
+    if isinstance(event, Text):
+        page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(event.data)}</pre>'
+        return wandb.Html(page, inject=False)
+    if isinstance(event, Image):
+        captions: Any = event.caption or (None,)
+        images = [
+            wandb.Image(str(path), caption=caption)
+            for path, caption in zip(event.data, captions, strict=True)
+        ]
+        return images if len(images) > 1 else images[0]
+    if isinstance(event, Audio):
+        return wandb.Audio(str(event.data))
+    if isinstance(event, Histogram):
+        return wandb.Histogram(np_histogram=(event.data.counts, event.data.edges))
+    if isinstance(event, Table):
+        return wandb.Table(list(event.columns or ()), event.data, allow_mixed_types=True)
+    return wandb.Video(str(event.data), format=event.data.suffix[1:])
+
+
+def in_rows(events: Sequence[Event]) -> list[Event]:
+    return [event for event in events if not isinstance(event, HParams | File)]
 
 
 def _axis_key(axis: str) -> str:
@@ -119,7 +167,7 @@ def last_intact(landmarks: list[Landmark], history: Iterable[Sequence[Event]]) -
     """How many of the landmarks a rewind has left standing."""
     count = intact = 0
     for events in history:
-        on_axes = [event for event in events if not isinstance(event, HParams)]
+        on_axes = in_rows(events)
         for landmark in landmarks[intact:]:
             if landmark.events > count + len(on_axes):
                 break

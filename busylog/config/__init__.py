@@ -1,0 +1,1 @@
+"""Configs: YAML files, merged over defaults."""

@@ -1,0 +1,112 @@
+"""`load_config`: defaults, then a file, then overrides."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from busylog.config import schema
+from busylog.config.tree import Config, plain
+from busylog.errors import ConfigError
+
+
+def load_config(
+    path: str | os.PathLike[str] | None,
+    *,
+    defaults: Any = None,
+    overrides: Iterable[str] = (),
+    share: Mapping[str, Sequence[str]] | None = None,
+) -> Config:
+    """Loads a YAML file, merged deeply over `defaults`. Raises `ConfigError`, naming the file and line.
+
+    Args:
+        path: The file, or None for the defaults alone.
+        defaults: A mapping; or a dataclass or msgspec struct, or its class, which also checks keys and types.
+        overrides: Strings such as "model.depth=12", whose values are YAML.
+        share: `{"common": ["gen", "dis"]}` copies the section `common` to `gen.common` and `dis.common`.
+    """
+    kind = defaults if isinstance(defaults, type) else type(defaults)
+    is_typed = dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct)
+    base = (
+        schema.defaults_of(kind)
+        if is_typed and kind is defaults
+        else plain({} if defaults is None else defaults)
+    )
+    if not isinstance(base, dict):
+        raise ConfigError(f"defaults must be a mapping, dataclass or msgspec struct, not {kind.__name__}")
+    from_file, places = _read(Path(path).expanduser()) if path is not None else ({}, {})
+    changes = [_parsed(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
+    config = Config(_merged(base, from_file))
+    _apply(changes, config, places)
+    shared = {
+        name: [to] if isinstance(to, str) else to for name, to in (share or {}).items() if name in config
+    }
+    for name, targets in shared.items():
+        for target in targets:
+            place, given = f"{target}.{name}", Config(from_file)
+            copied = _merged(plain(config.get(place)), plain(config[name]))
+            _set(config, place, _merged(copied, plain(given[place])) if place in given else copied, "share")
+    _apply(changes, config, places)  # Again, so that they win over what was shared.
+    if not is_typed:
+        return config
+    return Config(schema.checked(config.to_dict(), kind, places, str(path or "the config"), set(shared)))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    from busylog.config import yaml_text
+
+    try:
+        with path.open("rb") as file:
+            text = file.read(yaml_text.MAX_BYTES + 1)
+    except OSError as error:
+        raise (MissingConfigError if isinstance(error, FileNotFoundError) else ConfigError)(
+            f"can't read the config {path}: {error.strerror}"
+        ) from None
+    data, lines = yaml_text.load(text, str(path))
+    if data is None or data is yaml_text.EMPTY:
+        return {}, {}
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path}:1: a config must be lines of `key: value`, but this is {data!r:.60}")
+    return data, {key: f"{path}:{line}" for key, line in lines.items()}
+
+
+class MissingConfigError(ConfigError, FileNotFoundError):
+    pass
+
+
+def _parsed(override: str) -> tuple[str, Any, str]:
+    from busylog.config import yaml_text
+
+    key, equals, text = str(override).removeprefix("--").partition("=")
+    source = f"the override {override!r}"
+    if not equals or not all(key.strip().split(".")):
+        raise ConfigError(f"{source} must be of the form a.b=value")
+    return key.strip(), yaml_text.load(text, source)[0] if text.strip() else "", source
+
+
+def _apply(changes: list[tuple[str, Any, str]], config: Config, places: dict[str, str]) -> None:
+    for key, value, source in changes:
+        _set(config, key, _merged(plain(config.get(key)), value), source)
+        places[key] = source
+
+
+def _set(config: Config, path: str, value: Any, source: str) -> None:
+    try:
+        config[path] = value
+    except (KeyError, TypeError):
+        raise ConfigError(f"{source} can't set {path!r}: part of that path is not a section") from None
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    """Sections merge, and all else is replaced."""
+    from busylog.config.yaml_text import EMPTY
+
+    if later is EMPTY:
+        return earlier if isinstance(earlier, dict) else None
+    if isinstance(later, dict):
+        earlier = earlier if isinstance(earlier, dict) else {}
+        return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
+    return [_merged(None, item) for item in later] if isinstance(later, list) else later

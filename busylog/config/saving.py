@@ -1,0 +1,30 @@
+"""The copy of a logged config that the run's folder keeps."""
+
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+from busylog import files
+from busylog.config.tree import Config, resolved
+
+_MARK = b"# The config of this run, as busylog was given it.\n"
+
+
+def saver_for(values: object, name: str | None) -> Callable[[Path], None] | None:
+    """Snapshots a `Config` or an OmegaConf config, and returns the call that writes it to a folder."""
+    data = resolved(values)
+    if data is values and not isinstance(values, Config):
+        return None
+    text = Config(data).to_yaml()
+    stem = "config" if name is None else f"config_{quote(name, safe='')[:100]}"
+
+    def save(folder: Path) -> None:
+        path = folder / f"{stem}.yaml"
+        if path.exists() and not path.read_bytes().startswith(
+            _MARK
+        ):  # It may be the very file that was loaded.
+            path = folder / f"{stem}.busylog.yaml"
+        with files.replacing(path) as scratch:
+            scratch.write_bytes(_MARK + text.encode())
+
+    return save

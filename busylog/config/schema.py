@@ -1,0 +1,100 @@
+"""Checks a config against a dataclass or msgspec struct."""
+
+import enum
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from busylog.config.tree import plain
+from busylog.errors import ConfigError
+from busylog.text import did_you_mean
+
+_Section = inspect.StructType | inspect.DataclassType
+
+
+def defaults_of(kind: type) -> dict[str, Any]:
+    section = inspect.type_info(kind)
+    assert isinstance(section, _Section)
+    return {
+        field.name: plain(
+            field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        )
+        for field in section.fields
+        if not field.required
+    }
+
+
+def _unknown_keys(value: Any, kind: inspect.Type, path: str) -> Iterator[tuple[str, str, list[str]]]:
+    if isinstance(kind, inspect.Metadata):
+        yield from _unknown_keys(value, kind.type, path)
+    elif isinstance(kind, inspect.UnionType):
+        yield from min(
+            (list(_unknown_keys(value, each, path)) for each in _fitting(kind, value)), key=len, default=[]
+        )
+    elif isinstance(kind, _Section) and isinstance(value, dict):
+        fields = {field.name: field.type for field in kind.fields}
+        for key, item in value.items():
+            if key in fields:
+                yield from _unknown_keys(item, fields[key], f"{path}{key}.")
+            elif key != getattr(kind, "tag_field", None):
+                yield path, key, list(fields)
+    elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _unknown_keys(item, kind.value_type, f"{path}{key}.")
+    elif isinstance(kind, inspect.CollectionType) and isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _unknown_keys(item, kind.item_type, f"{path}{index}.")
+
+
+def _fitting(union: inspect.UnionType, value: Any) -> list[inspect.Type]:
+    wanted = _Section | inspect.DictType if isinstance(value, dict) else inspect.CollectionType
+    return [each for each in union.types if isinstance(each, wanted)]
+
+
+def _by_value(value: Any) -> Any:
+    """msgspec takes an enum's value, but not its member."""
+    if isinstance(value, dict):
+        return {_by_value(key): _by_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_by_value, value))
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _decode_other(wanted: type, value: Any) -> Any:
+    if issubclass(wanted, PurePath) and isinstance(value, str):
+        return wanted(value)
+    return value  # msgspec checks that it is of the type.
+
+
+def checked(
+    data: dict[str, Any], kind: type, places: dict[str, str], source: str, shared: set[str]
+) -> dict[str, Any]:
+    """A shared section need not be in the schema."""
+
+    def place_of(path: str) -> str:
+        under = (place for key, place in reversed(places.items()) if key.startswith(path + "."))
+        return places.get(path) or next(under, source)
+
+    extras = []
+    for path, key, known in _unknown_keys(data, inspect.type_info(kind), ""):
+        if key not in shared:
+            raise ConfigError(
+                f"{place_of(f'{path}{key}')}: there is no key '{path}{key}'. {did_you_mean(key, known)}"
+            )
+        extras.append((path, key))
+    try:
+        result: dict[str, Any] = plain(msgspec.convert(_by_value(data), kind, dec_hook=_decode_other))
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$")
+        path = re.sub(r"\[(\d+)\]", r".\1", where.rstrip("`")).removeprefix(".")
+        raise ConfigError(f"{place_of(path)}: {f'{path!r} is wrong: ' if path else ''}{problem}") from None
+    for path, key in extras:
+        into, given = result, data
+        for part in path.split(".")[:-1]:
+            into, given = into[part], given[part]
+        into[key] = given[key]
+    return result

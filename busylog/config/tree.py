@@ -1,0 +1,163 @@
+"""A nested mapping with attribute access and dotted paths."""
+
+import dataclasses
+import enum
+import os
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import msgspec
+
+from busylog.errors import ConfigError
+
+
+def resolved(value: Any) -> Any:
+    """An OmegaConf node as plain data, with its interpolations filled in. Anything else is left as it is."""
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    omegaconf = sys.modules["omegaconf"]
+    try:
+        return omegaconf.OmegaConf.to_container(value, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException as error:
+        raise ConfigError(f"the config can't be resolved: {error}") from None
+
+
+def plain(value: Any) -> Any:
+    """A deep copy, in which every kind of section is a dict."""
+    value = resolved(value)
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Config(value)
+    return type(value)(map(_wrapped, value)) if type(value) in (list, tuple) else value
+
+
+def _for_yaml(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_for_yaml(key): _for_yaml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_for_yaml, value))
+    if isinstance(value, enum.Enum):
+        return _for_yaml(value.value)
+    if value is None or type(value) in (str, int, float, bool, bytes):
+        return value
+    if hasattr(value, "tolist") and getattr(value, "is_cpu", True):
+        return value.tolist()
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _key_in(section: Any, part: str) -> Any:
+    """A path's part is text, but may mean a list's index or a whole-number key."""
+    is_number = part.removeprefix("-").isdecimal()
+    return (
+        int(part) if is_number and (not isinstance(section, Config) or int(part) in section._data) else part
+    )
+
+
+class Config(MutableMapping[str, Any]):
+    """`config.model.depth`, `config["model"]["depth"]` and `config["model.depth"]` are one value.
+
+    A key that is named like a method, such as `items`, can be read only as an item.
+    """
+
+    __slots__ = ("_data",)
+    _data: dict[Any, Any]
+
+    def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        given = {**resolved(values or {}), **more}
+        object.__setattr__(self, "_data", {key: _wrapped(value) for key, value in given.items()})
+
+    def _locate(self, path: Any, create: bool = False) -> tuple[Any, Any]:
+        """The dict or list that holds the path's last part, and the key in it."""
+        if not isinstance(path, str) or path in self._data or "." not in path:
+            return self._data, path
+        head, rest = path.split(".", 1)
+        section: Any = self
+        while True:
+            holder, key = section._data if isinstance(section, Config) else section, _key_in(section, head)
+            if not isinstance(holder, dict) and not (
+                isinstance(holder, list | tuple)
+                and isinstance(key, int)
+                and -len(holder) <= key < len(holder)
+            ):
+                raise KeyError(path)
+            if not rest:
+                return holder, key
+            if isinstance(holder, dict) and holder.get(key) is None:
+                if not create:
+                    raise KeyError(path)
+                holder[key] = Config()
+            section = holder[key]
+            head, _, rest = (
+                (rest, "", "")
+                if isinstance(section, Config) and rest in section._data
+                else rest.partition(".")
+            )
+
+    def __getitem__(self, path: str) -> Any:
+        holder, key = self._locate(path)
+        if isinstance(holder, dict) and key not in holder:
+            raise KeyError(path)
+        return holder[key]
+
+    def __setitem__(self, path: str, value: Any) -> None:
+        holder, key = self._locate(path, create=True)
+        holder[key] = _wrapped(value)
+
+    def __delitem__(self, path: str) -> None:
+        holder, key = self._locate(path)
+        del holder[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._data:
+            return self._data[name]
+        raise AttributeError(
+            f"the config has no {name!r}: it has {', '.join(map(str, self._data)) or 'no keys'}"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._data[name] = _wrapped(value)
+
+    def __delattr__(self, name: str) -> None:
+        self.__getattr__(name)
+        del self._data[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(key for key in self._data if isinstance(key, str))]
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.to_dict(),)
+
+    def __repr__(self) -> str:
+        return f"Config({self.to_dict()!r})"
+
+    def __str__(self) -> str:
+        return self.to_yaml().rstrip("\n")
+
+    def set(self, path: str, value: Any) -> None:
+        """Makes any sections on the way that are missing."""
+        self[path] = value
+
+    def to_dict(self) -> dict[str, Any]:
+        copied: dict[str, Any] = plain(self)
+        return copied
+
+    def to_yaml(self) -> str:
+        from busylog.config import yaml_text
+
+        return yaml_text.dump(_for_yaml(self))

@@ -1,0 +1,163 @@
+"""YAML to plain data and back, through subclasses of PyYAML's safe classes, which stay as they are."""
+
+import re
+from typing import Any
+
+import yaml
+
+from busylog.errors import ConfigError
+
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
+
+EMPTY: Any = type("Empty", (), {})()
+"""A key with nothing after it, as when all of a section's lines are commented out."""
+
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = "[0-9][0-9_]*"
+_INT = re.compile(rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)$")
+_FLOAT = re.compile(
+    rf"[-+]?(?:(?:{_DIGITS}\.[0-9_]*|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.(?:inf|Inf|INF))$"
+    r"|\.(?:nan|NaN|NAN)$"
+)
+
+
+class _Loader(yaml.CSafeLoader):
+    """Numbers are YAML 1.2's: `1e-4` is a float, `010` is ten, and times and dates stay text."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [
+            (tag, pattern)
+            for tag, pattern in resolvers
+            if tag.removeprefix(_TAG) in ("bool", "null", "merge")
+        ]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        self.flatten_mapping(node)
+        for key, _ in node.value:
+            if key.tag in (_TAG + "bool", _TAG + "null") and key.value.lower() not in ("true", "false"):
+                key.tag = _TAG + "str"  # As keys, `on` and `no` are words.
+        return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):
+            problem = f"{node.value!r:.60} can't be read as {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+class _Dumper(yaml.SafeDumper):
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def represent_str(self, data: str) -> Any:
+        return self.represent_scalar(_TAG + "str", data, None if data.isprintable() else '"')
+
+    def represent_list(self, data: Any) -> Any:
+        is_flat = not any(isinstance(item, dict | list) for item in data)
+        return self.represent_sequence(_TAG + "seq", data, flow_style=is_flat)
+
+
+def _integer(loader: Any, node: Any) -> int:
+    text = node.value.replace("_", "")
+    return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
+
+
+def _sequence(loader: Any, node: Any) -> Any:
+    return loader.construct_sequence(node, deep=True)
+
+
+_classes: list[Any] = [_Loader, _Dumper]  # The dumper has to know which strings need quotes.
+for _class in _classes:
+    _class.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
+    _class.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+_Loader.add_constructor(_TAG + "int", _integer)
+_Loader.add_constructor(_TAG + "null", lambda loader, node: None if node.value else EMPTY)
+_Loader.add_constructor(_TAG + "python/tuple", _sequence)
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def dump(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def load(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
+    """The data, and the line of each dotted path."""
+    if len(text) > MAX_BYTES:
+        raise ConfigError(f"{source} is over the limit of {MAX_BYTES:,} bytes")
+    try:
+        lines = _survey(text)
+        return yaml.load(text, _Loader), lines
+    except yaml.MarkedYAMLError as error:
+        where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
+        context = (
+            f" ({error.context} on line {error.context_mark.line + 1})"
+            if error.context and error.context_mark
+            else ""
+        )
+        raise ConfigError(f"{where}: {error.problem}{context}") from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise ConfigError(f"{source} is not text in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+class _Open:
+    """A mapping or list that the survey is inside."""
+
+    def __init__(self, event: Any, path: str, count: int) -> None:
+        self.is_mapping, self.anchor = isinstance(event, yaml.MappingStartEvent), event.anchor
+        self.path, self.count_before = path, count
+        self.children = self.height = 0
+        self.key = ""
+        self.keys: dict[str, int] = {}
+
+
+def _survey(text: bytes | str) -> dict[str, int]:
+    """Checks the limits and looks for repeated keys, before anything is built or any alias is followed."""
+    stack: list[_Open] = []
+    anchors: dict[str | None, tuple[int, int]] = {}
+    lines: dict[str, int] = {}
+    count = 0
+    events: Any = yaml.parse(text, _Loader)
+    for event in events:
+        start: Any = event.start_mark
+
+        def refuse(problem: str, mark: Any = start) -> None:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+        if isinstance(event, yaml.CollectionEndEvent):
+            closed = stack.pop()
+            anchors[closed.anchor] = (count - closed.count_before + 1, closed.height + 1)
+            if stack:
+                stack[-1].height = max(stack[-1].height, closed.height + 1)
+        if not isinstance(event, yaml.NodeEvent):
+            continue
+        size, height, path, is_key = 1, 0, "", False
+        if isinstance(event, yaml.AliasEvent):
+            if any(outer.anchor == event.anchor for outer in stack):
+                refuse(f"*{event.anchor} is inside what it refers to")
+            size, height = anchors.get(event.anchor, (1, 0))
+        if stack:
+            parent = stack[-1]
+            is_key = parent.is_mapping and parent.children % 2 == 0
+            if is_key or not parent.is_mapping:
+                parent.key = getattr(event, "value", f"*{event.anchor}") if is_key else str(parent.children)
+                lines[parent.path + parent.key] = line = start.line + 1
+                if parent.key in parent.keys and parent.key != "<<":
+                    refuse(
+                        f"{parent.path + parent.key!r} is given twice, "
+                        f"on lines {parent.keys[parent.key]} and {line}"
+                    )
+                parent.keys[parent.key] = line
+            parent.children += 1
+            parent.height, path = max(parent.height, height), f"{parent.path}{parent.key}."
+        count += 0 if is_key and size == 1 else size
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append(_Open(event, path, count))
+        if len(stack) + height > MAX_DEPTH:
+            refuse(f"this is nested past the limit of {MAX_DEPTH} levels")
+        if count > MAX_VALUES:
+            refuse(f"with aliases expanded, this is past the limit of {MAX_VALUES:,} values")
+    return lines

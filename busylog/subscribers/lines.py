@@ -1,0 +1,189 @@
+"""What the console and the text log say: the wording of log lines, progress and averages."""
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from busylog.events import Log, Metrics, Progress
+from busylog.text import duration, printable, short_number
+
+DEFAULT_FORMAT = "%(asctime)s %(levelname)s %(filename)s:%(lineno)d %(message)s"
+_LEARNING_RATE = re.compile(r"(^|[/_.\-])(lrs?|learning_rate)($|[/_.\-\d])", re.IGNORECASE)
+_MOST_FIELDS, _LONGEST_TEXT = 40, 200
+
+Field = tuple[str, str]
+"""A name, which may be empty, and a value."""
+
+
+class Line(NamedTuple):
+    heading: str
+    fields: list[Field]
+
+    def plain(self) -> str:
+        return "  ".join([self.heading, *(f"{name} {value}".lstrip() for name, value in self.fields)])
+
+
+@dataclass(frozen=True)
+class LogStyle:
+    level: int = logging.INFO
+    other_ranks: int = logging.WARNING
+    format: str = DEFAULT_FORMAT
+
+    def text_of(self, event: Log, own_rank: int) -> str | None:
+        level = int(event.level)
+        if level < (self.level if event.rank == own_rank else self.other_ranks):
+            return None
+        record = logging.LogRecord(
+            event.logger, level, event.file, event.line, event.message, None, None, event.function
+        )
+        record.created, record.msecs, record.rank = event.wall_time, event.wall_time % 1 * 1000, event.rank
+        record.filename = PurePath(event.file).name
+        # A line that didn't come through `logging` has no place in the source.
+        form = self.format if event.file else self.format.replace("%(filename)s:%(lineno)d ", "")
+        rank = f"[rank {event.rank}] " if event.rank != own_rank and "%(rank)" not in form else ""
+        return printable(rank + logging.Formatter(form).format(record).replace("\r\n", "\n"), keep="\n\t")
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+
+
+@dataclass
+class _Phase:
+    first: Progress
+    last: Progress
+    shown: Progress | None = None
+
+    @property
+    def heading(self) -> str:
+        last = self.last
+        return printable(f"{last.phase} {last.suffix.strip()}".strip()) + (
+            "" if last.epoch is None else f"  epoch {last.epoch}"
+        )
+
+    @property
+    def rate(self) -> float | None:
+        seconds, steps = self.last.wall_time - self.first.wall_time, self.last.step - self.first.step
+        return steps / seconds if seconds > 0 and steps > 0 else None
+
+
+class Wording:
+    """Follows the phases in progress. Every line that it gives is safe for a terminal."""
+
+    def __init__(self, every: float, names: Mapping[str, str | None] | None, hide: Iterable[str]) -> None:
+        if not every >= 0:
+            raise ValueError(f"every must be a number of seconds from 0 up, not {every!r}")
+        self.every, self.names = every, dict(names or {})
+        self.hide = [hide] if isinstance(hide, str) else list(hide)
+        self.log_style = LogStyle()
+        self._phases: dict[tuple[str, str], _Phase] = {}
+
+    def fields(self, values: Mapping[str, Any], prefix: str = "") -> list[Field]:
+        found = []
+        for name, value in values.items():
+            short = name.removeprefix(prefix)
+            label = self.names.get(name, self.names.get(short, short))
+            if label is not None and not any(
+                fnmatchcase(each, hidden) for hidden in self.hide for each in (name, short)
+            ):
+                is_rate = not isinstance(value, str) and _LEARNING_RATE.search(name)
+                text = (
+                    shorten(value)
+                    if isinstance(value, str)
+                    else f"{value:.2e}"
+                    if is_rate
+                    else short_number(value)
+                )
+                found.append((printable(label), printable(text)))
+        surplus = len(found) - _MOST_FIELDS
+        return found if surplus <= 0 else [*found[:_MOST_FIELDS], ("and", f"{surplus:,} more")]
+
+    def averages(self, event: Metrics) -> Line:
+        """A tracker's line."""
+        values = dict(event.values)
+        prefix = next(
+            (
+                name.removesuffix("window_seconds")
+                for name in reversed(values)
+                if name.endswith("window_seconds")
+            ),
+            "",
+        )
+        timing = [
+            (label, duration(values.pop(prefix + name)))
+            for label, name in (("time/iter", "iteration_seconds"), ("duration", "window_seconds"))
+            if prefix + name in values
+        ]
+        if prefix + "gpu_memory_gib" in values:
+            timing.append(("memory", f"{values.pop(prefix + 'gpu_memory_gib'):.1f} GiB"))
+        notes = [
+            ("", printable(text)) for text in ("(some ranks missing)" * event.partial, event.note) if text
+        ]
+        heading = printable(f"{prefix[:-1]}  {event.axis} {event.step:,}".lstrip())
+        return Line(heading, [*self.fields(values, prefix), *timing, *notes])
+
+    def progress(self, event: Progress, *, with_steps: bool) -> Iterator[Line]:
+        """The lines that are due: for phases that have ended and, `with_steps`, for this step."""
+        key = (event.phase, event.suffix)
+        for other, phase in list(self._phases.items()):
+            last = phase.last
+            is_over = (
+                (event.epoch != last.epoch or event.step < last.step)
+                if other == key
+                else last.step + 1 == last.total
+            )
+            if is_over:  # A loop that counts from 0 never says `total`.
+                yield from self._end(other, with_steps)
+        phase = self._phases.pop(key) if key in self._phases else _Phase(event, event)
+        self._phases[key], phase.last = phase, event
+        if event.done or (event.total is not None and event.step >= event.total):
+            yield from self._end(key, with_steps)
+        elif with_steps and (phase.shown is None or event.wall_time - phase.shown.wall_time >= self.every):
+            phase.shown = event
+            yield self._step_line(phase)
+
+    def end_all(self, *, with_steps: bool) -> Iterator[Line]:
+        for key in list(self._phases):
+            yield from self._end(key, with_steps)
+
+    def newest(self) -> tuple[Line, float | None] | None:
+        """The step line of the phase that moved last, and the share of it that is done."""
+        for phase in reversed(self._phases.values()):
+            return self._step_line(phase), phase.last.step / phase.last.total if phase.last.total else None
+        return None
+
+    def _end(self, key: tuple[str, str], with_steps: bool) -> Iterator[Line]:
+        phase = self._phases.pop(key)
+        last = phase.last
+        if with_steps and phase.shown is not last:
+            yield self._step_line(phase)
+        is_whole = last.done or (last.total is not None and last.step + 1 >= last.total)
+        took = duration(last.wall_time - phase.first.wall_time)
+        outcome = ("done in", took) if is_whole else (f"ended at step {last.step:,} after", took)
+        yield Line(phase.heading, [outcome, *_rate(phase.rate), *self.fields(last.values or {})])
+
+    def _step_line(self, phase: _Phase) -> Line:
+        last, rate = phase.last, phase.rate
+        fields = [("", f"[{last.step}]")]
+        if last.total:
+            fields = [
+                ("", f"[{last.step:>{len(str(last.total))}}/{last.total}]"),
+                ("", f"{last.step / last.total:.0%}"),
+            ]
+        fields += _rate(rate)
+        if rate and last.total and last.step < last.total:
+            fields.append(("left", duration((last.total - last.step) / rate)))
+        return Line(phase.heading, [*fields, *self.fields(last.values or {})])
+
+
+def _rate(rate: float | None) -> list[Field]:
+    return [] if rate is None else [("", f"{rate:,.1f} it/s" if rate >= 1 else f"{1 / rate:,.1f} s/it")]
+
+
+def stamped(wall_time: float, line: Line) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(wall_time))} {line.plain()}"

@@ -1,0 +1,61 @@
+"""Subscribers by name, for configs and for `busylog sync`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from busylog.errors import ConfigError
+from busylog.subscribers.base import Subscriber
+from busylog.subscribers.console import Console
+from busylog.subscribers.csv import Csv
+from busylog.subscribers.jsonl import Jsonl
+from busylog.subscribers.tensorboard import TensorBoard
+from busylog.subscribers.text_log import TextLog
+from busylog.subscribers.wandb import INIT_OPTIONS, WandB
+from busylog.text import did_you_mean
+
+BUILT_IN: dict[str, type[Subscriber]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WandB,
+    "csv": Csv,
+    "jsonl": Jsonl,
+    "console": Console,
+    "text_log": TextLog,
+}
+
+
+def find(name: object) -> type[Subscriber]:
+    wanted = str(name).lower().replace("textlog", "text_log")
+    if wanted not in BUILT_IN:
+        raise ConfigError(f"there is no subscriber {name!r}. {did_you_mean(wanted, BUILT_IN)}")
+    return BUILT_IN[wanted]
+
+
+def check_options(what: str, options: Mapping[str, Any], function: Any, also: tuple[str, ...] = ()) -> None:
+    parameters = inspect.signature(function).parameters.values()
+    valid = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    takes_any = function is not WandB and any(each.kind is each.VAR_KEYWORD for each in parameters)
+    valid += [*(INIT_OPTIONS if function is WandB else ()), *also]
+    for option in options:
+        if option not in valid and not takes_any:
+            raise ConfigError(f"{what} has no option {option!r}. {did_you_mean(option, valid)}")
+
+
+def from_config(given: Any) -> list[Subscriber]:
+    """Takes a mapping from names to options, or a list of names and such mappings."""
+    subscribers = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(entry, Subscriber):
+            subscribers.append(entry)
+            continue
+        for name, options in (entry if isinstance(entry, Mapping) else {str(entry): None}).items():
+            kind = find(name)
+            options = {"enabled": options is not False} if isinstance(options, bool | None) else options
+            if not isinstance(options, Mapping) or not isinstance(options.get("enabled", True), bool):
+                raise ConfigError(
+                    f"{name} must have options, with `enabled` true or false, not {options!r:.80}"
+                )
+            check_options(name, options, kind, ("enabled",))
+            if options.get("enabled", True):
+                subscribers.append(kind(**{key: value for key, value in options.items() if key != "enabled"}))
+    return subscribers
