@@ -153,7 +153,7 @@ BOMB = "l0: &l0 {a: 1, b: 2}\n" + "".join(
     [
         ("o:\n  lr: 1\n  x: 2\n  lr: 3", r"c.yaml:4: 'o.lr' is given twice, on lines 2 and 4"),
         ("a: 1\nb: [1,\nc }", r"c.yaml:3: .* on line 2"),
-        ("a:\n\tb: 1", "c.yaml:2"),
+        ("a:\n\tb: 1", r"c.yaml:2.*'\\tb: 1'"),
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "c.yaml:2: could not determine a constructor"),
         ("a: 1\nb: !!int x", "c.yaml:2: 'x' can't be read as int"),
         ("a: *missing", "c.yaml:1"),

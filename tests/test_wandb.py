@@ -145,3 +145,19 @@ def test_offline_it_says_once_that_it_cannot_rewind_and_only_if_that_matters(run
         log(bus, range(3, 5))
         bus.rewind(2)
     assert ["rewound points stay" in warning for warning in warned()] == [True]
+
+
+def test_thinning_keeps_spikes_nan_and_the_last_value_and_says_so(run_dir, warned):
+    odd = {150: 99.0, 420: -99.0, 777: math.nan}
+    wandb = WandB(thin=1)
+    wandb.flush_interval = 1000
+    with Bus(run_dir, [wandb], strict=True) as bus:
+        for step in range(1000):
+            bus.emit(Metrics({"loss": odd.get(step, 1.0)}, step, wall_time=1 + step // 500))
+        bus.emit(Metrics({"accuracy": 0.5}, 0, axis="epoch"))
+    run = wandb_run(run_dir)
+    assert str(run.scalars("loss")) == str(
+        [(150, 99), (420, -99), (499, 1), (500, 1), (777, math.nan), (999, 1)]
+    )
+    assert (run.scalars("accuracy"), run.summary["busylog/thinned"]) == ([(0, 0.5)], 994)
+    assert ["thinned" in warning for warning in warned()] == [True]

@@ -98,7 +98,10 @@ def load(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
             if error.context and error.context_mark
             else ""
         )
-        raise ConfigError(f"{where}: {error.problem}{context}") from None
+        # As its repr, a line shows a tab or a no-break space.
+        culprit = text.splitlines()[error.problem_mark.line :][:1] if error.problem_mark else []
+        shown = f", in {repr(culprit[0][:80]).removeprefix('b')}" if culprit else ""
+        raise ConfigError(f"{where}: {error.problem}{context}{shown}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise ConfigError(f"{source} is not text in UTF-8: {str(error).splitlines()[0]}") from None
 

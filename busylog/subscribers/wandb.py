@@ -27,6 +27,7 @@ from busylog.events import (
     Video,
 )
 from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.thinning import Thinner
 from busylog.subscribers.wandb_rows import Rows, Sent, in_rows, last_intact
 
 STORED_OPTIONS = {
@@ -87,7 +88,8 @@ class WandB(Subscriber):
     """Options pass through to `wandb.init`, and `WANDB_*` variables work as they do there.
 
     `summary` says what to keep of a name or pattern, as in {"val/loss": "min"}. `log_code` uploads the
-    Python files under the working folder, or under the one given.
+    Python files under the working folder, or under the one given. `thin` is a number of seconds, of each of
+    which only a metric's extremes, first NaN and last value are sent.
 
     Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
     """
@@ -101,6 +103,7 @@ class WandB(Subscriber):
         run: Any = None,
         summary: Mapping[str, str] | None = None,
         log_code: bool | str | os.PathLike[str] = False,
+        thin: float | None = None,
         **options: Any,
     ) -> None:
         self._summary: dict[str, str] = plain(summary or {})
@@ -109,6 +112,9 @@ class WandB(Subscriber):
                 raise SubscriberError(
                     f"the summary of {name!r} must be one of {', '.join(_SUMMARIES)}, not {how!r}"
                 )
+        if thin is not None and not (isinstance(thin, int | float) and thin > 0):
+            raise SubscriberError(f"thin must be a number of seconds above 0, or None, not {thin!r}")
+        self._thinner = Thinner(thin) if thin else None
         self._code = log_code and Path("." if log_code is True else log_code).absolute()
         options = {name: resolved(value) for name, value in options.items()}
         if run is not None and options:
@@ -152,9 +158,19 @@ class WandB(Subscriber):
 
     def write(self, events: Sequence[Event]) -> None:
         if events and isinstance(events[0], Rewind):
+            self.flush()
             self._rewind()
         else:
-            self._rows.log(events)
+            self._rows.log(self._thinner.add(events) if self._thinner else events)
+
+    def flush(self) -> None:
+        if (thinner := self._thinner) is None:
+            return
+        self._rows.log(thinner.release())
+        if thinner.dropped:
+            self._sent.thinned, thinner.dropped = self._sent.thinned + thinner.dropped, 0
+            self._wandb_run.summary["busylog/thinned"] = self._sent.thinned
+            self._run.warn("metrics come fast enough to be thinned, as asked. The journal has them all")
 
     def close(self, status: Status) -> None:
         if self._is_ours:
@@ -201,12 +217,12 @@ class WandB(Subscriber):
         intact = last_intact(sent.landmarks, self._run.history())
         if intact == len(sent.landmarks):
             return
-        if not (
+        if self._thinner or not (
             self._is_ours and self._is_online and intact and self._cut_after(sent.landmarks[intact - 1].row)
         ):
             self._run.warn(
                 "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
-                "started, with rewind enabled for the account, and never the first row"
+                "started and didn't thin, with rewind enabled for the account, and never the first row"
             )
             sent.events = sum(len(in_rows(events)) for events in self._run.history())
             del sent.landmarks[intact:]

@@ -31,6 +31,7 @@ class Sent(msgspec.Struct):
     labels: dict[str, dict[str, str]] = {}
     config: dict[str, Any] = {}
     events: int = 0
+    thinned: int = 0
     landmarks: list[Landmark] = []
 
 
