@@ -16,6 +16,7 @@ lint: $(READY)
 	$(BIN)/mypy --strict -p busylog
 
 bench: $(READY)
+	$(BIN)/pip install --quiet -r requirements-dev.txt -r requirements-bench.txt
 	$(BIN)/python benchmarks/speed.py
 
 clean:

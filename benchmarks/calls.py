@@ -5,6 +5,7 @@ import time
 from time import perf_counter, perf_counter_ns
 
 import numpy as np
+from loggers import OPTIONAL_PEERS
 from method import Estimate, Table, in_rounds, opened
 
 import busylog
@@ -20,8 +21,8 @@ def _clock_cost() -> float:
 
 def latency(scale: float, per_second: int | None) -> Table:
     """Each call is timed alone, less the clock's own cost. Paced calls have a busy loop between them."""
-    names = ["bare append", "busylog", "SummaryWriter", "wandb"]
-    calls, rounds = max(int(1000 * scale), 20), max(int(10 * scale), 2)
+    names = ["bare append", "busylog", "SummaryWriter", "wandb", *OPTIONAL_PEERS]
+    calls, rounds = max(int(1000 * scale), 20), max(int(7 * scale), 2)
     values, gap = floats(), 10**9 // per_second if per_second else 0
     with opened(names) as loggers:
 
@@ -57,13 +58,15 @@ def scalars_a_second(name: str, steps: int, keys: int = 10) -> float:
         log, start = logger.log, perf_counter()
         for step in loggers[name].take(steps):
             log(values, step)
-        logger.close()
+        loggers[name].close()
         return steps * keys / (perf_counter() - start)
 
 
 def throughput(scale: float) -> Table:
     """A peer gets fewer scalars than busylog's million, enough for a few seconds' work."""
-    steps = {"busylog": 100_000, "SummaryWriter": 4_000, "wandb": 10_000}
+    steps = {"busylog": 100_000, "SummaryWriter": 4_000, "wandb": 8_000} | dict.fromkeys(
+        OPTIONAL_PEERS, 15_000
+    )
     results = in_rounds(
         list(steps),
         max(int(5 * scale), 1),

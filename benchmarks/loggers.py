@@ -1,11 +1,15 @@
 """busylog and its peers behind one interface, each with its best settings and able to count its output."""
 
+import contextlib
 import os
 import queue
 import struct
+import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,8 @@ from busylog.subscribers import TensorBoard, WandB
 
 # Nothing may leave the machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+_PEERS_FOLDER = tempfile.TemporaryDirectory()
 
 Values = dict[str, Any]
 
@@ -158,6 +164,47 @@ class Wandb(Logger):
         return _wandb_rows(self.folder) == steps
 
 
+class Trackio(Logger):
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("TRACKIO_DIR", _PEERS_FOLDER.name)
+        import trackio
+
+        self._project = f"run{time.time_ns()}"
+        with contextlib.redirect_stdout(None):
+            options = {"embed": False, "auto_log_gpu": False, "auto_log_cpu": False, "capture_console": False}
+            run = trackio.init(self._project, "run", **options)
+        self.log, self._finish = lambda values, step: run.log(values, step), trackio.finish
+
+    def drain(self) -> None:
+        time.sleep(0.7)  # It has no flush, and writes every half second.
+
+    def close(self) -> None:
+        with contextlib.redirect_stdout(None):
+            self._finish()
+
+    def is_whole(self, steps: int, keys: int) -> bool:
+        from trackio.sqlite_storage import SQLiteStorage
+
+        return SQLiteStorage.get_log_count(self._project, "run") == steps
+
+
+class Goggles(Logger):
+    def __init__(self, folder: Path) -> None:
+        os.environ.update(GOGGLES_CAPTURE_CALLER="0", GOGGLES_SOCKET=f"{_PEERS_FOLDER.name}/goggles.sock")
+        import goggles
+
+        self.folder, self.close = folder, goggles.finish
+        goggles.attach(goggles.LocalStorageHandler(path=folder), scopes=["global"])
+        push = goggles.get_logger("benchmark", with_metrics=True).push
+        self.log = lambda values, step: push(values, step)
+
+    def drain(self) -> None:
+        time.sleep(0.2)  # It has no flush.
+
+    def is_whole(self, steps: int, keys: int) -> bool:
+        return (self.folder / "log.jsonl").read_text().count("train/metric") == steps * keys
+
+
 LOGGERS: dict[str, type[Logger]] = {
     "nothing": Logger,
     "nothing, again": Logger,
@@ -168,7 +215,11 @@ LOGGERS: dict[str, type[Logger]] = {
     "SummaryWriter, 1 step in 50": SparseWriter,
     "SummaryWriter on a thread": ThreadedWriter,
     "wandb": Wandb,
+    "trackio": Trackio,
+    "robo-goggles": Goggles,
 }
+# These two come with `make bench`, and are left out where they aren't installed.
+OPTIONAL_PEERS = [name for name in ("trackio", "robo-goggles") if find_spec(name.removeprefix("robo-"))]
 
 
 def _floats(values: Values) -> Values:

@@ -1,5 +1,6 @@
 """How every comparison is run: in shuffled rounds, as ratios within a round, with an interval."""
 
+import functools
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,16 @@ class Table:
         return "\n".join([f"### {self.title}", "", *body, ""])
 
 
+def ratios(title: str, unit: str, results: dict[str, Sequence[float]]) -> Table:
+    """Each row against the first, round by round."""
+    baseline = next(iter(results))
+    table = Table(title, ["", unit, f"÷ {baseline}"])
+    for name, found in results.items():
+        table.data[name] = figures = Estimate.of(found), Estimate.of(np.divide(found, results[baseline]))
+        table.rows.append([name, figures[0].text(",.2f"), figures[1].text(".3f")])
+    return table
+
+
 def in_rounds(names: Sequence[K], rounds: int, measure: Callable[[K], T]) -> dict[K, list[T]]:
     chance = random.Random(0)
     results: dict[K, list[T]] = {name: [] for name in names}
@@ -60,7 +71,7 @@ class Checked:
     """A logger, and the count of steps given to it."""
 
     def __init__(self, logger: Logger) -> None:
-        self.logger, self.steps = logger, 0
+        self.logger, self.steps, self.close = logger, 0, functools.cache(logger.close)
 
     def take(self, count: int) -> range:
         self.steps += count
@@ -74,6 +85,6 @@ def opened(names: Sequence[str], keys: int = 10) -> Iterator[dict[str, Checked]]
         loggers = {name: Checked(LOGGERS[name](Path(root, str(number)))) for number, name in enumerate(names)}
         yield loggers
         for name, checked in loggers.items():
-            checked.logger.close()
+            checked.close()
             if not checked.logger.is_whole(checked.steps, keys):
                 raise RuntimeError(f"{name} lost part of what it was given")

@@ -1,10 +1,18 @@
-"""Runs the speed benchmarks, and prints each as a Markdown table."""
+"""Runs the speed benchmarks. It prints Markdown tables, and writes JSON and charts."""
 
 import argparse
+import os
+import platform
 from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
 
 import calls
+import charts
+import extras
+import msgspec
 import steps
+from loggers import OPTIONAL_PEERS
 from method import Table
 
 BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
@@ -12,6 +20,10 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "throughput": lambda scale: [calls.throughput(scale)],
     "cpu": steps.on_the_cpu,
     "gpu": steps.on_the_gpu,
+    "video": extras.video,
+    "timer": lambda scale: [extras.timer_error(scale)],
+    "start": lambda scale: [extras.start_up(scale)],
+    "growth": lambda scale: [extras.growth(scale)],
     "reading": lambda scale: [calls.reading(scale)],
 }
 
@@ -21,7 +33,16 @@ if __name__ == "__main__":
     parser.add_argument(
         "--scale", type=float, default=1, help="how much work to do; 0.01 only shows that it runs"
     )
-    arguments = parser.parse_args()
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    arguments, tables = parser.parse_args(), []
     for name in arguments.only:
         for table in BENCHMARKS[name](arguments.scale):
             print(table.markdown(), flush=True)
+            tables.append(table)
+    versions = {name: version(name) for name in ("busylog", "torch", "tensorboard", "wandb", *OPTIONAL_PEERS)}
+    machine = {"platform": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version()}
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {"machine": machine, "versions": versions, "tables": tables}
+    (arguments.out / "speed.json").write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+    charts.draw(tables, arguments.out)
+    print(f"The figures and charts are in {arguments.out}")

@@ -1,11 +1,12 @@
 """Time added to a training step by logging ten tensors at every step."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 import torch
-from method import Estimate, Table, in_rounds, opened
+from method import Estimate, Table, in_rounds, opened, ratios
 from torch import nn
 
 Step = Callable[[], list[torch.Tensor]]
@@ -75,12 +76,12 @@ def gpu_step(width: int, depth: int, batch: int, length: int, *, graphed: bool =
 
 
 def time_added(title: str, step: Step, scale: float, wait: Callable[[], None] = lambda: None) -> Table:
-    """Blocks of about 0.3 s. Each ends by draining the logger, so no cost is hidden by putting it off."""
+    """Blocks of about 1 s. Each ends by draining the logger, so no cost is hidden by putting it off."""
     for _ in range(10):
         step()
     wait()
     seconds = _seconds(lambda: ([step() for _ in range(10)], wait())) / 10
-    count = max(round(0.3 * min(scale * 10, 1) / seconds), 4)
+    count = max(round(min(scale * 3, 1) / seconds), 4)
     with opened(CONTENDERS) as loggers:
 
         def measure(name: str) -> float:
@@ -92,13 +93,36 @@ def time_added(title: str, step: Step, scale: float, wait: Callable[[], None] = 
             logger.drain()
             return (perf_counter() - start) / count
 
-        rounds = in_rounds(CONTENDERS, max(int(30 * scale), 2) + 1, measure)
+        rounds = in_rounds(CONTENDERS, max(int(13 * scale), 2) + 1, measure)
     baseline = np.array(rounds.pop("nothing")[1:])
     table = Table(f"Time added to {title} of {np.median(baseline) * 1000:.2f} ms", ["", "% added"])
     for name, found in rounds.items():
         table.data[name] = added = Estimate.of(100 * (found[1:] / baseline - 1))
         table.rows.append([name, added.text("+.1f")])
     return table
+
+
+def cuda_emit(scale: float) -> Table:
+    values = {name: torch.rand((), device="cuda") for name in NAMES}
+    torch.cuda._sleep(1000)
+    torch.cuda.synchronize()
+    cycles = int(10**8 * 0.2 / _seconds(lambda: (torch.cuda._sleep(10**8), torch.cuda.synchronize())))
+    with opened(["busylog"]) as loggers:
+
+        def measure(name: str) -> float:
+            loggers["busylog"].logger.drain()
+            if "behind" in name:
+                torch.cuda._sleep(cycles)
+            if "item" in name:
+                return np.median([_seconds(lambda: [v.item() for v in values.values()]) for _ in range(50)])
+            log = loggers["busylog"].logger.log
+            return np.median([_seconds(partial(log, values, step)) for step in loggers["busylog"].take(50)])
+
+        names = ["ten .item() calls, idle", "emit, idle", "emit, behind 200 ms of kernels"]
+        results = in_rounds(names, max(int(15 * scale), 2) + 1, measure)
+    return ratios(
+        "Ten CUDA scalars", "µs", {name: np.array(found[1:]) * 1e6 for name, found in results.items()}
+    )
 
 
 def on_the_cpu(scale: float) -> list[Table]:
@@ -113,4 +137,5 @@ def on_the_gpu(scale: float) -> list[Table]:
         "a launch-bound GPU step": lambda: gpu_step(256, 4, 16, 128),
         "a CUDA-graphed step": lambda: gpu_step(256, 2, 16, 128, graphed=True),
     }
-    return [time_added(title, build(), scale, torch.cuda.synchronize) for title, build in workloads.items()]
+    tables = [time_added(title, build(), scale, torch.cuda.synchronize) for title, build in workloads.items()]
+    return [cuda_emit(scale), *tables]

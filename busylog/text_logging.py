@@ -42,18 +42,55 @@ def _prints_to_console(handler: logging.Handler) -> bool:
     return is_stream or type(handler).__name__ == "RichHandler"
 
 
+class _PassingOn(logging.Handler):
+    """Gives a line to the handlers further up, as propagation would, but for those that print it."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self._logger, self._propagates = logger, logger.propagate
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        above = self._logger.parent if self._propagates else None
+        while above is not None:
+            for handler in above.handlers:
+                is_shown = _prints_to_console(handler) or isinstance(handler, _BusHandler)
+                if not is_shown and record.levelno >= handler.level:
+                    handler.handle(record)
+            above = above.parent if above.propagate else None
+        return True
+
+
+def _reaches(source: logging.Logger | None, logger: logging.Logger) -> bool:
+    while source is not None and source is not logger:
+        source = source.parent if source.propagate else None
+    return source is logger
+
+
 def capture(logger: logging.Logger, level: int, emit: Callable[[Event], None]) -> Callable[[], None]:
-    """Takes the place of the logger's console handlers, and returns the call that puts them back."""
-    handler, before = _BusHandler(emit, level), list(logger.handlers)
+    """Takes the place of the console handlers on a line's way, and returns the call that puts them back."""
+    ours = [_BusHandler(emit, level), _PassingOn(logger)]
+    everyone = [logging.root, *logging.root.manager.loggerDict.values()]
+    before = {
+        each: list(each.handlers)
+        for each in everyone
+        if isinstance(each, logging.Logger) and _reaches(each, logger)
+    }
     own_level, propagates = logger.level, logger.propagate
-    logger.handlers = [*(each for each in before if not _prints_to_console(each)), handler]
-    logger.propagate = False
+    for each, handlers in before.items():
+        each.handlers = [handler for handler in handlers if not _prints_to_console(handler)]
+    logger.handlers, logger.propagate = [*logger.handlers, *ours], False
     if logger.getEffectiveLevel() > level:
         logger.setLevel(level)
 
     def restore() -> None:
-        kept = [each for each in before if each in logger.handlers or _prints_to_console(each)]
-        logger.handlers = [*kept, *(each for each in logger.handlers if each not in (handler, *before))]
+        for each, handlers in before.items():
+            kept = [
+                handler for handler in handlers if handler in each.handlers or _prints_to_console(handler)
+            ]
+            each.handlers = [
+                *kept,
+                *(handler for handler in each.handlers if handler not in (*ours, *handlers)),
+            ]
         logger.propagate = propagates
         logger.setLevel(own_level)
 

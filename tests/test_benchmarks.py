@@ -14,9 +14,11 @@ def test_a_few_kills_lose_and_double_nothing():
     assert (tally.kills, tally.syncs >= 1) == (10, True)
 
 
-def test_the_speed_benchmarks_run():
-    output = subprocess.check_output([sys.executable, FOLDER / "speed.py", "--scale", "0.01"], text=True)
-    assert all(title in output for title in ("p99.9", "through close", "CPU step", "GPU", "pandas"))
+def test_the_speed_benchmarks_run(tmp_path):
+    command = [sys.executable, FOLDER / "speed.py", "--scale", "0.01", "--out", tmp_path]
+    output = subprocess.check_output(command, text=True)
+    assert all(title in output for title in ("p99.9", "through close", "CPU step", "GPU", "video", "pandas"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["latency.png", "speed.json", "steps.png"]
 
 
 def test_the_rank_benchmark_runs():

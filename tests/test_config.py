@@ -297,3 +297,20 @@ def test_hydra_and_the_switch(run_dir, monkeypatch):
         assert (instantiate(config).enabled, run_dir.exists()) == (False, False)
     assert instantiate(config).close().ok
     assert wandb_run(run_dir).info.tags == ["a"]
+
+
+def test_paths_and_overrides_mean_what_they_say(load):
+    defaults = {"model": {"depth": 4}, "betas": (0.9, 0.99), "name": "a", "by": {1: "a"}}
+    config = load("model.depth: 8", defaults=defaults, overrides=["betas.1=0.95", "name=007 #3", "by.2=b"])
+    assert config == {"model": {"depth": 8}, "betas": (0.9, 0.95), "name": "007 #3", "by": {1: "a", 2: "b"}}
+
+
+def test_post_init_is_not_applied_twice():
+    @dataclass
+    class Scaled:
+        lr: float = 1.0
+
+        def __post_init__(self):
+            self.lr *= 4
+
+    assert load_config(None, defaults=Scaled()).lr == 4

@@ -40,13 +40,16 @@ def test_a_pipe_and_the_log_get_the_same_plain_lines(run_dir, device):
 def test_phases_end_however_their_steps_are_counted():
     with Bus(None, [Console(file=(file := io.StringIO()))]) as bus:
         bus.emit(Progress("from zero", 0, 3))
+        bus.emit(Progress("from one", 1, 2))
         bus.emit(Progress("inner", 1, done=True))
+        bus.emit(Progress("from one", 2, 2))
         bus.emit(Progress("from zero", 2, 3))
         bus.emit(Progress("cut short", 5, 9, epoch=0))
         bus.emit(Progress("cut short", 1, 9, epoch=1))
     ends = re.findall(r"^(.*?)  (done|ended at step \d)", file.getvalue(), re.MULTILINE)
     assert ends == [
         ("inner", "done"),
+        ("from one", "done"),
         ("from zero", "done"),
         ("cut short  epoch 0", "ended at step 5"),
         ("cut short  epoch 1", "ended at step 1"),
@@ -161,3 +164,21 @@ def test_the_log_has_each_line_once_across_a_kill_and_a_rewind(run_dir):
         bus.load_state_dict(state)
     assert without_times(run_dir) == ["already here", "INFO one", "INFO two", "INFO three"]
     assert [event.message for event in busylog.read(run_dir).events()] == ["one", "two", "three"]
+
+
+def test_other_handlers_above_still_get_lines_and_those_below_do_not_print_twice(run_dir):
+    source = """
+        import logging
+        logging.basicConfig(handlers=[logging.FileHandler("theirs.log"), logging.StreamHandler()])
+        logging.getLogger("app.part").addHandler(below := logging.StreamHandler())
+        with Bus(run_dir) as bus:
+            bus.capture_logging("app", format="%(message)s")
+            logging.getLogger("app.part").warning("once")
+        assert logging.getLogger("app.part").handlers == [below]
+    """
+    result = scripts.run(source, run_dir)
+    assert (result.stdout, result.stderr, (run_dir.parent / "theirs.log").read_text()) == (
+        "once\n",
+        "",
+        "WARNING:app.part:once\n",
+    )

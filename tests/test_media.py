@@ -134,6 +134,7 @@ def test_each_form_of_a_table(bus, device):
         Table("t", rows, columns=columns),
         Table("t", [{"a": 1, "b": "x"}, {"a": np.int8(2)}]),
         Table("t", {"a": on_device([1, 2]), "b": ["x", None]}),
+        Table("t", {"b": ["x", None], "c": [], "a": [1, 2]}, columns=np.array(columns)),
         Table("t", pandas.DataFrame(rows, columns=columns, dtype=object)),
     ):
         found = delivered(bus, event)

@@ -373,3 +373,53 @@ def test_no_letter_is_lost_however_the_writer_and_a_rank_interleave(monkeypatch,
     received.update(letter.number for letter in collector.collect())
     collector.close()
     assert (received, store.num_keys()) == (set(range(200)), 1)
+
+
+def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
+    source = """
+        rank, world = join()
+        def in_turn(work):
+            for turn in range(world):
+                if turn == rank:
+                    work()
+                    wait_until(lambda: not bus.stats().queued)
+                    if rank: wait_until(lambda: bus._runtime.exchange._link.has_told_all)
+                dist.barrier()
+        def checkpoint_in_mid_step():
+            bus.emit(Metrics({"loss": rank}, 5, reduce="mean"))
+            bus.state_dict()
+            bus.emit(Metrics({"val": rank}, 5, reduce="mean"))
+            bus.set_step(6)
+        def go_back():
+            log(bus, range(100))
+            for step in range(3):
+                bus.emit(Metrics({"back": rank}, step, reduce="mean"))
+            bus.set_step(100)
+        with Bus(run_dir, [], strict=True) as bus:
+            in_turn(checkpoint_in_mid_step)
+            in_turn(go_back)
+            bus.set_step(110)
+            state = bus.state_dict()
+            if rank == 0: wait_until(lambda: not bus.stats().queued)
+            dist.barrier()
+            if rank == 1: bus.emit(Metrics({"pipeline": 1}, reduce="mean"))
+        if rank == 0:
+            with Bus(run_dir, []) as bus: bus.load_state_dict(state)
+    """
+    torchrun(source, run_dir)
+    run = busylog.read(run_dir)
+    assert (run.scalars("val"), run.scalars("back")) == ([(5, 0.5)], [(step, 0.5) for step in range(3)])
+    assert run.scalars("pipeline") == [(110, 1)]
+
+
+def test_a_writer_that_is_late_gets_the_verdict_too(run_dir):
+    source = """
+        rank, world = join()
+        with Bus(run_dir, [], rank_timeout=2) as bus:
+            train = bus.tracker()
+            train.update({"rank": rank})
+            if rank == 0: wait_until(lambda: bus.latest("rank"))
+            tell(train.emit(0).result())
+    """
+    torchrun(source, run_dir)
+    assert (told(run_dir, 2), busylog.read(run_dir).scalars("rank")) == ([{"rank": 1}] * 2, [(0, 1)])

@@ -23,9 +23,10 @@ both_loaders = pytest.mark.parametrize("loader", LOADERS)
     st.integers(0, 2**63 - 1),
 )
 def test_packed_scalars_are_what_protobuf_reads(values, step):
-    event = event_pb2.Event.FromString(ScalarTemplate(values).record(1.5, step, values.values())[12:-4])
-    assert (event.wall_time, event.step) == (1.5, step)
-    assert {value.tag: value.simple_value for value in event.summary.value} == values
+    records = ScalarTemplate(values).records([1.5, 2.5], [3, step], [0] * len(values) + list(values.values()))
+    first, second = (event_pb2.Event.FromString(record[12:-4]) for record in records)
+    assert (first.wall_time, first.step, second.wall_time, second.step) == (1.5, 3, 2.5, step)
+    assert {value.tag: value.simple_value for value in second.summary.value} == values
 
 
 @both_loaders

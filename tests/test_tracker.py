@@ -67,16 +67,16 @@ def test_a_thousand_bf16_ones_sum_to_a_thousand(bus, device, place):
 @pytest.mark.parametrize("place", [np.array, torch.as_tensor, on_device])
 def test_weights_and_vectors_anywhere(bus, device, place):
     device.paused = True
-    episodes = bus.tracker(reduce={"best": "max"})
+    episodes = bus.tracker(reduce={"best": "max", "steps": "sum"})
     returns, done = place([10.0, math.nan, 20.0]), place([True, False, True])
-    episodes.update({"return": returns, "best": returns}, weight=done)
+    episodes.update({"return": returns, "best": returns, "steps": 4}, weight=done)
     returns[:] = 0
     episodes.update({"return": place([5.0, 5.0, 5.0]), "never": 1.0}, weight=place([False] * 3))
     episodes.update({"loss": place(1.0), "a": {"b": 1}}, weight={"loss": place(1), "a/b": 3})
     episodes.update({"loss": place(3.0), "a": {"b": 5}, "empty": place([])}, weight={"loss": place(9)})
     future = episodes.emit()
     device.resume()
-    assert future.result() == {"return": 15, "best": 20, "loss": 2.8, "a/b": 2}
+    assert future.result() == {"return": 15, "best": 20, "steps": 4, "loss": 2.8, "a/b": 2}
 
 
 @pytest.mark.parametrize("reduce", ["mean", "sum", "min", "max"])
@@ -148,6 +148,8 @@ def test_futures_of_a_disabled_or_closed_bus():
         (lambda bus: bus.tracker().update({"a": 1}, -1), "from 0 up"),
         (lambda bus: bus.tracker().update({"a": 1}, {"a": math.nan}), "from 0 up"),
         (lambda bus: bus.tracker().update({"a": np.ones(3)}, np.ones(2)), r"'a' has shape \(3,\)"),
+        (lambda bus: bus.tracker().update({"a": np.ones(2)}, [2, -1]), "from 0 up"),
+        (lambda bus: bus.tracker().update({"loss": 1}, {"los": 2}), "none for the values"),
         (lambda bus: bus.emit(Metrics({"a": np.ones(3)}, reduce="sum")), "must be a scalar"),
         (lambda bus: bus.emit(Metrics({"a": 1}, reduce="rate")), "needs a tracker"),
         (lambda bus: bus.emit(Metrics({"a": 1}, 0, weight=2)), "needs a reduction"),

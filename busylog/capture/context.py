@@ -57,10 +57,15 @@ class Context:
     def __init__(self, inbox: Inbox, session: str, ranks: Ranks) -> None:
         self.inbox, self.session, self.ranks = inbox, session, ranks
         self.steps = inbox.steps
+        self._peaks: dict[str, int] = {}
+        """Where steps stood before they went back."""
         self.lowest_level_sent = logging.WARNING
         """Of the log lines that a rank sends to the writer."""
         self.before_line: Callable[[], None] = lambda: None
         """Called before each event that becomes a line of text."""
+
+    def highest_step(self, axis: str) -> int:
+        return max(self.steps[axis], self._peaks.get(axis, 0))
 
     def check_axis(self, axis: str) -> None:
         if type(axis) is str and axis in self.steps:
@@ -76,7 +81,8 @@ class Context:
             self.check_axis(axis)
         if step is None:
             return self.steps[axis]
-        self.steps[axis] = number = (
-            step if type(step) is int and 0 <= step <= MAX_STEP else checked_step(step)
-        )
+        number = step if type(step) is int and 0 <= step <= MAX_STEP else checked_step(step)
+        if number < self.steps[axis]:
+            self._peaks[axis] = self.highest_step(axis)
+        self.steps[axis] = number
         return number

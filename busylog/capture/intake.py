@@ -60,7 +60,7 @@ class Intake(Context):
                 and event.weight is _UNWEIGHTED
                 and event.wall_time == 0.0
                 and type(step) is int
-                and 0 <= step <= MAX_STEP
+                and self.steps["step"] <= step <= MAX_STEP
                 and axis == "step"
             ):
                 try:
@@ -89,8 +89,9 @@ class Intake(Context):
         ):
             self.check_axis(event.axis)
             update.step = self.steps[event.axis] if event.step is None else checked_step(event.step)
+            update.highest = max(update.step, self.highest_step(event.axis))
             weighted.put(self.inbox, update, event.values, event.weight, checked_prefix(event.prefix))
-            self.steps[event.axis] = update.step
+            self.resolve_step(update.step, event.axis)
             return
         values: Values = {}
         on_devices: OnDevices = {}
@@ -131,6 +132,7 @@ class Intake(Context):
         size = EVENT_BYTES + (VALUE_BYTES + 8) * len(names)
         self.inbox.refuse_if_too_large("the vector", size)
         axis, weight, step = event.axis, event.weight, self.resolve_step(event.step, event.axis)
+        highest = self.highest_step(axis)
         landed: Values = {}
 
         def build(arrived: bool) -> Scalars | Weighted | None:
@@ -139,7 +141,8 @@ class Intake(Context):
             values = scalars.as_stored(dict(zip(names, landed["data"].tolist(), strict=True)))
             if reduction is None:
                 return Scalars(now, axis, step, values)
-            reduction.step, reduction.values, reduction.weights = step, values, weight
+            reduction.step, reduction.highest = step, highest
+            reduction.values, reduction.weights = values, weight
             return reduction
 
         if self.inbox.make_room(size):

@@ -102,6 +102,11 @@ def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], li
             raise EventError(f"the table {name!r} may hold {kinds.MAX_TABLE_CELLS:,} cells, and has more")
         return list(value)
 
+    columns = None if columns is None else listed(columns)
+    if columns is not None and hasattr(data, "keys"):  # These have names of their own, so `columns` picks.
+        if missing := [column for column in columns if column not in data]:
+            raise EventError(f"the table {name!r} has no column {missing[0]!r}")
+        data = {column: data[column] for column in columns}
     if hasattr(data, "itertuples"):  # A DataFrame
         found, rows = (
             list(data.columns),
@@ -118,7 +123,7 @@ def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], li
     else:
         rows = [listed(row) for row in rows]
         found = list(range(len(rows[0]))) if rows else []
-    found = found if columns is None else list(listed(columns))
+    found = found if columns is None else list(columns)
     if any(len(row) != len(found) for row in rows):
         raise EventError(f"the table {name!r} has {len(found)} columns, but a row of another length")
     return found, rows

@@ -39,6 +39,10 @@ class Checked:
         self.size = 8 * self.length
 
     @property
+    def has_negatives_on_the_host(self) -> bool:
+        return self._device is None and bool((self._data < 0).any())
+
+    @property
     def full_scale(self) -> float:
         """As audio: the loudest sample."""
         return {"int16": 2.0**15, "int32": 2.0**31}.get(str(self._data.dtype).removeprefix("torch."), 1.0)

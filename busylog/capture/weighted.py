@@ -68,6 +68,8 @@ class Weighted:
     time: float = 0.0
     axis: str = "step"
     step: int = 0
+    highest: int = 0
+    """The highest step given on the axis so far."""
     values: Values = field(default_factory=dict)
     weights: Any = 1
 
@@ -112,12 +114,17 @@ def put(inbox: Inbox, update: Weighted, source: object, weight: Any, prefix: str
     for name, number in weights.items():
         if number is not None and not 0 <= number < math.inf:
             raise EventError(f"a weight must be a finite number from 0 up, not {number} for {name!r}")
+    if not is_shared and values and weights and weights.keys().isdisjoint(values):
+        raise EventError(f"the weights are for {sorted(weights)}, and none for the values {sorted(values)}")
     checked: list[tuple[Values, str, Any]] = []
     if vectors or weight_vectors:
         from busylog.capture.vectors import Checked
 
         of_values = {name: Checked(name, data) for name, data in (vectors or {}).items()}
         of_weights = {name: Checked(name, data) for name, data in (weight_vectors or {}).items()}
+        for name, vector in of_weights.items():
+            if vector.has_negatives_on_the_host:
+                raise EventError(f"a weight must be a number from 0 up, and {name!r} has some below")
         for name, vector in of_values.items():
             other = of_weights.get("weight" if is_shared else name, vector)
             if [n for n in other.shape if n != 1] != [n for n in vector.shape if n != 1]:

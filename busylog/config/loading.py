@@ -30,6 +30,8 @@ def load_config(
     """
     kind = defaults if isinstance(defaults, type) else type(defaults)
     is_typed = dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct)
+    if is_typed:
+        schema.refuse_if_unsupported(kind)
     base = (
         schema.defaults_of(kind)
         if is_typed and kind is defaults
@@ -77,18 +79,20 @@ class MissingConfigError(ConfigError, FileNotFoundError):
     pass
 
 
-def _parsed(override: str) -> tuple[str, Any, str]:
+def _parsed(override: str) -> tuple[str, str, Any, str]:
     from busylog.config import yaml_text
 
     key, equals, text = str(override).removeprefix("--").partition("=")
     source = f"the override {override!r}"
     if not equals or not all(key.strip().split(".")):
         raise ConfigError(f"{source} must be of the form a.b=value")
-    return key.strip(), yaml_text.load(text, source)[0] if text.strip() else "", source
+    return key.strip(), text, yaml_text.load(text, source)[0] if text.strip() else "", source
 
 
-def _apply(changes: list[tuple[str, Any, str]], config: Config, places: dict[str, str]) -> None:
-    for key, value, source in changes:
+def _apply(changes: list[tuple[str, str, Any, str]], config: Config, places: dict[str, str]) -> None:
+    for key, text, value, source in changes:
+        if type(config.get(key)) is str and type(value) in (int, float, bool, str) and text[:1] not in "'\"":
+            value = text  # `name=007` is text where the name was.
         _set(config, key, _merged(plain(config.get(key)), value), source)
         places[key] = source
 
@@ -107,6 +111,11 @@ def _merged(earlier: Any, later: Any) -> Any:
     if later is EMPTY:
         return earlier if isinstance(earlier, dict) else None
     if isinstance(later, dict):
-        earlier = earlier if isinstance(earlier, dict) else {}
-        return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
+        result = dict(earlier) if isinstance(earlier, dict) else {}
+        for key, value in later.items():
+            section, dot, rest = str(key).partition(".")
+            if dot and key not in result and isinstance(result.get(section, later.get(section)), dict):
+                key, value = section, {rest: value}  # `model.depth: 8`, where there is a section `model`.
+            result[key] = _merged(result.get(key), value)
+        return result
     return [_merged(None, item) for item in later] if isinstance(later, list) else later

@@ -16,6 +16,13 @@ from busylog.text import did_you_mean
 _Section = inspect.StructType | inspect.DataclassType
 
 
+def refuse_if_unsupported(kind: type) -> None:
+    try:
+        inspect.type_info(kind)
+    except TypeError as error:
+        raise ConfigError(f"a config can't be checked against {kind.__name__}: {error}") from None
+
+
 def defaults_of(kind: type) -> dict[str, Any]:
     section = inspect.type_info(kind)
     assert isinstance(section, _Section)
@@ -64,6 +71,16 @@ def _by_value(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
+def _as_given(converted: Any, given: Any) -> Any:
+    """Undoes a `__post_init__`, which has run once already on the defaults."""
+    if isinstance(converted, dict) and isinstance(given, dict):
+        return {
+            key: _as_given(value, given[key]) if key in given else value for key, value in converted.items()
+        }
+    is_alike = type(converted) is type(given) and not isinstance(given, list | tuple)
+    return given if is_alike else converted
+
+
 def _decode_other(wanted: type, value: Any) -> Any:
     if issubclass(wanted, PurePath) and isinstance(value, str):
         return wanted(value)
@@ -87,11 +104,12 @@ def checked(
             )
         extras.append((path, key))
     try:
-        result: dict[str, Any] = plain(msgspec.convert(_by_value(data), kind, dec_hook=_decode_other))
+        converted = plain(msgspec.convert(_by_value(data), kind, dec_hook=_decode_other))
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$")
         path = re.sub(r"\[(\d+)\]", r".\1", where.rstrip("`")).removeprefix(".")
         raise ConfigError(f"{place_of(path)}: {f'{path!r} is wrong: ' if path else ''}{problem}") from None
+    result: dict[str, Any] = _as_given(converted, data)
     for path, key in extras:
         into, given = result, data
         for part in path.split(".")[:-1]:

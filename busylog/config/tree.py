@@ -59,7 +59,9 @@ def _key_in(section: Any, part: str) -> Any:
     """A path's part is text, but may mean a list's index or a whole-number key."""
     is_number = part.removeprefix("-").isdecimal()
     return (
-        int(part) if is_number and (not isinstance(section, Config) or int(part) in section._data) else part
+        int(part)
+        if is_number and (not isinstance(section, Config) or any(type(key) is int for key in section._data))
+        else part
     )
 
 
@@ -111,7 +113,12 @@ class Config(MutableMapping[str, Any]):
 
     def __setitem__(self, path: str, value: Any) -> None:
         holder, key = self._locate(path, create=True)
-        holder[key] = _wrapped(value)
+        if isinstance(holder, tuple):
+            items = list(holder)
+            items[key] = value
+            self[path.rpartition(".")[0]] = tuple(items)
+        else:
+            holder[key] = _wrapped(value)
 
     def __delitem__(self, path: str) -> None:
         holder, key = self._locate(path)

@@ -1,6 +1,6 @@
 """Turns stored records back into events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -74,19 +74,28 @@ def _data_event(record: Data, media: Path) -> Event | None:
     return event_class(**fields, wall_time=record.time, rank=record.rank)
 
 
+def to_metrics(records: Iterable[Any]) -> list[Metrics]:
+    return [
+        Metrics(
+            r.values,
+            r.step,
+            axis=r.axis,
+            span=r.span,
+            note=r.note,
+            partial=r.partial,
+            wall_time=r.time,
+            rank=r.rank,
+        )
+        if r.span or r.reduced or r.rank
+        else Metrics(r.values, r.step, axis=r.axis, wall_time=r.time)
+        for r in records
+    ]
+
+
 def to_event(record: Record | Rewound, media: Path) -> Event | None:
     """None stands for a record that can't be read."""
     if type(record) is Scalars:
-        return Metrics(
-            record.values,
-            record.step,
-            axis=record.axis,
-            span=record.span,
-            note=record.note,
-            partial=record.partial,
-            wall_time=record.time,
-            rank=record.rank,
-        )
+        return to_metrics([record])[0]
     if isinstance(record, Rewound):
         return Rewind(record.step, axis=record.axis, after=record.after, wall_time=record.time)
     assert isinstance(record, Data)

@@ -1,6 +1,7 @@
 """On the writer: matches the ranks' shares, and decides when each value is complete."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -26,14 +27,15 @@ class _Window:
     opened_at: float
     waiting: list[int]
     """The ranks that may yet report. Those that have are taken off the end as it is reached."""
-    reported: dict[int, int] = field(default_factory=dict)
-    """By rank, the `clear` of its share: a share with another belongs to a later visit to the step."""
+    reported: set[int] = field(default_factory=set)
+    """The ranks that have left the step. A further share of theirs belongs to a later visit to it."""
     partial: bool = False
 
 
 class Combiner:
     def __init__(self, world: int, rank: int, timeout: float, warn: Callable[..., None]) -> None:
         self.peers = [Peer(time.monotonic()) for _ in range(world)]
+        self.checkpoints: deque[tuple[float, dict[str, int]]] = deque(maxlen=16)
         self._rank, self._timeout, self._warn = rank, timeout, warn
         self._windows: dict[str | tuple[str, int], list[_Window]] = {}
         self._decided_keys: dict[str, None] = {}
@@ -62,7 +64,7 @@ class Combiner:
     def _add(self, rank: int, share: Share, now: float) -> None:
         key = (share.axis, share.step) if share.key is None else share.key
         windows = self._windows.get(key, ())
-        window = next((each for each in windows if each.reported.get(rank, share.clear) == share.clear), None)
+        window = next((each for each in windows if rank not in each.reported), None)
         if window is None:
             has_expired = share.key is None and share.clear == share.step <= self._expired_steps.get(
                 share.axis, -1
@@ -75,17 +77,26 @@ class Combiner:
             window = _Window(share, now, list(range(len(self.peers))))
             self._windows.setdefault(key, []).append(window)
             if rank != self._rank:
-                share.time = time.time()  # Rewinds go by this rank's clock.
+                share.time = self._date(share)
         else:
             total = window.total
             sums.merge(total.sums, share.sums, self._warn)
             total.clear = max(total.clear, share.clear)
+            total.flush = max(total.flush, share.flush) if total.flush and share.flush else 0
             if share.key is not None:
                 total.seconds = max(total.seconds, share.seconds)
                 total.iterations = max(total.iterations, share.iterations)
             if rank == self._rank:
                 total.time, total.step = share.time, share.step
-        window.reported[rank] = share.clear
+        if not share.flush:
+            window.reported.add(rank)
+
+    def _date(self, share: Share) -> float:
+        """Rewinds go by this rank's clock. A value for a step that a checkpoint covers came before it."""
+        covering = (
+            at for at, steps in self.checkpoints if share.clear == share.step <= steps.get(share.axis, -1)
+        )
+        return next(covering, time.time())
 
     def decide(self, now: float, *, everything: bool = False) -> list[Verdict]:
         decided = []

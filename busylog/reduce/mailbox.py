@@ -21,8 +21,8 @@ _NOTHING = b"?"
 _encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 _decode_letter = msgspec.msgpack.Decoder(Letter).decode
 
-# This process's own part, by writer's rank: the buses that it writes for, and those that it has sent to.
-_open_here: dict[str, str] = {}
+# This process's own part: the buses that it writes for, and those that it has sent to.
+_open_here: dict[str, tuple[str, str]] = {}
 _used_here: set[str] = set()
 _listing = threading.Lock()
 
@@ -56,8 +56,10 @@ def _notice(store: Store, token: str) -> _Notice | None:
     return None if found is None else _decode_notice(found)
 
 
-def _writers(store: Store, writer: int) -> dict[str, str]:
-    return msgspec.msgpack.decode(_peek(store, f"busylog/{writer}") or b"\x80", type=dict[str, str])
+def _writers(store: Store, writer: int) -> dict[str, tuple[str, str]]:
+    return msgspec.msgpack.decode(
+        _peek(store, f"busylog/{writer}") or b"\x80", type=dict[str, tuple[str, str]]
+    )
 
 
 def _delete_all(store: Store, token: str, notice: _Notice) -> None:
@@ -71,7 +73,7 @@ def _delete_all(store: Store, token: str, notice: _Notice) -> None:
 class Collector:
     """The writer's side. Its keys lie under a random token, so no two attempts or buses mix."""
 
-    def __init__(self, store: Store, rank: int, folder: str) -> None:
+    def __init__(self, store: Store, rank: int, folder: str, line: str = "") -> None:
         self._store, self._rank = store, rank
         self._token = f"busylog/{secrets.token_hex(8)}"
         self._notice = _Notice()
@@ -81,7 +83,7 @@ class Collector:
             for token in _writers(store, rank).keys() - _open_here.keys():
                 if left_behind := _notice(store, token):
                     _delete_all(store, token, left_behind)
-            _open_here[self._token] = folder
+            _open_here[self._token] = (folder, line)
             store.set(f"busylog/{rank}", _encode(_open_here))
 
     def _post(self) -> None:
@@ -129,8 +131,8 @@ class WriterClosed(Exception):
 class Sender:
     """Another rank's side."""
 
-    def __init__(self, store: Store, writer: int, folder: str) -> None:
-        self._store, self._writer, self._folder = store, writer, folder
+    def __init__(self, store: Store, writer: int, folder: str, line: str = "") -> None:
+        self._store, self._writer, self._folder, self._line = store, writer, folder, line
         self._token = ""
         self._first_seen: dict[str, tuple[int, float]] = {}
         self._notice = _Notice()
@@ -138,14 +140,14 @@ class Sender:
         self.verdicts_read = 0
 
     def find_writer(self, used: set[str] = _used_here) -> bool:
-        """Takes the writer's live bus on the same folder or, as a clock may name folders, its newest."""
+        """Takes the writer's live bus on the same folder or, as a clock may name folders, from this line."""
         if self._token:
             return True
         writers = {
             token: name for token, name in _writers(self._store, self._writer).items() if token not in used
         }
-        same = [token for token, folder in writers.items() if folder == self._folder]
-        for token in same or list(writers)[::-1]:
+        same = [token for token, (folder, _) in writers.items() if folder == self._folder]
+        for token in same or [token for token, (_, line) in writers.items() if line == self._line]:
             if (notice := _notice(self._store, token)) is None:
                 continue
             beat, since = self._first_seen.setdefault(token, (notice.beat, time.monotonic()))

@@ -23,7 +23,7 @@ class Share(Struct, array_like=True, omit_defaults=True):
     seconds: float = 0.0
     iterations: int = 0
     flush: int = 0
-    """The number of the flush that completed it, if one did."""
+    """0 if the rank has left the step. Else more may come, until its flush of this number at the step."""
 
 
 class Frontier(Struct, array_like=True, frozen=True):
@@ -31,11 +31,13 @@ class Frontier(Struct, array_like=True, frozen=True):
 
     steps: dict[str, int] = {}
     """On each axis, it has sent all that it has for the steps before this one."""
-    flushes: int = 0
+    flushes: dict[str, int] = {}
+    """How often it has flushed at that step."""
 
     def is_past(self, share: Share) -> bool:
-        """A flush counts only if the share came from the same one: by itself, it doesn't end a step."""
-        return self.steps.get(share.axis, 0) + (0 < share.flush == self.flushes) > share.clear
+        """A flush counts only if the share waits for the same one: by itself, it doesn't end a step."""
+        is_flushed = 0 < share.flush == self.flushes.get(share.axis)
+        return self.steps.get(share.axis, 0) + is_flushed > share.clear
 
 
 class Letter(Struct, array_like=True):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
@@ -23,6 +24,8 @@ class Ranks(NamedTuple):
     combiner: int = 0
     all_write: bool = False
     timeout: float = 30.0
+    line: str = ""
+    """Where the script built the bus."""
 
     @property
     def writes(self) -> bool:
@@ -61,7 +64,14 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
         combiner = 0  # The same script runs alone.
     elif combiner >= world:
         raise ValueError(f"writer={writer} is not one of the job's {world} ranks")
-    return Ranks(launched, world, combiner, writer == "all", timeout)
+    return Ranks(launched, world, combiner, writer == "all", timeout, _callers_line() if world > 1 else "")
+
+
+def _callers_line() -> str:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith("busylog."):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
 
 
 class StoreFinder:

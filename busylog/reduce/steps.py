@@ -10,14 +10,15 @@ class StepSums:
     def __init__(self, on_complete: Callable[[Share], None], warn: Callable[[str], None]) -> None:
         self.open: dict[str, Share] = {}
         self._highest: dict[str, int] = {}
-        self._flushes = 0
+        self._flushes: dict[str, int] = {}
         self._on_complete, self._warn = on_complete, warn
 
     @property
     def frontier(self) -> Frontier:
-        return Frontier(self._highest.copy(), self._flushes)
+        return Frontier(self._highest.copy(), self._flushes.copy())
 
-    def add(self, time: float, axis: str, step: int, more: sums.Sums) -> None:
+    def add(self, time: float, axis: str, step: int, highest: int, more: sums.Sums) -> None:
+        """`highest` is the highest step given so far on the axis."""
         share = self.open.get(axis)
         if share is not None and share.step == step:
             sums.merge(share.sums, more, self._warn)
@@ -25,17 +26,20 @@ class StepSums:
             return
         if share is not None:
             self._on_complete(self.open.pop(axis))
-        self.reach(axis, step)
-        self.open[axis] = Share(time, axis, step, more, clear=self._highest[axis])
+        self.reach(axis, highest)
+        self.open[axis] = Share(time, axis, step, more, clear=highest)
 
     def reach(self, axis: str, step: int) -> None:
         """`step` has been given, so those before it are complete."""
         if axis in self.open and self.open[axis].step < step:
             self._on_complete(self.open.pop(axis))
-        self._highest[axis] = max(step, self._highest.get(axis, 0))
+        if step > self._highest.get(axis, -1):
+            self._highest[axis], self._flushes[axis] = step, 0
 
     def complete(self, is_flush: bool) -> None:
-        self._flushes += is_flush
+        """At a flush or a checkpoint, after which the same step may go on."""
         for axis in list(self.open):
-            self.open[axis].flush = self._flushes * is_flush
+            self.open[axis].flush = self._flushes[axis] + 1
             self._on_complete(self.open.pop(axis))
+        for axis in self._flushes:
+            self._flushes[axis] += is_flush

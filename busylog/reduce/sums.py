@@ -53,6 +53,8 @@ def _of_vector(reduction: str, value: Any, weight: Any) -> Sum | None:
     with np.errstate(all="ignore"):
         if reduction == "mean":
             return reduction, float((values * weights).sum()), float(weights.sum())
+        if not np.ndim(value):  # A scalar beside a vector of weights counts once.
+            return reduction, float(value), 0.0
         pick: Any = {"min": np.min, "max": np.max, "last": lambda kept: kept[-1]}.get(reduction, np.sum)
         return reduction, float(pick(values)), 0.0
 

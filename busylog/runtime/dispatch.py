@@ -56,6 +56,7 @@ class Dispatcher:
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
         self._steps_sent: dict[str, int] = {}
+        self._steps_completed: dict[str, int] = {}
         self._stuck_since = math.inf
 
     def tick(self, is_urgent: bool) -> None:
@@ -136,6 +137,7 @@ class Dispatcher:
             for axis, step in entry.steps.items():
                 self.exchange.steps.reach(axis, step)
             if entry.completes:
+                self._steps_completed = entry.steps
                 self.exchange.steps.complete(entry.is_flush)
         elif entry is not None:
             self.end_frame()
@@ -154,6 +156,7 @@ class Dispatcher:
             self._rewind(entry)
         elif isinstance(entry, Marked):
             self.tail.append_note(entry)
+            self.exchange.note_checkpoint(entry.time, self._steps_completed)
         else:
             self._on_order(entry)
 

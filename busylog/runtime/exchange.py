@@ -50,12 +50,14 @@ class Exchange:
         self.partial = self.shed = 0
         self._ranks, self._log, self._warn = ranks, log, warn
         self._awaiting: dict[str, tuple[WindowEnd, float]] = {}
+        self._early: dict[str, Verdict] = {}
+        """Verdicts that came before this rank asked."""
         self._rewinds: deque[Rewound] = deque(maxlen=16)
 
     def add(self, update: Weighted) -> None:
         more = sums.of_update(update.values, update.weights, update.how)
         if update.window is None:
-            self.steps.add(update.time, update.axis, update.step, more)
+            self.steps.add(update.time, update.axis, update.step, update.highest, more)
         else:
             update.window.add(update, more, self._warn)
 
@@ -67,12 +69,25 @@ class Exchange:
         )
         self._awaiting[end.key] = (end, time.monotonic())
         if end.is_local:
+            if not self._ranks.writes:
+                self._warn(
+                    "a local tracker's averages are logged only on the writer; elsewhere, use its future"
+                )
             self._conclude(Verdict.of(share))
+        elif verdict := self._early.pop(end.key, None):
+            self._warn(
+                "this rank emitted a tracker after its deadline, and gets the other ranks' averages. "
+                "If ranks can skip an emit, give each emit its step"
+            )
+            self._answer(end.key, Averages(verdict.values, partial=verdict.partial))
         else:
             self._share(share)
 
     def add_message(self, record: Data) -> None:
         self._log(record)
+
+    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
+        pass
 
     def note_rewind(self, rewind: Rewound) -> None:
         """Values from before it may still be on their way."""
@@ -119,6 +134,10 @@ class Exchange:
             )
         if verdict.key in self._awaiting:
             self._answer(verdict.key, Averages(verdict.values, partial=verdict.partial))
+        elif verdict.key is not None:
+            self._early[verdict.key] = verdict
+            if len(self._early) > _MOST_KEPT_VERDICTS:
+                del self._early[next(iter(self._early))]
 
     def _answer(self, key: str, outcome: Averages | Exception) -> None:
         end, _ = self._awaiting.pop(key)
@@ -162,6 +181,13 @@ class WriterExchange(Exchange):
     def _share(self, share: Share) -> None:
         share.sums = sums.ranked(share.sums, self._ranks.rank)
         self._own.shares.append(share)
+
+    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
+        self._combiner.checkpoints.append((at, steps))
+
+    def note_rewind(self, rewind: Rewound) -> None:
+        super().note_rewind(rewind)
+        self._combiner.checkpoints.clear()
 
     def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
         now, link, own = time.monotonic(), self._link, self._own
@@ -247,15 +273,10 @@ class RankExchange(Exchange):
     ) -> None:
         super().__init__(ranks, log, warn)
         self._link = RankLink(ranks, folder, warn, wake)
-        self._early: dict[str, Verdict] = {}
-        """Verdicts that came before this rank asked."""
 
     def _share(self, share: Share) -> None:
-        if share.key in self._early:
-            self._conclude(self._early.pop(share.key))
-        else:
-            share.sums = sums.ranked(share.sums, self._ranks.rank)
-            self._send(share)
+        share.sums = sums.ranked(share.sums, self._ranks.rank)
+        self._send(share)
 
     def add_message(self, record: Data) -> None:
         if self._ranks.all_write:
@@ -282,13 +303,7 @@ class RankExchange(Exchange):
         link, ended = self._link, self._link.ended
         link.frontier = self.steps.frontier
         while link.verdicts:
-            verdict = link.verdicts.popleft()
-            if verdict.key is None or verdict.key in self._awaiting:
-                self._conclude(verdict)
-            else:
-                self._early[verdict.key] = verdict
-                if len(self._early) > _MOST_KEPT_VERDICTS:
-                    del self._early[next(iter(self._early))]
+            self._conclude(link.verdicts.popleft())
         # The writer's own wait may have begun a whole timeout after this rank's.
         oldest = time.monotonic() - 2 * self._ranks.timeout - GRACE_SECONDS
         for key, (_, since) in list(self._awaiting.items()):

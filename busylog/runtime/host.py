@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from busylog.events import Event, Rewind, Status
+from busylog.events import Event, Metrics, Rewind, Status
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.history import NO_LIMITS, Cuts, kept_records
 from busylog.journal.reader import Outline
-from busylog.journal.records import Rewound
-from busylog.journal.restore import is_whole, records_in, to_event
+from busylog.journal.records import Rewound, Scalars
+from busylog.journal.restore import is_whole, records_in, to_event, to_metrics
 from busylog.runtime.failures import Failure
 from busylog.runtime.threads import OwnLoop
 from busylog.subscribers.base import Run, Subscriber
@@ -154,11 +154,21 @@ class Host:
         accepts, media, cuts = self._subscriber.accepts, self._setting.media, self._setting.cuts
         # Who has seen nothing before a replay has nothing to rewind.
         skips_rewinds = cuts is not None and self._opened_at == self._setting.first
+        takes_all_metrics = cuts is None and issubclass(Metrics, accepts)
         end, missing = start, 0
         for frame in frames:
             limits = cuts.limits_at(frame.first) if cuts else NO_LIMITS
             first = max(frame.first, start)
             records = (records_in(frame) or [])[first - frame.first : max(stop - frame.first, 0)]
+            if (
+                takes_all_metrics
+                and first == end
+                and len(events) + len(records) < limit
+                and set(map(type, records)) == {Scalars}
+            ):
+                events += to_metrics(records)  # The usual frame, in one go.
+                end += len(records)
+                continue
             for position, record in enumerate(records, first):
                 is_rewind = isinstance(record, Rewound)
                 event = to_event(record, media)

@@ -73,7 +73,7 @@ class WriterLink(Link):
         super().__init__(ranks, folder, warn, on_news)
 
     def _serve(self, store: Store) -> None:
-        collector = Collector(store, self._ranks.rank, self._folder)
+        collector = Collector(store, self._ranks.rank, self._folder, self._ranks.line)
         while self._pause(COLLECT_SECONDS):
             while self.verdicts:
                 collector.publish(self.verdicts.popleft())
@@ -105,7 +105,7 @@ class RankLink(Link):
         return is_current and not self.outbox and self.unconfirmed is None
 
     def _serve(self, store: Store) -> None:
-        sender = Sender(store, self._ranks.combiner, self._folder)
+        sender = Sender(store, self._ranks.combiner, self._folder, self._ranks.line)
         began, sent_at = time.monotonic(), -math.inf
         while not sender.find_writer():
             if not self._pause(min(0.02 + (time.monotonic() - began) / 10, 1)):

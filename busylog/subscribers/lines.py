@@ -135,7 +135,7 @@ class Wording:
             is_over = (
                 (event.epoch != last.epoch or event.step < last.step)
                 if other == key
-                else last.step + 1 == last.total
+                else (phase.first.step, last.step + 1) == (0, last.total)
             )
             if is_over:  # A loop that counts from 0 never says `total`.
                 yield from self._end(other, with_steps)

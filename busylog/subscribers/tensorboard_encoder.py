@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -38,16 +39,29 @@ class Encoder:
 
     def append(self, events: Sequence[Event], write: Callable[[bytes], object]) -> None:
         """The file's description changes only if `write` succeeds."""
-        file, records, merged = self._file, [], self._file.hparams
+        file, merged = self._file, self._file.hparams
+        records: list[bytes] = []
+        alike: dict[tuple[str, ...], tuple[ScalarTemplate, list[int], list[Any]]] = {}
         for event in events:
             if type(event) is Metrics:
-                records.append(self._scalars(event.wall_time, event.step or 0, event.axis, event.values))
+                key = (event.axis, *event.values)
+                _, places, group = alike.get(key) or alike.setdefault(key, (self._template(key), [], []))
+                places.append(len(records))
+                group.append(event)
+                records.append(b"")
             elif isinstance(event, HParams):
                 merged = hparams.merged(merged, event)
                 if event.metrics:
                     records.append(self._scalars(event.wall_time, 0, "final", event.metrics))
             else:
                 records += self._media(event)
+        for template, places, group in alike.values():
+            values = list(chain.from_iterable([event.values.values() for event in group]))
+            filled = template.records(
+                [event.wall_time for event in group], [event.step for event in group], values
+            )
+            for place, record in zip(places, filled, strict=True):
+                records[place] = record
         first_hparams = b""
         if merged and file.hparams_at is None:
             first_hparams = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(merged))
@@ -61,15 +75,20 @@ class Encoder:
         self._warn_of_repeats(events)
 
     def _scalars(self, wall_time: float, step: int, axis: str, values: Any) -> bytes:
-        key = (axis, *values)
+        return self._template((axis, *values)).records([wall_time], [step], list(values.values()))[0]
+
+    def _template(self, key: tuple[str, ...]) -> ScalarTemplate:
+        """The key is an axis, and then names."""
         template = self._templates.get(key)
         if template is None:
             self._template_tags += len(key)
             if self._template_tags > _MOST_TEMPLATE_TAGS:
                 self._templates.clear()
                 self._template_tags = len(key)
-            template = self._templates[key] = ScalarTemplate(self._labels.of(name, axis) for name in values)
-        return template.record(wall_time, step, values.values())
+            template = self._templates[key] = ScalarTemplate(
+                self._labels.of(name, key[0]) for name in key[1:]
+            )
+        return template
 
     def _media(self, event: Any) -> Iterator[bytes]:
         def head(part: str = "", kind: str = type(event).__name__.lower()) -> tuple[float, int, str]:

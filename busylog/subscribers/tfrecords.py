@@ -8,24 +8,28 @@ import json
 import math
 import re
 import struct
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from google_crc32c import value as crc32c
+from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
 from busylog.events import Bins
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
-_pack_time = struct.Struct("<cdc").pack
-_SIMPLE_VALUE_KEY, _SIMPLE_VALUE_SIZE = b"\x15", 5
-_LARGEST_FLOAT32 = 3.4028234663852886e38
+_SIMPLE_VALUE = b"\x15" + bytes(4)
+
+
+def _masked(crc: Any) -> Any:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return _pack_checksum(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _pack_checksum(_masked(crc32c(data)))
 
 
 def _length_header(length: int) -> bytes:
@@ -48,33 +52,43 @@ def _record(**fields: Any) -> bytes:
 
 
 class ScalarTemplate:
-    """An event with a fixed list of tags, into which each step's values are packed by one call."""
+    """An event with a fixed list of tags. Many steps' records are filled in at once, as rows of an array."""
 
     def __init__(self, tags: Iterable[str]) -> None:
-        heads = []
+        values, ends = bytearray(), []
         for tag in tags:
             encoded = tag.encode()
-            field = b"\x0a" + _varint(len(encoded)) + encoded
-            heads.append(b"\x0a" + _varint(len(field) + _SIMPLE_VALUE_SIZE) + field + _SIMPLE_VALUE_KEY)
-        summary = b"\x2a" + _varint(sum(len(head) + 4 for head in heads))
-        self._pack = struct.Struct(f"<{len(summary)}s" + "".join(f"{len(head)}sf" for head in heads)).pack
-        self._arguments: list[Any] = [summary, *(part for head in heads for part in (head, 0.0))]
-        self._headers: dict[int, bytes] = {}
+            field = b"\x0a" + _varint(len(encoded)) + encoded + _SIMPLE_VALUE
+            values += b"\x0a" + _varint(len(field)) + field
+            ends.append(len(values))
+        self._summary = b"\x2a" + _varint(len(values)) + values
+        # Counted back from the record's end, where its checksum is.
+        self._value_bytes = (np.array(ends, np.intp)[:, None] + np.arange(-8, -4) - len(values)).ravel()
 
-    def record(self, wall_time: float, step: int, values: Iterable[float]) -> bytes:
-        arguments = self._arguments
-        arguments[2::2] = values
-        try:
-            summary = self._pack(*arguments)
-        except OverflowError:
-            arguments[2::2] = [v * math.inf if abs(v) > _LARGEST_FLOAT32 else v for v in arguments[2::2]]
-            summary = self._pack(*arguments)
-        data = _pack_time(b"\x09", wall_time, b"\x10") + _varint(step) + summary
-        try:
-            header = self._headers[len(data)]
-        except KeyError:
-            header = self._headers[len(data)] = _length_header(len(data))
-        return header + data + _checksum(data)
+    def records(self, wall_times: Sequence[float], steps: Sequence[int], values: list[float]) -> list[bytes]:
+        """`values` has each step's, one after another."""
+        count, step_size = (
+            len(steps),
+            len(_varint(max(steps))),
+        )  # Shorter steps are padded, which protobuf allows.
+        data = b"\x09" + bytes(8) + b"\x10" + bytes(step_size) + self._summary
+        blank = _length_header(len(data)) + data + bytes(4)
+        rows = np.frombuffer(bytearray(blank * count), np.uint8).reshape(count, -1)
+        rows[:, 13:21] = np.array(wall_times, "<f8")[:, None].view(np.uint8)
+        digits = np.array(steps, np.int64)[:, None] >> np.arange(0, 7 * step_size, 7) & 0x7F
+        digits[:, :-1] |= 0x80
+        rows[:, 22 : 22 + step_size] = digits
+        with np.errstate(over="ignore"):
+            floats = np.frombuffer(array("d", values)).astype("<f4")
+        rows[:, self._value_bytes] = floats.view(np.uint8).reshape(count, -1)
+        checksums = _masked(np.array(list(map(crc32c, _as_bytes(rows[:, 12:-4]))), np.uint64))
+        rows[:, -4:] = checksums.astype("<u4")[:, None].view(np.uint8)
+        return _as_bytes(rows)
+
+
+def _as_bytes(rows: NDArray[np.uint8]) -> list[bytes]:
+    each: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows.shape[1]}").ravel().tolist()
+    return each
 
 
 def version_record(wall_time: float) -> bytes:
