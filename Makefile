@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench package lower-bounds clean
 
 demo: $(READY)
 	$(BIN)/busylog demo
@@ -18,6 +18,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -r requirements-bench.txt
 	$(BIN)/python benchmarks/speed.py
+
+package:
+	PYTHON=$(PYTHON) .ci/package
+
+lower-bounds:
+	PYTHON=$(PYTHON) .ci/lower-bounds
 
 clean:
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache

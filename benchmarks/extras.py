@@ -1,9 +1,11 @@
 """Video, the timer's error, start-up, and how costs grow."""
 
 import compileall
+import logging
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from time import perf_counter
 
@@ -149,3 +151,45 @@ def growth(scale: float) -> Table:
         table.data[f"{events} x {keys}"] = figures = [Estimate.of(column) for column in np.transpose(found)]
         table.rows.append([f"{events:,}", f"{keys:,}", *(each.text(",.0f") for each in figures)])
     return table
+
+
+def lightning(scale: float) -> Table:
+    """Ten tensors at every step of a tiny model, through `self.log` and round it."""
+    import lightning
+
+    from busylog.integrations.lightning import BusLogger
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    count = max(int(400 * scale), 4)
+
+    class Model(lightning.LightningModule):
+        def __init__(self, way: str) -> None:
+            super().__init__()
+            self.way, self.layer = way, torch.nn.Linear(8, 1)
+
+        def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+            loss = self.layer(batch).square().mean()
+            values = dict.fromkeys(steps.NAMES, loss.detach())
+            {"nothing": len, "self.log_dict": self.log_dict, "self.logger.log": self.logger.log}[self.way](
+                values
+            )
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def measure(way: str) -> float:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            logger = BusLogger(folder, [TensorBoard()], strict=True)
+            quiet = dict.fromkeys(
+                ["enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False
+            )
+            trainer = lightning.Trainer(logger=logger, max_epochs=1, log_every_n_steps=1, devices=1, **quiet)
+            start = perf_counter()
+            trainer.fit(Model(way), torch.utils.data.DataLoader(torch.randn(count, 8)))
+            seconds = perf_counter() - start
+            logger.close()
+        return seconds / count * 1000
+
+    results = in_rounds(["nothing", "self.log_dict", "self.logger.log"], max(int(7 * scale), 1), measure)
+    return ratios(f"A Lightning step on the {DEVICE.upper()}, with ten tensors", "ms", results)

@@ -65,10 +65,13 @@ class Busylog(Logger):
     """The journal and TensorBoard."""
 
     with_wandb = False
+    thin: float | None = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        bus = self.bus = Bus(folder, [TensorBoard(), *([WandB()] if self.with_wandb else [])], strict=True)
+        bus = self.bus = Bus(
+            folder, [TensorBoard(), *([WandB(thin=self.thin)] if self.with_wandb else [])], strict=True
+        )
         self.log = lambda values, step: bus.emit(Metrics(values, step))
         bus.flush()
 
@@ -81,11 +84,17 @@ class Busylog(Logger):
     def is_whole(self, steps: int, keys: int) -> bool:
         in_journal = sum(len(event.values) for event in busylog.read(self.folder).events())
         in_wandb = _wandb_rows(self.folder) if self.with_wandb else steps
-        return in_journal == _tensorboard_scalars(self.folder) == steps * keys and in_wandb == steps
+        return in_journal == _tensorboard_scalars(self.folder) == steps * keys and (
+            in_wandb > 0 if self.thin else in_wandb == steps
+        )
 
 
 class BusylogWithWandB(Busylog):
     with_wandb = True
+
+
+class BusylogWithThinWandB(BusylogWithWandB):
+    thin = 1.0
 
 
 class Writer(Logger):
@@ -211,6 +220,7 @@ LOGGERS: dict[str, type[Logger]] = {
     "bare append": Bare,
     "busylog": Busylog,
     "busylog + W&B": BusylogWithWandB,
+    "busylog + W&B, thinned": BusylogWithThinWandB,
     "SummaryWriter": Writer,
     "SummaryWriter, 1 step in 50": SparseWriter,
     "SummaryWriter on a thread": ThreadedWriter,

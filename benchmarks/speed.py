@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "timer": lambda scale: [extras.timer_error(scale)],
     "start": lambda scale: [extras.start_up(scale)],
     "growth": lambda scale: [extras.growth(scale)],
+    "lightning": lambda scale: [extras.lightning(scale)],
     "reading": lambda scale: [calls.reading(scale)],
 }
 

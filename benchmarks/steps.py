@@ -16,6 +16,7 @@ CONTENDERS = [
     "nothing, again",
     "busylog",
     "busylog + W&B",
+    "busylog + W&B, thinned",
     "SummaryWriter",
     "SummaryWriter, 1 step in 50",
     "SummaryWriter on a thread",
@@ -76,12 +77,12 @@ def gpu_step(width: int, depth: int, batch: int, length: int, *, graphed: bool =
 
 
 def time_added(title: str, step: Step, scale: float, wait: Callable[[], None] = lambda: None) -> Table:
-    """Blocks of about 1 s. Each ends by draining the logger, so no cost is hidden by putting it off."""
+    """Blocks of about 0.6 s. Each ends by draining the logger, so no cost is hidden by putting it off."""
     for _ in range(10):
         step()
     wait()
     seconds = _seconds(lambda: ([step() for _ in range(10)], wait())) / 10
-    count = max(round(min(scale * 3, 1) / seconds), 4)
+    count = max(round(0.6 * min(scale * 5, 1) / seconds), 4)
     with opened(CONTENDERS) as loggers:
 
         def measure(name: str) -> float:
@@ -93,7 +94,7 @@ def time_added(title: str, step: Step, scale: float, wait: Callable[[], None] = 
             logger.drain()
             return (perf_counter() - start) / count
 
-        rounds = in_rounds(CONTENDERS, max(int(13 * scale), 2) + 1, measure)
+        rounds = in_rounds(CONTENDERS, max(int(20 * scale), 2) + 1, measure)
     baseline = np.array(rounds.pop("nothing")[1:])
     table = Table(f"Time added to {title} of {np.median(baseline) * 1000:.2f} ms", ["", "% added"])
     for name, found in rounds.items():

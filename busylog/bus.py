@@ -32,6 +32,7 @@ from busylog.errors import (
 from busylog.events import Event, Log, Reduction, Status
 from busylog.journal import format
 from busylog.journal.records import Marked, Rewound, Scalars
+from busylog.reduce.ranks import Ranks
 from busylog.reduce.ranks import find as find_ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
@@ -42,7 +43,7 @@ from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
 from busylog.subscribers import Console, Csv, Subscriber, TensorBoard, TextLog, registry
 from busylog.subscribers.checks import checked_subscriber, unique_name
-from busylog.subscribers.lines import DEFAULT_FORMAT, LogStyle
+from busylog.subscribers.lines import DEFAULT_FORMAT, check_format
 from busylog.tracker import Tracker
 from busylog.warner import logger
 
@@ -77,13 +78,14 @@ class Bus:
         rank: This process's rank. By default the process group's, or else the launcher's.
         writer: The rank that writes the run, or "all" for a folder for each rank.
         rank_timeout: How many seconds a value waits for a late rank.
+        ranks: "local" makes this bus stand alone, and write, whatever job the process is part of.
         max_bytes: The most memory that events in flight may take.
     """
 
     def __init__(
         self,
         run_dir: str | os.PathLike[str] | None,
-        subscribers: Iterable[Subscriber] | None = None,
+        subscribers: Iterable[Subscriber | Callable[[Any], object]] | None = None,
         *,
         enabled: bool = True,
         if_exists: IfExists = "resume",
@@ -91,6 +93,7 @@ class Bus:
         rank: int | None = None,
         writer: int | Literal["all"] = 0,
         rank_timeout: float = 30,
+        ranks: Literal["all", "local"] = "all",
         max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         if if_exists not in get_args(IfExists):
@@ -98,7 +101,9 @@ class Bus:
         if not max_bytes >= _SMALLEST_MAX_BYTES:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        self._ranks = find_ranks(rank, writer, rank_timeout)
+        if ranks not in ("all", "local"):
+            raise ValueError(f'ranks must be "all" or "local", not {ranks!r}')
+        self._ranks = find_ranks(rank, writer, rank_timeout) if ranks == "all" else Ranks()
         self._strict = strict
         self._is_compiling = quickest_is_compiling()
         self._runtime: Runtime | None = None
@@ -114,8 +119,9 @@ class Bus:
         if not isinstance(subscribers, Iterable):
             raise SubscriberError(f"subscribers must be a list, such as [TensorBoard()], not {subscribers!r}")
         named: dict[str, Subscriber] = {}
-        for subscriber in subscribers:  # All are checked before anything is written.
-            named[unique_name(checked_subscriber(subscriber, self._run_dir), named)] = subscriber
+        for given in subscribers:  # All are checked before anything is written.
+            subscriber = checked_subscriber(given, self._run_dir)
+            named[unique_name(subscriber, named)] = subscriber
         job = str(self._run_dir or "")
         if self._run_dir is not None and self._ranks.writes:
             folder = self._run_dir / f"rank{self._ranks.rank}" if writer == "all" else self._run_dir
@@ -226,11 +232,16 @@ class Bus:
 
     # Around the loop.
 
-    def subscribe(self, subscriber: Subscriber) -> None:
-        """Adds a subscriber. A new one gets the events from now on; one that the run knows catches up."""
+    def subscribe(
+        self, subscriber: Subscriber | Callable[[Any], object], *, only: str | Iterable[str] | None = None
+    ) -> None:
+        """Adds a subscriber. A new one gets the events from now on; one that the run knows catches up.
+
+        A plain function is called with each event. `only` limits it to names that match, as in "val/*".
+        """
         if (runtime := self._running("subscribe")) is None:
             return
-        checked_subscriber(subscriber, self._run_dir)
+        subscriber = checked_subscriber(subscriber, self._run_dir, only)
         if not self._ranks.writes:
             return
         name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
@@ -250,22 +261,21 @@ class Bus:
         `level` is the lowest that is shown from this rank, and `other_ranks` from those that don't write.
         `format` is a %-style format of `logging`, which may also use `%(rank)d`.
         """
-        style = LogStyle(checked_level(level), checked_level(other_ranks), format)
-        style.text_of(Log("a bad format raises here", level=style.level), 0)
-        if (runtime := self._running("capture_logging")) is None or self._intake is None:
+        own, others = checked_level(level), checked_level(other_ranks)
+        shown_from = own if self._ranks.writes else others
+        check_format(format)
+        if self._running("capture_logging") is None or self._intake is None:
             return
         if not self._printers(Console):
             console = Console()
             console.accepts = (Log,)
             self.subscribe(console)
         self._keep_lines()
-        for printer in self._printers(Console, TextLog):
-            printer._wording.log_style = style
-        self._intake.lowest_level_sent = min(style.other_ranks, logging.WARNING)
+        self._intake.lowest_level_sent = min(shown_from, logging.WARNING)
         target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
         self._restore_loggers.pop(target, lambda: None)()
-        lowest = style.level if runtime.workers else self._intake.lowest_level_sent
-        self._restore_loggers[target] = text_logging.capture(target, lowest, self.emit)
+        lowest = shown_from if self._ranks.writes else self._intake.lowest_level_sent
+        self._restore_loggers[target] = text_logging.capture(target, lowest, shown_from, format, self.emit)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
@@ -354,9 +364,9 @@ class Bus:
             "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
         )
 
-    def _printers(self, *kinds: type[Console | TextLog]) -> list[Any]:
+    def _printers(self, kind: type[Console | TextLog]) -> list[Any]:
         workers = list(self._runtime.workers.values()) if self._runtime else []
-        return [worker.subscriber for worker in workers if isinstance(worker.subscriber, kinds)]
+        return [worker.subscriber for worker in workers if isinstance(worker.subscriber, kind)]
 
     def _keep_lines(self) -> None:
         """What a console says in lines is kept in log.txt, from the first such line on."""

@@ -50,7 +50,8 @@ class _MetricsOptions(_Reducible, kw_only=True):
     """Set by the bus on a timer's values."""
 
 
-class Metrics(_MetricsOptions):
+# Batches of these, if the collector tracked them, would set off full collections in the trainer.
+class Metrics(_MetricsOptions, gc=False):
     """Named scalars: Python or NumPy numbers, or tensors of one element on any device.
 
     Nested mappings and `prefix` are joined to names with a slash. None is skipped.
@@ -75,6 +76,9 @@ class _LogOptions(Event, kw_only=True):
     file: str = ""
     line: int = 0
     function: str = ""
+    shown: bool | None = None
+    """Whether the console and the text log show it. By default they do from INFO up."""
+    format: str = ""
 
 
 class Log(_LogOptions):
@@ -246,3 +250,9 @@ class GenericEvent(Event):
 
     kind: str
     fields: Any
+
+
+class TensorBoardRecord(Event):
+    """A serialised `Event` of TensorBoard's own, written as it is: for a graph, a mesh or another plugin."""
+
+    data: bytes

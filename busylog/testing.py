@@ -1,18 +1,22 @@
 """Helpers for testing code that logs."""
 
+import math
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
+from busylog import events as kinds
 from busylog import hparams
 from busylog.bus import Bus
 from busylog.events import Event, HParams, Metrics, Status
 from busylog.subscribers.base import Subscriber
 
-__all__ = ["Recorder", "RecordingBus"]
+__all__ = ["Recorder", "RecordingBus", "check_subscriber"]
 
 E = TypeVar("E", bound=Event)
 
@@ -61,3 +65,58 @@ class RecordingBus(Bus):
         """The recorder, after a flush, so that it has all that was emitted so far."""
         self.flush()
         return self._recorder
+
+
+class _Unfamiliar(Event):
+    note: str
+
+
+def _samples(folder: Path, step: int) -> list[Event]:
+    import numpy as np
+
+    (file := folder / "file.txt").touch()
+    odd = "a b/é<>*=\"'@[0]"
+    return [
+        HParams(
+            {"lr": 0.1 * (step + 1), "nested": {"none": None, "list": [1, "a"]}, odd: odd},
+            metrics={"best": 1},
+        ),
+        Metrics({"loss": 0.5, "count": 2**62, odd: 1, "../up": 1}, step),
+        Metrics({"loss": math.nan, "late": -math.inf, "huge": 1e300}, step + 1),
+        Metrics({"loss": 1}, step, axis="epoch"),
+        kinds.Text(odd, "<b>two</b>\nlines \x1b[2J"),
+        kinds.Log("a line", level="warning"),
+        kinds.Progress("phase", 1, 1, values={"note": "text"}),
+        kinds.Image("image", np.zeros((2, 3, 8, 8)), caption=["a", "b"]),
+        kinds.Video("../video", np.zeros((2, 3, 8, 8))),
+        kinds.Audio("audio", np.zeros(80), sample_rate=8000),
+        kinds.Histogram("histogram", [0, 1, math.nan]),
+        kinds.Table("table", [{"a": 1, "b": None}, {"a": "x", "b": math.inf}]),
+        kinds.File("file", file),
+        _Unfamiliar("a user's own event"),
+    ]
+
+
+def check_subscriber(make: Callable[[], Subscriber]) -> None:
+    """Raises `AssertionError` unless subscribers from `make` take all that a bus can give, with no error.
+
+    It sends each kind of event that they accept, with awkward names and values, through a run that fails,
+    is reopened, and is rewound. What reached the backend is for the author's own tests to check.
+    """
+    with tempfile.TemporaryDirectory(prefix="busylog-") as scratch:
+        for step in (0, 2):
+            subscriber = make()
+            bus = Bus(Path(scratch, "run"), [subscriber], ranks="local")
+            with suppress(InterruptedError), bus:
+                bus.flush()
+                if step:
+                    bus.rewind(1)
+                for event in _samples(Path(scratch), step):
+                    bus.emit(event)
+                errors = [each.error for each in bus.flush().subscribers.values() if each.error]
+                if not step:
+                    raise InterruptedError
+            report = bus.stats()
+            if not report.ok or any(each.errors for each in report.subscribers.values()):
+                found = "; ".join([*report.problems, *errors]) or "a call raised, and then worked"
+                raise AssertionError(f"{type(subscriber).__name__} does not conform: {found}")

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable
 
 from busylog.events import Event, Log
+from busylog.subscribers.lines import DEFAULT_FORMAT
 from busylog.text import printable
 
 
 class _BusHandler(logging.Handler):
-    def __init__(self, emit: Callable[[Event], None], level: int) -> None:
+    def __init__(self, emit: Callable[[Event], None], level: int, shown_from: int, form: str) -> None:
         super().__init__(level)
-        self._emit = emit
+        self._emit, self._shown_from, self._form = emit, shown_from, "" if form == DEFAULT_FORMAT else form
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Takes no lock, as the bus needs none, and `emit` may wait for room."""
@@ -28,6 +29,8 @@ class _BusHandler(logging.Handler):
                         file=record.pathname,
                         line=record.lineno or 0,
                         function=record.funcName or "",
+                        shown=record.levelno >= self._shown_from,
+                        format=self._form,
                         wall_time=record.created,
                     )
                 )
@@ -66,9 +69,11 @@ def _reaches(source: logging.Logger | None, logger: logging.Logger) -> bool:
     return source is logger
 
 
-def capture(logger: logging.Logger, level: int, emit: Callable[[Event], None]) -> Callable[[], None]:
+def capture(
+    logger: logging.Logger, level: int, shown_from: int, form: str, emit: Callable[[Event], None]
+) -> Callable[[], None]:
     """Takes the place of the console handlers on a line's way, and returns the call that puts them back."""
-    ours = [_BusHandler(emit, level), _PassingOn(logger)]
+    ours = [_BusHandler(emit, level, shown_from, form), _PassingOn(logger)]
     everyone = [logging.root, *logging.root.manager.loggerDict.values()]
     before = {
         each: list(each.handlers)

@@ -13,6 +13,8 @@ for variable in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[variable]
 # Nothing may leave the machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -38,7 +38,7 @@ class Inbox:
         self.media_limit = max_bytes * 5 // 8
         self._warn = warn
         self._high_water = min(_HIGH_WATER_BYTES, self.limit // 4)
-        self.added = self._freed = 0
+        self.added = self._freed = self._media_added = self._media_freed = 0
         self.attention = self._high_water  # Up to here, adding needs no thought.
         self._stalled_at = -1
         self._unclaimed: dict[MediaJob, bool] = {}
@@ -59,6 +59,7 @@ class Inbox:
 
     def put_media(self, job: MediaJob) -> None:
         self._unclaimed[job] = True
+        self._media_added += job.size
         self.added += job.size
         self.entries.append((job, 0))  # Its bytes are freed once it is encoded.
 
@@ -79,8 +80,10 @@ class Inbox:
         if self.added + size <= self.attention:
             return True
         if self.attention < self._freed + self.limit // 2:
-            self.attention = self._freed + self.limit // 2
+            self.attention = min(self.added + self._high_water, self._freed + self.limit // 2)
             self.wake()
+            if not media and self.held - self._media_added + self._media_freed > 3 * self._high_water:
+                time.sleep(0.005)  # A flood yields the GIL to the bus, long before the queue is full.
         limit = self.media_limit if media else self.limit
         seen, since = self.progress, time.monotonic()
         while self.held + size > limit:
@@ -103,6 +106,7 @@ class Inbox:
             if not job.slots and job.record and self.claim(job):  # Pinned memory can't be given back.
                 job.store = None
                 self.added -= job.size
+                self._media_added -= job.size
                 self._count_shed("media")
                 return True
         return False
@@ -118,7 +122,8 @@ class Inbox:
         """Settles whether a job is encoded or shed: only the first to ask gets it."""
         return self._unclaimed.pop(job, False)
 
-    def free(self, size: int) -> None:
+    def free(self, size: int, *, media: bool = False) -> None:
+        self._media_freed += size * media
         self._freed += size
         self.attention = min(self.added + self._high_water, self._freed + self.limit // 2)
         self.progress += 1

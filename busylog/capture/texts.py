@@ -39,8 +39,13 @@ def take_log(context: Context, event: Log, now: float) -> None:
     if not context.ranks.writes and level < context.lowest_level_sent:
         return
     message = utf8(event.message[:MAX_LOG_LENGTH]) + "..." * (len(event.message) > MAX_LOG_LENGTH)
-    logger, file, function = (utf8(str(text)) for text in (event.logger, event.file, event.function))
-    fields = encoded(kinds.LogFields(message, level, logger, file, checked_step(event.line), function))
+    shown = None if event.shown is None else bool(event.shown)
+    logger, file, function, form = (
+        utf8(str(text)) for text in (event.logger, event.file, event.function, event.format)
+    )
+    fields = encoded(
+        kinds.LogFields(message, level, logger, file, checked_step(event.line), function, shown, form)
+    )
     context.before_line()
     record = Data(now, None, None, "Log", fields, rank=context.ranks.rank)
     context.inbox.put_message(Message(record), EVENT_BYTES + len(fields))

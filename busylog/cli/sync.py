@@ -19,14 +19,15 @@ from busylog.runtime import reporting
 from busylog.runtime.barriers import Closing
 from busylog.runtime.loop import Runtime
 from busylog.runtime.worker import Worker
-from busylog.subscribers import Subscriber, WandB
+from busylog.subscribers import Subscriber
 from busylog.subscribers.checks import checked_subscriber
-from busylog.subscribers.registry import BUILT_IN
+from busylog.subscribers.registry import build
+from busylog.subscribers.view import InFolder
 from busylog.subscribers.wandb import STORED_OPTIONS
 from busylog.text import counted, printable
 
 _OPTIONS = {
-    "tensorboard": ["dir"],
+    "tensorboard": ["dir", "purge_step", "suffix"],
     "wandb": list(STORED_OPTIONS),
     "csv": ["dir", "filename", "separator", "axis"],
     "jsonl": ["dir", "filename"],
@@ -39,7 +40,10 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
 @click.command()
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option(
-    "--to", "backend", type=click.Choice(list(_OPTIONS)), help="Replay the whole run into this backend."
+    "--to",
+    "backend",
+    metavar="BACKEND",
+    help=f"Replay the whole run into {', '.join(_OPTIONS)}, mlflow or a plugin.",
 )
 @click.option(
     "-o",
@@ -66,9 +70,9 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
         plans = [_replay(run_dir, known, backend, options)] if backend else _unfinished(run_dir, known)
         for subscriber, note in plans:
             cursor = cursors.load(cursors.path_of(run_dir, note.name))
-            # A view checks its own files. Opening W&B for nothing would still leave a trace.
+            # A view checks its own files. Opening a service for nothing would still leave a trace.
             if (
-                isinstance(subscriber, WandB)
+                not isinstance(subscriber, InFolder)
                 and cursor
                 and cursor.closed
                 and cursor.position >= runtime.tail.end
@@ -107,10 +111,19 @@ def _parsed(backend: str | None, pairs: tuple[str, ...]) -> dict[str, Any]:
         return {}
     options = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
     for name, value in options.items():
-        if name not in _OPTIONS[backend] or not value:
+        if backend in _OPTIONS and (name not in _OPTIONS[backend] or not value):
             valid = ", ".join(f"{option}=..." for option in _OPTIONS[backend])
             raise click.UsageError(f"{backend} has no option {name!r} with that value: it takes {valid}")
-    return options
+    return {
+        name: _typed(name, value) if backend not in _OPTIONS or name == "purge_step" else value
+        for name, value in options.items()
+    }
+
+
+def _typed(name: str, value: str) -> Any:
+    from busylog.config import yaml_text
+
+    return yaml_text.load(value, f"the option {name}")[0]
 
 
 def _refuse_links_out(run_dir: Path) -> None:
@@ -125,14 +138,24 @@ def _refuse_links_out(run_dir: Path) -> None:
                 )
 
 
+def _stored(note: Subscribed) -> dict[str, Any]:
+    allowed = [*_OPTIONS[note.backend or ""], "only"]
+    return {
+        name: v if name in ("only", "purge_step") else str(v)
+        for name, v in note.options.items()
+        if name in allowed
+    }
+
+
 def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subscriber, Subscribed]]:
     plans = []
     for note in known.values():
         if note.backend not in _OPTIONS:
             continue
-        options = {name: str(value) for name, value in note.options.items() if name in _OPTIONS[note.backend]}
+        options = _stored(note)
         if "dir" in options:
-            options["dir"] = os.path.normpath(run_dir / options["dir"])
+            if "://" not in options["dir"]:
+                options["dir"] = os.path.normpath(run_dir / options["dir"])
             if not Path(options["dir"]).is_relative_to(run_dir):
                 advice = f"--to {note.backend} -o dir={options['dir']}"
                 click.echo(
@@ -143,7 +166,7 @@ def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subsc
                 continue
         if note.backend == "wandb":
             os.environ["WANDB_DIR"] = str(run_dir)
-        plans.append((checked_subscriber(BUILT_IN[note.backend](**options), run_dir), note))
+        plans.append((checked_subscriber(build(note.backend, options), run_dir), note))
     return plans
 
 
@@ -151,15 +174,23 @@ def _replay(
     run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
 ) -> tuple[Subscriber, Subscribed]:
     """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
-    subscriber = checked_subscriber(BUILT_IN[backend](**options), run_dir)
-    _, wanted = subscriber._stored_options(run_dir) or (backend, {})
+    subscriber = checked_subscriber(build(backend, options), run_dir)
+    if (
+        stored := subscriber._stored_options(run_dir)
+    ) is None:  # Its options may be secret, so only a hash is kept.
+        name = subscriber.name or type(subscriber).__name__
+        if not options and name in known and known[name].first == 0:
+            return subscriber, known[name]
+        name += (
+            f"-{crc32(msgspec.json.encode(options, order='sorted')):08x}" if options or name in known else ""
+        )
+        return subscriber, Subscribed(0, name, 0, None, {})
+    wanted = stored[1]
     for note in known.values():
         if note.backend != backend:
             continue
         if backend == "wandb" and note.first == 0 and wanted.items() <= note.options.items():
-            return BUILT_IN[backend](
-                **{name: str(note.options[name]) for name in note.options.keys() & STORED_OPTIONS}
-            ), note
+            return checked_subscriber(build(backend, _stored(note)), run_dir), note
         if backend != "wandb" and all(
             wanted.get(key) == note.options.get(key) for key in ("dir", "filename")
         ):

@@ -36,6 +36,8 @@ class LogFields(Fields):
     file: str = ""
     line: int = 0
     function: str = ""
+    shown: bool | None = None
+    format: str = ""
 
 
 class ProgressFields(Fields):
@@ -64,6 +66,10 @@ class HistogramFields(Fields):
     name: str
     data: Bins
     bins: int
+
+
+class TensorBoardFields(Fields):
+    data: bytes
 
 
 class VideoFields(_InFile):
@@ -118,6 +124,7 @@ KINDS: dict[str, tuple[type[Event], type[Fields]]] = {
     "Log": (events.Log, LogFields),
     "Progress": (events.Progress, ProgressFields),
     "Table": (events.Table, TableFields),
+    "TensorBoardRecord": (events.TensorBoardRecord, TensorBoardFields),
     "Text": (events.Text, TextFields),
     "Video": (events.Video, VideoFields),
 }

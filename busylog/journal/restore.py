@@ -24,6 +24,8 @@ def _kind_of(event_class: type[Event]) -> str:
 
 
 def register(event_class: type[Event]) -> str:
+    if event_class.__module__ == Event.__module__ and event_class.__name__ in KINDS:
+        return event_class.__name__
     kind = _kind_of(event_class)
     _emitted_classes[kind] = event_class
     return kind

@@ -32,11 +32,11 @@ class Frontier(Struct, array_like=True, frozen=True):
     steps: dict[str, int] = {}
     """On each axis, it has sent all that it has for the steps before this one."""
     flushes: dict[str, int] = {}
-    """How often it has flushed at that step."""
+    """How often it has flushed at that step. Under "", in all: that holds for an axis that it hasn't used."""
 
     def is_past(self, share: Share) -> bool:
         """A flush counts only if the share waits for the same one: by itself, it doesn't end a step."""
-        is_flushed = 0 < share.flush == self.flushes.get(share.axis)
+        is_flushed = 0 < share.flush == self.flushes.get(share.axis, self.flushes.get(""))
         return self.steps.get(share.axis, 0) + is_flushed > share.clear
 
 

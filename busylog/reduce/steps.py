@@ -10,7 +10,7 @@ class StepSums:
     def __init__(self, on_complete: Callable[[Share], None], warn: Callable[[str], None]) -> None:
         self.open: dict[str, Share] = {}
         self._highest: dict[str, int] = {}
-        self._flushes: dict[str, int] = {}
+        self._flushes = {"": 0}
         self._on_complete, self._warn = on_complete, warn
 
     @property
@@ -34,7 +34,7 @@ class StepSums:
         if axis in self.open and self.open[axis].step < step:
             self._on_complete(self.open.pop(axis))
         if step > self._highest.get(axis, -1):
-            self._highest[axis], self._flushes[axis] = step, 0
+            self._highest[axis], self._flushes[axis] = step, 0 if step else self._flushes[""]
 
     def complete(self, is_flush: bool) -> None:
         """At a flush or a checkpoint, after which the same step may go on."""

@@ -188,7 +188,7 @@ class Dispatcher:
             self._take(rest)
             self.lost += lost
         elif self.inbox.claim(entry):
-            self.inbox.free(entry.size)
+            self.inbox.free(entry.size, media=True)
             self.lost += 1
         return True
 

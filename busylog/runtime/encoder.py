@@ -53,7 +53,7 @@ class Encoder:
                 job.store = None
                 for slot in job.slots:
                     slot.release()
-                self._inbox.free(job.size)
+                self._inbox.free(job.size, media=True)
             self._jobs.popleft()
             self.on_change()
 

@@ -19,6 +19,7 @@ from busylog.journal.restore import is_whole, records_in, to_event, to_metrics
 from busylog.runtime.failures import Failure
 from busylog.runtime.threads import OwnLoop
 from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.selection import selector
 
 
 class Setting(NamedTuple):
@@ -56,6 +57,7 @@ class Host:
         methods = (subscriber.open, subscriber.write, subscriber.flush, subscriber.close)
         if any(map(inspect.iscoroutinefunction, methods)):
             self._loop = OwnLoop(type(subscriber).__name__)
+        self._select = (lambda events: events) if subscriber.only is None else selector(subscriber.only)
         self.position = 0
         self._history_end = 0
         self._is_rewinding = self._is_abandoned = False
@@ -91,6 +93,7 @@ class Host:
         events, end, missing = self._batch(frames, start, stop, limit)
         self._is_rewinding = bool(events) and isinstance(events[0], Rewind)
         self._history_end = end if self._is_rewinding else start
+        events = self._select(events)
         count = len(events)
         failure = self._call(self._subscriber.write, events) if events else None
         if failure is None and start == self.position:
@@ -199,9 +202,8 @@ class Host:
             raise OSError(errno.ENOSPC, "the journal could not be written as far as the rewind")
         for records in kept_records(path, outline, setting.first, end):
             events = (to_event(record, setting.media) for record in records)
-            yield [
-                event for event in events if isinstance(event, self._subscriber.accepts) and is_whole(event)
-            ]
+            accepts = self._subscriber.accepts
+            yield self._select([event for event in events if isinstance(event, accepts) and is_whole(event)])
 
     def _store(self) -> None:
         if self._cursor_path and not self._is_abandoned:

@@ -207,6 +207,8 @@ class Runtime:
     def _subscribe(self, worker: Worker, earlier: Subscribed | None, cursor: cursors.Cursor | None) -> None:
         first = earlier.first if earlier else cursor.position if cursor else self.tail.end
         backend, options = worker.subscriber._stored_options(self.run_dir) or (None, {})
+        if backend and worker.subscriber.only is not None:
+            options["only"] = list(worker.subscriber.only)
         known = [note for _, note in self.tail.outline.all(Subscribed) if note.name == worker.name]
         if not known or (known[-1].first, known[-1].backend, known[-1].options) != (first, backend, options):
             self.tail.append_note(Subscribed(time.time(), worker.name, first, backend, options))

@@ -1,11 +1,23 @@
 """The built-in subscribers. Importing them imports no SDK."""
 
+from busylog.events import TensorBoardRecord
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
 from busylog.subscribers.csv import Csv
 from busylog.subscribers.jsonl import Jsonl
+from busylog.subscribers.mlflow import MLflow
 from busylog.subscribers.tensorboard import TensorBoard
 from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import WandB
 
-__all__ = ["Console", "Csv", "Jsonl", "Subscriber", "TensorBoard", "TextLog", "WandB"]
+__all__ = [
+    "Console",
+    "Csv",
+    "Jsonl",
+    "MLflow",
+    "Subscriber",
+    "TensorBoard",
+    "TensorBoardRecord",
+    "TextLog",
+    "WandB",
+]

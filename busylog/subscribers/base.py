@@ -41,6 +41,8 @@ class Subscriber:
     """
 
     accepts: tuple[type[Event], ...] = (Event,)
+    only: tuple[str, ...] | None = None
+    """Patterns, such as "val/*", for the names of the metrics and media that it takes."""
     name: str | None = None
     """Keys its cursor. By default the class's name, numbered for twins."""
     process: bool = False

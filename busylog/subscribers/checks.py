@@ -3,23 +3,26 @@
 import itertools
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from busylog.errors import SubscriberError
 from busylog.events import Event
 from busylog.subscribers.base import Subscriber
+from busylog.subscribers.selection import FunctionSubscriber
 
 _MAX_NAME_BYTES = 64
 
 
-def checked_subscriber(subscriber: Any, run_dir: Path | None) -> Subscriber:
+def checked_subscriber(subscriber: Any, run_dir: Path | None, only: Any = None) -> Subscriber:
     if isinstance(subscriber, type) and issubclass(subscriber, Subscriber):
         raise SubscriberError(f"pass an instance, {subscriber.__name__}(), and not the class")
+    if callable(subscriber) and not isinstance(subscriber, Subscriber | type):
+        subscriber = FunctionSubscriber(subscriber)
     if not isinstance(subscriber, Subscriber):
         raise SubscriberError(
-            f"a subscriber must derive from busylog.Subscriber, and {subscriber!r:.80} doesn't"
+            f"a subscriber must derive from Subscriber or be a function, unlike {subscriber!r:.80}"
         )
     kind = type(subscriber).__name__
     if getattr(subscriber.write, "__func__", None) is Subscriber.write:
@@ -30,6 +33,11 @@ def checked_subscriber(subscriber: Any, run_dir: Path | None) -> Subscriber:
         raise SubscriberError(f"{kind}.accepts must be a tuple of event classes, not {accepts!r:.80}")
     if types != accepts:
         subscriber.accepts = types
+    if (only := subscriber.only if only is None else only) is not None:
+        patterns = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise SubscriberError(f"only must be patterns for names, such as 'val/*', not {only!r:.80}")
+        subscriber.only = patterns
     name = subscriber.name
     if name is not None and not (
         isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES
@@ -52,7 +60,9 @@ def unique_name(subscriber: Subscriber, others: Mapping[str, Subscriber]) -> str
             raise SubscriberError(f"{name} is subscribed already, and writes to the same place")
     if subscriber.name in others:
         raise SubscriberError(f"two subscribers are named {subscriber.name!r}")
-    base = subscriber.name or type(subscriber).__name__
+    base = subscriber.name or getattr(
+        getattr(subscriber, "function", None), "__name__", type(subscriber).__name__
+    )
     names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in others)
 

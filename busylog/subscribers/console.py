@@ -22,7 +22,7 @@ from busylog.events import (
     Video,
 )
 from busylog.subscribers.base import Run, Subscriber
-from busylog.subscribers.lines import Line, Wording
+from busylog.subscribers.lines import Line, Wording, log_text
 from busylog.subscribers.screen import Screen
 from busylog.text import printable
 
@@ -75,7 +75,7 @@ class Console(Subscriber):
                 for line in wording.progress(event, with_steps=not screen.is_live):
                     screen.show_line(line)
             elif isinstance(event, Log):
-                if (text := wording.log_style.text_of(event, self._rank)) is not None:
+                if (text := log_text(event, self._rank)) is not None:
                     screen.show(text)
             elif isinstance(event, HParams):
                 settings = hparams.flattened(hparams.merged({}, event))

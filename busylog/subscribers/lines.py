@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from busylog.events import Log, Metrics, Progress
@@ -28,25 +27,28 @@ class Line(NamedTuple):
         return "  ".join([self.heading, *(f"{name} {value}".lstrip() for name, value in self.fields)])
 
 
-@dataclass(frozen=True)
-class LogStyle:
-    level: int = logging.INFO
-    other_ranks: int = logging.WARNING
-    format: str = DEFAULT_FORMAT
+def _formatted(event: Log, form: str) -> str:
+    place = (event.logger, int(event.level), event.file, event.line)
+    record = logging.LogRecord(*place, event.message, None, None, event.function)
+    record.created, record.msecs, record.rank = event.wall_time, event.wall_time % 1 * 1000, event.rank
+    return logging.Formatter(form).format(record)
 
-    def text_of(self, event: Log, own_rank: int) -> str | None:
-        level = int(event.level)
-        if level < (self.level if event.rank == own_rank else self.other_ranks):
-            return None
-        record = logging.LogRecord(
-            event.logger, level, event.file, event.line, event.message, None, None, event.function
-        )
-        record.created, record.msecs, record.rank = event.wall_time, event.wall_time % 1 * 1000, event.rank
-        record.filename = PurePath(event.file).name
-        # A line that didn't come through `logging` has no place in the source.
-        form = self.format if event.file else self.format.replace("%(filename)s:%(lineno)d ", "")
-        rank = f"[rank {event.rank}] " if event.rank != own_rank and "%(rank)" not in form else ""
-        return printable(rank + logging.Formatter(form).format(record).replace("\r\n", "\n"), keep="\n\t")
+
+def check_format(form: str) -> None:
+    _formatted(Log("", level=logging.INFO), form)
+
+
+def log_text(event: Log, own_rank: int) -> str | None:
+    if not (int(event.level) >= logging.INFO if event.shown is None else event.shown):
+        return None
+    # A line that didn't come through `logging` has no place in the source.
+    usual = DEFAULT_FORMAT if event.file else DEFAULT_FORMAT.replace("%(filename)s:%(lineno)d ", "")
+    try:
+        text = _formatted(event, event.format or usual)
+    except (ValueError, TypeError):
+        text = _formatted(event, usual)
+    rank = f"[rank {event.rank}] " if event.rank != own_rank and "%(rank)" not in event.format else ""
+    return printable(rank + text.replace("\r\n", "\n"), keep="\n\t")
 
 
 def shorten(text: str) -> str:
@@ -80,7 +82,6 @@ class Wording:
             raise ValueError(f"every must be a number of seconds from 0 up, not {every!r}")
         self.every, self.names = every, dict(names or {})
         self.hide = [hide] if isinstance(hide, str) else list(hide)
-        self.log_style = LogStyle()
         self._phases: dict[tuple[str, str], _Phase] = {}
 
     def fields(self, values: Mapping[str, Any], prefix: str = "") -> list[Field]:

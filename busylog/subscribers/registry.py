@@ -9,6 +9,7 @@ from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
 from busylog.subscribers.csv import Csv
 from busylog.subscribers.jsonl import Jsonl
+from busylog.subscribers.mlflow import MLflow
 from busylog.subscribers.tensorboard import TensorBoard
 from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import INIT_OPTIONS, WandB
@@ -19,16 +20,40 @@ BUILT_IN: dict[str, type[Subscriber]] = {
     "wandb": WandB,
     "csv": Csv,
     "jsonl": Jsonl,
+    "mlflow": MLflow,
     "console": Console,
     "text_log": TextLog,
 }
 
 
 def find(name: object) -> type[Subscriber]:
+    """A plugin is imported only when it is named, so a broken one troubles nobody else."""
     wanted = str(name).lower().replace("textlog", "text_log")
-    if wanted not in BUILT_IN:
-        raise ConfigError(f"there is no subscriber {name!r}. {did_you_mean(wanted, BUILT_IN)}")
-    return BUILT_IN[wanted]
+    if wanted in BUILT_IN:
+        return BUILT_IN[wanted]
+    from importlib.metadata import entry_points
+
+    plugins = {plugin.name.lower(): plugin for plugin in entry_points(group="busylog.subscribers")}
+    if wanted not in plugins:
+        raise ConfigError(f"there is no subscriber {name!r}. {did_you_mean(wanted, [*BUILT_IN, *plugins])}")
+    try:
+        kind = plugins[wanted].load()
+    except Exception as error:
+        raise ConfigError(
+            f"the plugin {name!r} ({plugins[wanted].value}) can't be loaded: {error!r}"
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Subscriber)):
+        raise ConfigError(f"the plugin {name!r} ({plugins[wanted].value}) is not a subclass of Subscriber")
+    return kind
+
+
+def build(name: object, options: Mapping[str, Any]) -> Subscriber:
+    kind, own = find(name), {key: value for key, value in options.items() if key not in ("enabled", "only")}
+    check_options(str(name), options, kind, ("enabled", "only"))
+    subscriber = kind(**own)
+    if "only" in options:
+        subscriber.only = options["only"]
+    return subscriber
 
 
 def check_options(what: str, options: Mapping[str, Any], function: Any, also: tuple[str, ...] = ()) -> None:
@@ -49,13 +74,13 @@ def from_config(given: Any) -> list[Subscriber]:
             subscribers.append(entry)
             continue
         for name, options in (entry if isinstance(entry, Mapping) else {str(entry): None}).items():
-            kind = find(name)
             options = {"enabled": options is not False} if isinstance(options, bool | None) else options
             if not isinstance(options, Mapping) or not isinstance(options.get("enabled", True), bool):
                 raise ConfigError(
                     f"{name} must have options, with `enabled` true or false, not {options!r:.80}"
                 )
-            check_options(name, options, kind, ("enabled",))
             if options.get("enabled", True):
-                subscribers.append(kind(**{key: value for key, value in options.items() if key != "enabled"}))
+                subscribers.append(build(name, options))
+            elif str(name).lower() in BUILT_IN:
+                check_options(name, options, find(name), ("enabled", "only"))
     return subscribers

@@ -7,13 +7,13 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TextIO
 
-import click
 from rich.cells import cell_len, set_cell_size
 
 from busylog.subscribers.lines import Line
 from busylog.warner import terminating
 
 _BAR_CELLS = 20
+_STYLES = ("\x1b[1m", "\x1b[2m", "\x1b[0m")
 _ERASE_BELOW = "\x1b[J"
 # The bar sits one row under the cursor, so that a script's own `print` lands on a clean row.
 _DOWN_A_ROW, _BACK = "\x1bD\x1b[A\x1b7\x1b[B\r", "\x1b8"
@@ -44,19 +44,18 @@ class Screen:
         """In a terminal, it wraps between fields."""
         width = shutil.get_terminal_size().columns if self._is_terminal else math.inf
         indent = min(cell_len(line.heading), 12)
-        text, column = click.style(line.heading, bold=True), cell_len(line.heading)
+        bold, dim, plain = _STYLES if self._is_terminal and not os.environ.get("NO_COLOR") else ("", "", "")
+        text, column = bold + line.heading + plain, cell_len(line.heading)
         for name, value in line.fields:
             length = 2 + cell_len(f"{name} {value}".lstrip())
             if column + length > width and column > indent:
                 text += "\n" + " " * indent
                 column = indent
-            text += f"  {click.style(name, dim=True)} {value}" if name else f"  {value}"
+            text += f"  {dim}{name}{plain} {value}" if name else f"  {value}"
             column += length
         self.show(text)
 
     def show(self, text: str) -> None:
-        if not self._is_terminal or os.environ.get("NO_COLOR"):
-            text = click.unstyle(text)
         tqdm = _tqdm()
         lifted: AbstractContextManager[None] = nullcontext()
         if tqdm:  # Lifts its bars, and draws them again below.

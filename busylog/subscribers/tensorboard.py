@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from zlib import crc32
 
 import msgspec
@@ -22,22 +22,47 @@ from busylog.events import (
     Rewind,
     Status,
     Table,
+    TensorBoardRecord,
     Text,
     Video,
 )
-from busylog.subscribers.view import View
+from busylog.subscribers.view import View, checked_filename
 from busylog.text import utf8
 
 
 class TensorBoard(View):
-    """Scalars, media and hparams, as one TensorBoard run in `dir`, by default the run's folder."""
+    """Scalars, media and hparams, as one TensorBoard run in `dir`, by default the run's folder.
 
-    accepts = (Metrics, Text, Video, Image, Audio, Histogram, Table, HParams, Rewind)
+    `dir` may be an fsspec URL. TensorBoard's Python loader drops what it read from earlier files
+    from `purge_step` on; pass None to share a folder. `suffix` ends the file's name.
+    """
+
+    accepts: tuple[type[Event], ...] = (
+        Metrics,
+        Text,
+        Video,
+        Image,
+        Audio,
+        Histogram,
+        Table,
+        HParams,
+        Rewind,
+        TensorBoardRecord,
+    )
     _backend = "tensorboard"
-    _shows_gifs = True
+    _shows_gifs = _may_be_remote = True
 
-    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(dir)
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        purge_step: int | None = 0,
+        suffix: str = "",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(dir, storage_options)
+        self._purge_step, self._suffix = purge_step, suffix and checked_filename(f"_{suffix}")[1:]
+        self._options |= {"purge_step": purge_step, "suffix": self._suffix}
         # Imported now and not on the subscriber's thread: a fork during that import could hang the child.
         import busylog.subscribers.tensorboard_encoder  # noqa: F401
 
@@ -98,12 +123,13 @@ class TensorBoard(View):
 
         def fill(output: BinaryIO) -> None:
             with (self._folder / file.name).open("rb") as old:
-                old.seek(output.tell())  # Every file's header is of one size.
+                output.seek(0)  # The old file has its own header.
                 while (left := start - old.tell()) > 0 and (chunk := old.read(min(left, 1 << 20))):
                     output.write(chunk)
                 output.write(record)
                 old.seek(stop)
                 shutil.copyfileobj(old, output)
+                output.truncate()
 
         file.name = self._add_file(fill)
         file.size += len(record) - (stop - start)
@@ -116,10 +142,15 @@ class TensorBoard(View):
     def _add_file(self, fill: Callable[[BinaryIO], None]) -> str:
         from busylog.subscribers import tfrecords
 
-        stamps = [int(path.name.split(".")[3]) + 1 for path in self._own_files()]
-        name = f"events.out.tfevents.{max([int(time.time()), *stamps])}.{self._owner}"
+        stamps = [
+            int(path.name.split(".")[3]) + 1
+            for path in self._folder.glob("events.out.tfevents." + "[0-9]" * 10 + ".*")
+        ]
+        name = f"events.out.tfevents.{max([int(time.time()), *stamps])}.{self._owner}{self._suffix}"
         with files.replacing(self._folder / name) as scratch, scratch.open("wb") as output:
-            output.write(tfrecords.version_record(time.time()) + tfrecords.start_record(time.time()))
+            output.write(tfrecords.version_record(time.time()))
+            if self._purge_step is not None:
+                output.write(tfrecords.start_record(time.time(), self._purge_step))
             fill(output)
         return name
 
@@ -141,5 +172,5 @@ class TensorBoard(View):
         return f"busylog-{crc32(self._run.id.encode()):08x}"
 
     def _own_files(self) -> list[Path]:
-        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.{self._owner}")
+        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.{self._owner}.*")
         return sorted(path for path in self._folder.iterdir() if pattern.fullmatch(path.name))

@@ -9,7 +9,18 @@ import msgspec
 
 from busylog import hparams
 from busylog.errors import BusylogError
-from busylog.events import Audio, Event, Histogram, HParams, Image, Metrics, Table, Text, Video
+from busylog.events import (
+    Audio,
+    Event,
+    Histogram,
+    HParams,
+    Image,
+    Metrics,
+    Table,
+    TensorBoardRecord,
+    Text,
+    Video,
+)
 from busylog.subscribers import tfrecords
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 from busylog.subscribers.tfrecords import ScalarTemplate
@@ -72,7 +83,10 @@ class Encoder:
         elif merged is not file.hparams and merged != file.hparams:
             file.hparams_changed = True
         file.size, file.hparams = file.size + len(data), merged
-        self._warn_of_repeats(events)
+        # The usual batch has one set of names, at steps that all differ, and only its ends can hold a repeat.
+        groups = [group for _, _, group in alike.values()]
+        is_usual = len(groups) == 1 and len({event.step for event in groups[0]}) == len(groups[0]) > 1
+        self._warn_of_repeats([groups[0][0], groups[0][-1]] if is_usual else events)
 
     def _scalars(self, wall_time: float, step: int, axis: str, values: Any) -> bytes:
         return self._template((axis, *values)).records([wall_time], [step], list(values.values()))[0]
@@ -98,7 +112,9 @@ class Encoder:
                 self._labels.of(event.name + part, media_suffix(kind, event.axis)),
             )
 
-        if isinstance(event, Text):
+        if isinstance(event, TensorBoardRecord):
+            yield tfrecords.framed(event.data)
+        elif isinstance(event, Text):
             yield tfrecords.text_record(*head(), event.data, event.markdown)
         elif isinstance(event, Table):
             yield tfrecords.text_record(

@@ -8,7 +8,7 @@ from typing import Any
 from busylog import files
 from busylog.events import Log, Metrics, Progress, Status
 from busylog.subscribers.base import Run
-from busylog.subscribers.lines import Wording, stamped
+from busylog.subscribers.lines import Wording, log_text, stamped
 from busylog.subscribers.view import InFolder, checked_filename
 
 
@@ -20,6 +20,7 @@ class TextLog(InFolder):
 
     accepts = (Log, Progress, Metrics)
     _backend = "text_log"
+    _may_be_remote = True
 
     def __init__(
         self,
@@ -29,8 +30,9 @@ class TextLog(InFolder):
         every: float = 2.0,
         names: Mapping[str, str | None] | None = None,
         hide: Iterable[str] = (),
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(dir)
+        super().__init__(dir, storage_options)
         self._options["filename"] = self._filename = checked_filename(filename)
         self._wording = Wording(every, names, hide)
 
@@ -43,17 +45,20 @@ class TextLog(InFolder):
         if isinstance(flushed, int) and flushed < self._path.stat().st_size:
             os.truncate(self._path, flushed)
         self._is_noted = False
+        self._push()
 
     def write(self, events: Sequence[Any]) -> None:
         self._append([text for event in events for text in self._texts(event)])
 
     def flush(self) -> None:
         files.sync_path(self._path)
+        self._push()
         if self._is_noted:
             self._run.state["flushed"] = self._path.stat().st_size
 
     def close(self, status: Status) -> None:
         self._append([stamped(time.time(), line) for line in self._wording.end_all(with_steps=True)])
+        self._push()
         self._run.state.pop("flushed", None)
 
     def _texts(self, event: Log | Progress | Metrics) -> Iterator[str]:
@@ -64,7 +69,7 @@ class TextLog(InFolder):
             yield from (
                 stamped(event.wall_time, line) for line in self._wording.progress(event, with_steps=True)
             )
-        elif (text := self._wording.log_style.text_of(event, self._run.rank)) is not None:
+        elif (text := log_text(event, self._run.rank)) is not None:
             yield text
 
     def _append(self, texts: list[str]) -> None:

@@ -47,7 +47,10 @@ def _varint(number: int) -> bytes:
 
 
 def _record(**fields: Any) -> bytes:
-    data = event_pb2.Event(**fields).SerializeToString()
+    return framed(event_pb2.Event(**fields).SerializeToString())
+
+
+def framed(data: bytes) -> bytes:
     return b"".join((_length_header(len(data)), data, _checksum(data)))
 
 
@@ -95,9 +98,9 @@ def version_record(wall_time: float) -> bytes:
     return _record(wall_time=wall_time, file_version="brain.Event:2")
 
 
-def start_record(wall_time: float) -> bytes:
+def start_record(wall_time: float, step: int) -> bytes:
     """Makes TensorBoard's Python loader forget what it read from this run's earlier files."""
-    return _record(wall_time=wall_time, step=0, session_log={"status": event_pb2.SessionLog.START})
+    return _record(wall_time=wall_time, step=step, session_log={"status": event_pb2.SessionLog.START})
 
 
 def text_record(wall_time: float, step: int, tag: str, text: str, markdown: bool) -> bytes:

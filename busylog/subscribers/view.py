@@ -2,14 +2,20 @@
 
 import itertools
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+from zlib import crc32
 
-from busylog.errors import SubscriberError
+from busylog.config.tree import plain
+from busylog.errors import SubscriberError, needs_extra
 from busylog.events import Event, Rewind
 from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.mirror import Mirror
+
+_REMOTE_FLUSH_SECONDS = 30.0
 
 
 def checked_filename(filename: object) -> str:
@@ -26,29 +32,58 @@ def checked_filename(filename: object) -> str:
 
 class InFolder(Subscriber):
     _backend: ClassVar[str]
+    _may_be_remote = False
 
-    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:
-        self._given_folder = None if dir is None else Path(dir).expanduser().absolute()
+    def __init__(
+        self, dir: str | os.PathLike[str] | None = None, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._url = dir if isinstance(dir, str) and "://" in dir else None
+        self._given_folder = None if dir is None or self._url else Path(dir).expanduser().absolute()
+        self._storage_options: dict[str, Any] = plain(storage_options or {})
+        if self._url:
+            if not self._may_be_remote:
+                raise SubscriberError(f"{type(self).__name__} writes only to a local folder, not to a URL")
+            try:
+                import fsspec
+
+                fsspec.get_filesystem_class(self._url.partition("://")[0])
+            except (ImportError, ValueError) as error:
+                raise SubscriberError(f"{error}. For S3, {needs_extra('this', 's3')}") from None
+            # A client's own threads and executors are gone by the time of the last drain.
+            self.process, self.flush_interval = True, _REMOTE_FLUSH_SECONDS
         self._options: dict[str, Any] = {}
         """Those besides `dir` that say what its files are."""
 
     def open(self, run: Run) -> None:
         folder = self._given_folder or run.dir
         assert folder is not None
+        self._mirror = None
+        if self._url:
+            folder /= f"remote/{self._backend}-{crc32(self._url.encode()):08x}"
+            self._mirror = Mirror(self._url, self._storage_options)
         self._run, self._folder = run, folder
         folder.mkdir(parents=True, exist_ok=True)
+
+    def _push(self, keeps_last: bool = False) -> None:
+        if self._mirror is not None:
+            self._mirror.push(self._folder, keeps_last=keeps_last)
 
     def _check_folder(self, run_dir: Path | None) -> None:
         if run_dir is None and self._given_folder is None:
             kind = type(self).__name__
             raise SubscriberError(f"{kind} needs a folder: give the bus a run_dir, or pass {kind}(dir=...)")
-        self._intended_folder = self._given_folder or run_dir
+        self._intended_folder = self._url or self._given_folder or run_dir
 
     def _output(self) -> object:
         return self._backend, self._intended_folder, self._options.get("filename")
 
     def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]]:
         folder = self._given_folder
+        if self._url:  # Less any password or token.
+            return self._backend, {
+                **self._options,
+                "dir": re.sub(r"//[^/]*@", "//", self._url).partition("?")[0],
+            }
         if folder is None or folder == run_dir:
             return self._backend, dict(self._options)
         if run_dir is not None and folder.is_relative_to(run_dir):  # So that the run's folder can move.
@@ -80,6 +115,7 @@ class View(InFolder, ABC):
     def flush(self) -> None:
         self._repair()
         self._sync()
+        self._push(keeps_last=True)
 
     def _repair(self) -> None:
         """Someone may have removed a file, or saved over it from a spreadsheet."""

@@ -1,0 +1,269 @@
+"""A drop-in for torch's `SummaryWriter`. docs/moving-over.md lists where it differs."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import tensorboard as theirs
+from torch.utils.tensorboard import summary
+
+from busylog import Audio, Bus, Event, Histogram, HParams, Image, Metrics, Status, Subscriber, Text, Video
+from busylog.subscribers import TensorBoard, TensorBoardRecord
+
+_GROUPED = "grouped"
+
+
+class _Board(TensorBoard):
+    """Puts each series of `add_scalars` in a run of its own, as torch does, for TensorBoard to overlay."""
+
+    name = "TensorBoard"
+
+    def __init__(self, folder: str, purge_step: int | None, suffix: str) -> None:
+        super().__init__(folder, purge_step=purge_step, suffix=suffix)
+        self._log_dir, self._file_suffix = folder, suffix
+        self._groups: dict[str, theirs.FileWriter] = {}
+
+    def write(self, events: Sequence[Event]) -> None:
+        grouped = [event for event in events if isinstance(event, Metrics) and event.axis == _GROUPED]
+        super().write(
+            [event for event in events if getattr(event, "axis", None) != _GROUPED] if grouped else events
+        )
+        for event in grouped:
+            for name, value in event.values.items():
+                main, _, tag = name.partition(": ")
+                folder = f"{self._log_dir}/{main.replace('/', '_')}_{tag.replace('..', '__')}"
+                if folder not in self._groups:
+                    self._groups[folder] = theirs.FileWriter(folder, filename_suffix=self._file_suffix)
+                self._groups[folder].add_summary(summary.scalar(main, value), event.step, event.wall_time)
+
+    def flush(self) -> None:
+        super().flush()
+        for writer in self._groups.values():
+            writer.flush()
+
+    def close(self, status: Status) -> None:
+        super().close(status)
+        for writer in self._groups.values():
+            writer.close()
+
+
+class _IntoBus(theirs.FileWriter):
+    """Takes what torch's own methods make, so that it lands in the same file, in order."""
+
+    def __init__(self, bus: Bus, folder: str) -> None:
+        self._bus, self._folder = bus, folder
+
+    def get_logdir(self) -> str:
+        return self._folder
+
+    def add_event(self, event: Any, step: int | None = None, walltime: float | None = None) -> None:
+        event.wall_time = time.time() if walltime is None else walltime
+        if step is not None:
+            event.step = int(step)
+        self._bus.emit(TensorBoardRecord(event.SerializeToString()))
+
+    def flush(self) -> None:
+        self._bus.flush()
+
+    def close(self) -> None:
+        self._bus.close()
+
+
+def _tensor(data: Any) -> torch.Tensor:
+    return data.detach() if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(data))
+
+
+def _range_of(data: Any) -> tuple[int, int]:
+    return 0, 255 if str(getattr(data, "dtype", "")).endswith("uint8") else 1
+
+
+def _tiled(batch: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """N, ..., H, W as one picture of `rows` by `columns`, on the batch's own device."""
+    padded = torch.cat([batch, batch.new_zeros(rows * columns - len(batch), *batch.shape[1:])])
+    return torch.cat([torch.cat(row.unbind(), -1) for row in padded.split(columns)], -2)
+
+
+class SummaryWriter(theirs.SummaryWriter):
+    """As torch's, but its common methods never wait. `subscribers` adds other backends, such as W&B."""
+
+    file_writer: Any
+    all_writers: Any
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+        *,
+        subscribers: Iterable[Subscriber] = (),
+    ) -> None:
+        self._subscribers = list(subscribers)
+        self._trial: SummaryWriter | None = None
+        super().__init__(log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
+
+    @property
+    def bus(self) -> Bus:
+        """Like torch's writer, it opens again if it is used after `close`."""
+        if self.file_writer is None:
+            self._get_file_writer()
+        return self._bus
+
+    def _get_file_writer(self) -> theirs.FileWriter:
+        if self.file_writer is None:
+            folder = str(self.log_dir)
+            board = _Board(folder, self.purge_step, self.filename_suffix)
+            if not isinstance(self, _Trial):
+                board.accepts = tuple(kind for kind in board.accepts if kind is not HParams)
+            # Each writer has a journal of its own, so any number can share the folder.
+            home = Path(tempfile.mkdtemp(prefix="busylog-") if "://" in folder else folder)
+            self._bus = Bus(
+                home / ".busylog" / "writer", [board, *self._subscribers], if_exists="new", ranks="local"
+            )
+            self.file_writer = _IntoBus(self._bus, folder)
+            self.all_writers, self.purge_step = {folder: self.file_writer}, None
+        writer: theirs.FileWriter = self.file_writer
+        return writer
+
+    def add_scalar(
+        self,
+        tag: str,
+        scalar_value: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        new_style: bool = False,
+        double_precision: bool = False,
+    ) -> None:
+        step = int(global_step or 0)
+        if step < 0 or double_precision:
+            super().add_scalar(tag, scalar_value, step, walltime, new_style, double_precision)
+        else:
+            self.bus.emit(Metrics({tag: scalar_value}, step, wall_time=walltime or 0.0))
+
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: dict[str, Any],
+        global_step: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        step = int(global_step or 0)
+        if step < 0 or ": " in main_tag:
+            super().add_scalars(main_tag, tag_scalar_dict, step, walltime)
+        else:
+            values = {f"{main_tag}: {tag}": value for tag, value in tag_scalar_dict.items()}
+            self.bus.emit(Metrics(values, step, axis=_GROUPED, wall_time=walltime or 0.0))
+
+    def add_text(
+        self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None
+    ) -> None:
+        self._emit(Text, f"{tag}/text_summary", text_string, global_step, walltime, markdown=True)
+
+    def add_image(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        dataformats: str = "CHW",
+    ) -> None:
+        layout = dataformats.upper()
+        if len(layout) == 4:
+            batch = _tensor(img_tensor).permute([layout.index(letter) for letter in "NCHW"])
+            columns = min(len(batch), 8)
+            img_tensor, layout = _tiled(batch, -(-len(batch) // columns), columns), "CHW"
+        self._emit(
+            Image, tag, img_tensor, global_step, walltime, layout=layout, value_range=_range_of(img_tensor)
+        )
+
+    def add_images(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        dataformats: str = "NCHW",
+    ) -> None:
+        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: Any = None,
+        fps: float = 4,
+        walltime: float | None = None,
+    ) -> None:
+        clips = _tensor(vid_tensor)
+        rows = 2 ** ((len(clips).bit_length() - 1) // 2)
+        frames = _tiled(clips, rows, 2 ** (len(clips) - 1).bit_length() // rows)
+        self._emit(
+            Video, tag, frames, global_step, walltime, fps=fps, layout="TCHW", value_range=_range_of(frames)
+        )
+
+    def add_audio(
+        self,
+        tag: str,
+        snd_tensor: Any,
+        global_step: Any = None,
+        sample_rate: int = 44100,
+        walltime: float | None = None,
+    ) -> None:
+        self._emit(Audio, tag, _tensor(snd_tensor).squeeze(), global_step, walltime, sample_rate=sample_rate)
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Any = None,
+        bins: Any = "tensorflow",
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        if isinstance(bins, str | int):
+            count = min(bins if isinstance(bins, int) else 64, max_bins or 512, 512)
+            self._emit(Histogram, tag, values, global_step, walltime, bins=count)
+        else:
+            super().add_histogram(tag, values, global_step, bins, walltime, max_bins)
+
+    def add_hparams(
+        self,
+        hparam_dict: dict[str, Any],
+        metric_dict: dict[str, Any],
+        hparam_domain_discrete: Any = None,
+        run_name: str | None = None,
+        global_step: Any = None,
+    ) -> None:
+        """As in torch, each call makes a run of its own, in a subfolder."""
+        self.bus.emit(HParams(hparam_dict, metrics=metric_dict))
+        if self._trial is not None:
+            self._trial.close()
+        self._trial = _Trial(os.path.join(self.log_dir, run_name or str(time.time())))
+        self._trial.bus.emit(HParams(hparam_dict))
+        self._trial.bus.emit(Metrics(metric_dict, max(int(global_step or 0), 0)))
+
+    def flush(self) -> None:
+        if self._trial is not None:
+            self._trial.flush()
+        super().flush()
+
+    def close(self) -> None:
+        if self._trial is not None:
+            self._trial.close()
+        super().close()
+
+    def _emit(
+        self, kind: Any, tag: str, data: Any, step: Any, walltime: float | None, **options: Any
+    ) -> None:
+        self.bus.emit(kind(tag, data, max(int(step or 0), 0), wall_time=walltime or 0.0, **options))
+
+
+class _Trial(SummaryWriter):
+    """The run of one `add_hparams` call."""

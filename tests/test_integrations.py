@@ -1,0 +1,115 @@
+"""Each framework's example, for real, and then again from a checkpoint."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+from support import scripts
+from support.backends import board_scalars, wandb_run
+
+import busylog
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run_example(name, folder, *arguments):
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / name, *arguments], cwd=folder, capture_output=True, text=True
+    )
+    assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "checkpoint", "series", "kept", "hparam"),
+    [
+        (
+            "lightning",
+            "lightning",
+            "checkpoints/step=8.ckpt",
+            {"loss": range(15), "direct/loss": range(15)},
+            8,
+            "lr",
+        ),
+        (
+            "transformers",
+            "transformers/busylog",
+            "../checkpoint-4",
+            {"train/loss": range(1, 9), "eval/loss": [4, 8]},
+            4,
+            "model",
+        ),
+        ("accelerate", "accelerate", "checkpoint", {"loss": range(10)}, 5, "lr"),
+    ],
+    ids=["lightning", "transformers", "accelerate"],
+)
+def test_a_resumed_run_has_one_whole_curve(tmp_path, name, folder, checkpoint, series, kept, hparam):
+    run_example(f"with_{name}.py", tmp_path)
+    run, loss = busylog.read(tmp_path / "runs" / folder), next(iter(series))
+
+    def times():
+        return [event.wall_time for event in run.events() if loss in getattr(event, "values", ())]
+
+    before = times()
+    run_example(f"with_{name}.py", tmp_path, run.run_dir / checkpoint)
+    for key, steps in series.items():
+        assert (
+            [step for step, _ in run.scalars(key)]
+            == [step for step, _ in board_scalars(run.run_dir)[key]]
+            == list(steps)
+        )
+    assert times()[:kept] == before[:kept]
+    assert (times()[kept] > before[-1], hparam in run.hparams, run.status) == (
+        True,
+        True,
+        "finished",
+    )
+
+
+def test_the_summary_writer_example_reaches_wandb(tmp_path):
+    run_example("summary_writer.py", tmp_path)
+    folder = tmp_path / "runs" / "writer"
+    assert (
+        len(board_scalars(folder)["loss"])
+        == len(wandb_run(folder / ".busylog" / "writer").scalars("loss"))
+        == 20
+    )
+
+
+def test_a_missing_extra_names_the_command(run_dir):
+    source = """
+        import importlib, pytest
+        for name in ("lightning", "transformers", "accelerate", "mlflow"):
+            sys.modules[name] = None
+            with pytest.raises((ImportError, SubscriberError), match=rf"pip install '.\\[{name}\\]'"):
+                MLflow() if name == "mlflow" else importlib.import_module(f"busylog.integrations.{name}")
+        say("all")
+    """
+    assert scripts.run(source, run_dir).stdout == "all\n"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cell_run_twice_in_a_jupyter_kernel(run_dir):
+    cell = f"""
+import busylog
+bus = busylog.Bus({str(run_dir)!r})
+step = globals().get("step", -1) + 1
+bus.emit(busylog.Metrics({{"loss": step / 2}}, step))
+assert (await bus.aflush()).ok and bus.flush().ok
+"""
+    manager, client = start_new_kernel(startup_timeout=120)
+    messages = []
+    try:
+        for source in (cell, cell, "bus.close()"):
+            assert (
+                client.execute_interactive(source, output_hook=messages.append, timeout=120)["content"][
+                    "status"
+                ]
+                == "ok"
+            )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert "still open" in "".join(message["content"].get("text", "") for message in messages)
+    assert board_scalars(run_dir) == {"loss": scripts.points(range(2))}
