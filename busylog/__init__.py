@@ -15,6 +15,7 @@ from busylog.errors import (
     SubscriberError,
 )
 from busylog.events import (
+    Alert,
     Audio,
     Event,
     File,
@@ -38,6 +39,7 @@ from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
 
 __all__ = [
+    "Alert",
     "Audio",
     "Bus",
     "BusylogError",

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 
@@ -26,18 +27,18 @@ from busylog.errors import (
     ConfigError,
     DeliveryError,
     EventError,
-    RunExistsError,
     SubscriberError,
 )
 from busylog.events import Event, Log, Reduction, Status
-from busylog.journal import format
 from busylog.journal.records import Marked, Rewound, Scalars
+from busylog.journal.writer import claim_new
 from busylog.reduce.ranks import Ranks
 from busylog.reduce.ranks import find as find_ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barriers import Barrier, Closing
 from busylog.runtime.endings import CLOSE_SECONDS
+from busylog.runtime.host import Host
 from busylog.runtime.loop import Runtime
 from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
@@ -125,7 +126,11 @@ class Bus:
         job = str(self._run_dir or "")
         if self._run_dir is not None and self._ranks.writes:
             folder = self._run_dir / f"rank{self._ranks.rank}" if writer == "all" else self._run_dir
-            self._run_dir = _free_folder(folder, if_exists)
+            if if_exists == "resume":
+                _close_any_bus_on(folder)
+            self._run_dir = (
+                folder if if_exists == "resume" else claim_new(folder, numbered=if_exists == "new")
+            )
         self._runtime = Runtime(
             self._run_dir if self._ranks.writes else None, int(max_bytes), self._ranks, job
         )
@@ -245,7 +250,17 @@ class Bus:
         if not self._ranks.writes:
             return
         name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
-        runtime.add(Worker(subscriber, name, runtime.tail, runtime.encoder, self.emit, runtime.warn))
+        worker = Worker(
+            subscriber,
+            name,
+            runtime.tail,
+            runtime.encoder,
+            partial(self._emit_for, self._intake),
+            runtime.warn,
+        )
+        if isinstance(worker.host, Host):
+            worker.host.stats = self.stats
+        runtime.add(worker)
         endings.close_first_at_exit()
 
     def capture_logging(
@@ -394,6 +409,13 @@ class Bus:
             raise DeliveryError(report)
         return report
 
+    def _emit_for(self, intake: Intake | None, event: Event) -> None:
+        """A subscriber may still emit while the bus drains."""
+        if intake is None or self._runtime is None or self._runtime.dispatcher.is_sealed:
+            self._note_late_event()
+        else:
+            intake.take(event)
+
     def _note_late_event(self) -> None:
         if self._runtime is not None:
             self._runtime.inbox.shed += 1
@@ -434,7 +456,7 @@ class Bus:
         if (runtime := self._runtime) is None or runtime.closing is None:
             return Report()
         try:
-            _wait_through_one_interrupt(runtime, runtime.closing)
+            runtime.wait_through_one_interrupt()
         finally:
             report = self.stats()
             if self in endings.open_buses:
@@ -467,38 +489,8 @@ def _refuse_on_bus_thread(action: str) -> None:
         raise BusylogError(f"a subscriber can't call {action}, which would wait for that very subscriber")
 
 
-def _wait_through_one_interrupt(runtime: Runtime, closing: Closing) -> None:
-    try:
-        try:
-            runtime.wait_until_closed()
-        except KeyboardInterrupt:
-            if closing.status == "interrupted":
-                raise
-            runtime.warn("finishing the logs. Press Ctrl-C again to stop at once")
-            runtime.wait_until_closed()
-            raise
-    except KeyboardInterrupt:
-        runtime.abort()
-        raise
-
-
-def _free_folder(folder: Path, if_exists: IfExists) -> Path:
-    if if_exists == "resume":
-        for bus in list(endings.open_buses):
-            if isinstance(bus, Bus) and bus.run_dir and bus.run_dir.resolve() == folder.resolve():
-                logger.warning("busylog: closing the bus that was still open on %s", folder)
-                bus._close("finished", CLOSE_SECONDS)
-        return folder
-    for number in itertools.count(1):
-        candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
-        candidate.mkdir(parents=True, exist_ok=True)
-        try:
-            (candidate / format.FILE_NAME).touch(exist_ok=False)  # Of jobs that start together, one gets it.
-        except FileExistsError:
-            if if_exists == "error":
-                raise RunExistsError(
-                    f'{folder} already holds a run: choose another, or pass if_exists="resume" or "new"'
-                ) from None
-        else:
-            break
-    return candidate
+def _close_any_bus_on(folder: Path) -> None:
+    for bus in list(endings.open_buses):
+        if isinstance(bus, Bus) and bus.run_dir and bus.run_dir.resolve() == folder.resolve():
+            logger.warning("busylog: closing the bus that was still open on %s", folder)
+            bus._close("finished", CLOSE_SECONDS)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Status = Literal["finished", "failed", "interrupted", "crashed"]
+AlertLevel = Literal["info", "warning", "error"]
 Reduction = Literal["mean", "sum", "min", "max", "last", "rate"]
 
 
@@ -85,6 +86,17 @@ class Log(_LogOptions):
     """A line of text. Other ranks' warnings and errors reach the writer."""
 
     message: str
+
+
+class _AlertOptions(Event, kw_only=True):
+    level: AlertLevel = "warning"
+
+
+class Alert(_AlertOptions):
+    """Something for a person to hear of. It goes to the console, W&B and any `Webhook`, from any rank."""
+
+    title: str
+    text: str = ""
 
 
 class _TextOptions(_OnAxis, kw_only=True):

@@ -86,6 +86,7 @@ def _samples(folder: Path, step: int) -> list[Event]:
         Metrics({"loss": 1}, step, axis="epoch"),
         kinds.Text(odd, "<b>two</b>\nlines \x1b[2J"),
         kinds.Log("a line", level="warning"),
+        kinds.Alert(odd * 10, "two\nlines", level="error"),
         kinds.Progress("phase", 1, 1, values={"note": "text"}),
         kinds.Image("image", np.zeros((2, 3, 8, 8)), caption=["a", "b"]),
         kinds.Video("../video", np.zeros((2, 3, 8, 8))),

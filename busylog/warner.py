@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+from busylog.secrets import masked_text
 from busylog.text import printable
 
 logger = logging.getLogger("busylog")
@@ -26,7 +27,7 @@ class Warner:
         key = message if cause is None else cause
         if key not in self._given:
             self._given.add(key)
-            text = "busylog: " + printable(message, keep="\n")
+            text = "busylog: " + printable(masked_text(message), keep="\n")
             if terminating.is_set():
                 with suppress(OSError):
                     os.write(2, f"{text}\n".encode())

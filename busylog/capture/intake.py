@@ -15,6 +15,7 @@ from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES, OnDevices, checked
 from busylog.capture.weighted import Weighted
 from busylog.errors import EventError
 from busylog.events import (
+    Alert,
     Audio,
     Event,
     File,
@@ -183,6 +184,7 @@ class Intake(Context):
 
 
 _TAKERS: dict[type, Callable[[Intake, Any, float], None]] = {
+    Alert: texts.take_alert,
     Audio: media.take_audio,
     Event: texts.take_users_event,
     File: media.take_file,

@@ -1,11 +1,13 @@
 """Takes the events that are small, plain data: text, log lines, progress, tables, hparams and users' own."""
 
+import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from busylog import secrets
 from busylog.capture import scalars
 from busylog.capture.context import Context, checked_level, checked_step, encoded, full_name
 from busylog.capture.pending import MediaJob, Message, Pending, Values
@@ -13,7 +15,7 @@ from busylog.capture.plain import PlainCopier, encode_users_event, with_device_v
 from busylog.capture.scalars import EVENT_BYTES, OnDevices, checked_name
 from busylog.config.saving import saver_for
 from busylog.errors import EventError
-from busylog.events import Event, GenericEvent, HParams, Log, Progress, Rewind, Table, Text
+from busylog.events import Alert, AlertLevel, Event, GenericEvent, HParams, Log, Progress, Rewind, Table, Text
 from busylog.journal import kinds
 from busylog.journal.records import Data
 from busylog.journal.restore import register
@@ -32,23 +34,38 @@ def take_text(context: Context, event: Text, now: float) -> None:
     context.inbox.put(Data(now, event.axis, step, "Text", fields), EVENT_BYTES + len(fields))
 
 
+def _line(text: str) -> str:
+    return utf8(secrets.masked_text(text)[:MAX_LOG_LENGTH]) + "..." * (len(text) > MAX_LOG_LENGTH)
+
+
+def _put_message(context: Context, kind: str, fields: kinds.Fields, now: float) -> None:
+    context.before_line()
+    record = Data(now, None, None, kind, encoded(fields), rank=context.ranks.rank)
+    context.inbox.put_message(Message(record), EVENT_BYTES + len(record.fields))
+
+
+def take_alert(context: Context, event: Alert, now: float) -> None:
+    number = checked_level(event.level)
+    level: AlertLevel = (
+        "error" if number >= logging.ERROR else "warning" if number >= logging.WARNING else "info"
+    )
+    title = _line(checked_name(event.title, "an alert's title"))
+    _put_message(context, "Alert", kinds.AlertFields(title, _line(str(event.text)), level), now)
+
+
 def take_log(context: Context, event: Log, now: float) -> None:
     level = checked_level(event.level)
     if not isinstance(event.message, str):
         raise EventError(f"a Log's message must be a string, not {type(event.message).__name__}")
     if not context.ranks.writes and level < context.lowest_level_sent:
         return
-    message = utf8(event.message[:MAX_LOG_LENGTH]) + "..." * (len(event.message) > MAX_LOG_LENGTH)
+    message = _line(event.message)
     shown = None if event.shown is None else bool(event.shown)
     logger, file, function, form = (
         utf8(str(text)) for text in (event.logger, event.file, event.function, event.format)
     )
-    fields = encoded(
-        kinds.LogFields(message, level, logger, file, checked_step(event.line), function, shown, form)
-    )
-    context.before_line()
-    record = Data(now, None, None, "Log", fields, rank=context.ranks.rank)
-    context.inbox.put_message(Message(record), EVENT_BYTES + len(fields))
+    fields = kinds.LogFields(message, level, logger, file, checked_step(event.line), function, shown, form)
+    _put_message(context, "Log", fields, now)
 
 
 def _put_when_landed(
@@ -65,7 +82,7 @@ def take_hparams(context: Context, event: HParams, now: float) -> None:
     name = None if event.name is None else checked_name(event.name)
     metrics: Values = {}
     on_devices: OnDevices = {}
-    values = PlainCopier(on_devices).mapping(event.values)
+    values = secrets.masked(PlainCopier(on_devices).mapping(event.values))
     if event.metrics is not None:
         scalars.gather(event.metrics, "", metrics, on_devices)
 

@@ -6,6 +6,7 @@ import click
 
 from busylog.cli.demo import demo
 from busylog.cli.export import export
+from busylog.cli.find_syncs import find_syncs
 from busylog.cli.show import show
 from busylog.cli.sync import sync
 from busylog.cli.tail import tail
@@ -25,9 +26,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, export, show, sync, tail],
+    commands=[demo, export, find_syncs, show, sync, tail],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Look at, export and repair busylog runs."""
+    """Look at, export and repair runs, and find what makes a script wait for its GPU."""

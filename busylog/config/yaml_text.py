@@ -101,6 +101,7 @@ def load(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
         # As its repr, a line shows a tab or a no-break space.
         culprit = text.splitlines()[error.problem_mark.line :][:1] if error.problem_mark else []
         shown = f", in {repr(culprit[0][:80]).removeprefix('b')}" if culprit else ""
+        shown = re.sub(r"://.*", "://...'", shown)  # A URL may be a secret.
         raise ConfigError(f"{where}: {error.problem}{context}{shown}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise ConfigError(f"{source} is not text in UTF-8: {str(error).splitlines()[0]}") from None

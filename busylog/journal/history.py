@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     """If given, everything is dropped but reduced values from before this time, which were only late."""
 
     def keep(self, record: Record) -> bool:
-        if isinstance(record, Data) and record.kind == "Log":
+        if isinstance(record, Data) and record.kind in ("Log", "Alert"):
             return True  # Why the last attempt failed is worth keeping.
         if self.mark_time is not None and not (
             isinstance(record, Scalars) and record.reduced and record.time <= self.mark_time

@@ -40,6 +40,12 @@ class LogFields(Fields):
     format: str = ""
 
 
+class AlertFields(Fields):
+    title: str
+    text: str
+    level: events.AlertLevel
+
+
 class ProgressFields(Fields):
     phase: str
     step: int
@@ -116,6 +122,7 @@ class FileFields(Fields):
 
 
 KINDS: dict[str, tuple[type[Event], type[Fields]]] = {
+    "Alert": (events.Alert, AlertFields),
     "Audio": (events.Audio, AudioFields),
     "File": (events.File, FileFields),
     "Histogram": (events.Histogram, HistogramFields),

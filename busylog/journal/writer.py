@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from busylog import files
-from busylog.errors import RunLockedError
+from busylog.errors import RunExistsError, RunLockedError
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.reader import Outline, damage_message
@@ -82,3 +83,20 @@ class JournalWriter:
         descriptor, self._descriptor = self._descriptor, -1
         with suppress(OSError):
             os.close(descriptor)
+
+
+def claim_new(folder: Path, *, numbered: bool) -> Path:
+    """The folder if it holds no run. Otherwise, if `numbered`, the first such folder beside it."""
+    for number in itertools.count(1):
+        candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
+        candidate.mkdir(parents=True, exist_ok=True)
+        try:
+            (candidate / format.FILE_NAME).touch(exist_ok=False)  # Of jobs that start together, one gets it.
+        except FileExistsError:
+            if not numbered:
+                raise RunExistsError(
+                    f'{folder} already holds a run: choose another, or pass if_exists="resume" or "new"'
+                ) from None
+        else:
+            break
+    return candidate

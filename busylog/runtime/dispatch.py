@@ -17,8 +17,8 @@ from busylog.journal.records import Data, Marked, Record, Rewound, Scalars
 from busylog.reduce.ranks import Ranks
 from busylog.runtime.barriers import Closing
 from busylog.runtime.encoder import Encoder
-from busylog.runtime.exchange import exchange_for
 from busylog.runtime.failures import Failure
+from busylog.runtime.rank_exchanges import exchange_for
 from busylog.runtime.rewinds import BackwardSteps, Restore
 from busylog.runtime.tail import Tail
 from busylog.warner import Warner
@@ -51,6 +51,8 @@ class Dispatcher:
         self.latest: dict[str, int | float] = {}
         self.emitted = self.lost = 0
         self.closing: Closing | None = None
+        self.is_sealed = False
+        """Nothing more is taken, as the subscribers have been told where the run ends."""
         self._ranks, self._on_order = ranks, on_order
         self._backward = BackwardSteps(tail.writer, warn)
         self._hparams: list[tuple[int, Data]] = []
@@ -81,7 +83,7 @@ class Dispatcher:
     def _drain(self) -> None:
         entries, latest, batch, steps = self.inbox.entries, self.latest, self._batch, self.exchange.steps
         taken = framed = 0
-        if self.closing and self.closing.position is not None:
+        if self.is_sealed:
             return  # Only another thread's late `emit` can be left, and the report counts it.
         while entries and taken < _TICK_BYTES and (batch or self.tail.has_room):
             item = entries[0]
@@ -102,8 +104,6 @@ class Dispatcher:
             if taken - framed >= _FRAME_BYTES:
                 self.end_frame()
                 framed = taken
-            if entry is self.closing:
-                break
         self.end_frame()
         if taken:
             self.inbox.free(taken)

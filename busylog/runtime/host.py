@@ -16,6 +16,7 @@ from busylog.journal.history import NO_LIMITS, Cuts, kept_records
 from busylog.journal.reader import Outline
 from busylog.journal.records import Rewound, Scalars
 from busylog.journal.restore import is_whole, records_in, to_event, to_metrics
+from busylog.report import Report
 from busylog.runtime.failures import Failure
 from busylog.runtime.threads import OwnLoop
 from busylog.subscribers.base import Run, Subscriber
@@ -54,10 +55,11 @@ class Host:
     ) -> None:
         self._subscriber, self._emit, self._warn = subscriber, emit, warn
         self._loop: OwnLoop | None = None
-        methods = (subscriber.open, subscriber.write, subscriber.flush, subscriber.close)
+        methods = (subscriber.open, subscriber.write, subscriber.tick, subscriber.flush, subscriber.close)
         if any(map(inspect.iscoroutinefunction, methods)):
             self._loop = OwnLoop(type(subscriber).__name__)
         self._select = (lambda events: events) if subscriber.only is None else selector(subscriber.only)
+        self.stats: Callable[[], Report] = Report
         self.position = 0
         self._history_end = 0
         self._is_rewinding = self._is_abandoned = False
@@ -82,6 +84,7 @@ class Host:
             group=setting.group,
             state=cursor.state,
             emit=self._emit,
+            stats=self.stats,
             warn=lambda message: self._warn(f"{setting.name}: {message}", None),
             history=self._history,
             save_state=self._store,
@@ -123,6 +126,9 @@ class Host:
             self._stored = self._closed_at = flushed
             self._store_if_possible()
         return self._outcome(self._stored, failure)
+
+    def tick(self) -> Outcome:
+        return self._outcome(self.position, self._call(self._subscriber.tick))
 
     def poll(self) -> Outcome:
         return self._outcome(self.position, None)

@@ -3,6 +3,7 @@
 No user code runs on this loop, and no call that can block.
 """
 
+import math
 import secrets
 import shutil
 import tempfile
@@ -123,7 +124,22 @@ class Runtime:
         if not self._thread.is_alive():
             barrier.finish()
 
-    def wait_until_closed(self) -> None:
+    def wait_through_one_interrupt(self) -> None:
+        assert self.closing is not None
+        try:
+            try:
+                self._wait_until_closed()
+            except KeyboardInterrupt:
+                if self.closing.status == "interrupted":
+                    raise
+                self.warn("finishing the logs. Press Ctrl-C again to stop at once")
+                self._wait_until_closed()
+                raise
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    def _wait_until_closed(self) -> None:
         assert self.closing is not None
         if not self.closing.wait(grace=0.5):
             self.abort()
@@ -226,10 +242,22 @@ class Runtime:
         )
         self._tasks.start_soon(worker.run)
 
+    async def _hear_out_emitters(self, barrier: Barrier) -> None:
+        """So that an alert about the last step comes before the barrier."""
+        position = self.tail.end
+        with anyio.move_on_after(min(5, barrier.timeout / 4)):
+            for worker in list(self.workers.values()):
+                if worker.setting and worker.subscriber._emits:
+                    if isinstance(barrier, Closing):
+                        worker.tick_due = math.inf
+                    await worker.flush(position)
+
     async def _pass_barrier(self, barrier: Barrier) -> None:
         barrier.unfinished = {JOURNAL}
+        await self._hear_out_emitters(barrier)
         await self.exchange.settle(barrier)
-        self.dispatcher.end_frame()
+        self.dispatcher.tick(True)
+        self.dispatcher.is_sealed |= isinstance(barrier, Closing)
         position = self.tail.end
         self._wake_workers()
 

@@ -54,6 +54,7 @@ class Worker:
         self._deaths: Counter[int] = Counter()
         self._flushed = 0
         self._flush_due = math.inf
+        self.tick_due = time.monotonic() + subscriber.tick_interval
         self._barriers: list[tuple[int, anyio.Event]] = []
         self._ending: tuple[Status, anyio.Event] | None = None
 
@@ -113,6 +114,12 @@ class Worker:
             for done in reached if failure is None else ():
                 done.set()
             return failure
+        if time.monotonic() >= self.tick_due:
+            self.tick_due = time.monotonic() + self.subscriber.tick_interval
+            if (failure := (await self._call("tick")).failure) is None and self.position >= self._available:
+                self._retries.succeeded()
+            if failure is not None or not self._is_open:
+                return failure
         return await (self._deliver() if self.position < self._available else self._idle())
 
     @property
@@ -155,11 +162,11 @@ class Worker:
         return outcome.failure
 
     async def _idle(self) -> Failure | None:
-        until_flush = self._flush_due - time.monotonic()
+        until_due = min(self._flush_due, self.tick_due) - time.monotonic()
         if not isinstance(self.host, Child):
-            await self.wakeup.wait(until_flush)
+            await self.wakeup.wait(until_due)
             return None
-        await self.wakeup.wait(min(until_flush, _POLL_SECONDS))
+        await self.wakeup.wait(min(until_due, _POLL_SECONDS))
         return None if self.position < self._available else (await self._call("poll")).failure
 
     async def _write(self, start: int, limit: int, stop: int | None = None) -> Outcome:

@@ -6,9 +6,12 @@ from busylog.subscribers.console import Console
 from busylog.subscribers.csv import Csv
 from busylog.subscribers.jsonl import Jsonl
 from busylog.subscribers.mlflow import MLflow
+from busylog.subscribers.system import SystemMetrics
 from busylog.subscribers.tensorboard import TensorBoard
 from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import WandB
+from busylog.subscribers.watch import Watch
+from busylog.subscribers.webhook import Webhook
 
 __all__ = [
     "Console",
@@ -16,8 +19,11 @@ __all__ = [
     "Jsonl",
     "MLflow",
     "Subscriber",
+    "SystemMetrics",
     "TensorBoard",
     "TensorBoardRecord",
     "TextLog",
     "WandB",
+    "Watch",
+    "Webhook",
 ]

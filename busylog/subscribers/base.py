@@ -1,11 +1,13 @@
 """What a subscriber is, and what it is told about the run."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from busylog.events import Event, Status
+from busylog.report import Report
 
 
 @dataclass(kw_only=True)
@@ -23,6 +25,8 @@ class Run:
     state: dict[str, Any]
     """Plain data, stored with the cursor after each `flush`, and here again when the run is reopened."""
     emit: Callable[[Event], None]
+    stats: Callable[[], Report]
+    """As `Bus.stats`. In a child process, it is empty."""
     warn: Callable[[str], None]
     """Warns the user, once for each message."""
     history: Callable[[], Iterator[list[Event]]]
@@ -52,11 +56,17 @@ class Subscriber:
     cursor_delay: float = 0.0
     """Seconds by which the stored cursor trails `flush`, for an SDK that buffers what it is given."""
 
+    tick_interval: float = math.inf
+    """Seconds between calls to `tick`, which come whether or not there are events."""
+
     def open(self, run: Run) -> Awaitable[None] | None:
         return None
 
     def write(self, events: Sequence[Any]) -> Awaitable[None] | None:
         raise NotImplementedError
+
+    def tick(self) -> Awaitable[None] | None:
+        return None
 
     def flush(self) -> Awaitable[None] | None:
         return None
@@ -67,6 +77,8 @@ class Subscriber:
     # What follows is for the built-in subscribers.
 
     _shows_gifs = False
+    _emits = False
+    """If True, a barrier waits for it first, and then covers what it emitted."""
     _catches_up = True
     """If False it has no cursor, and starts at the present each time."""
 

@@ -43,7 +43,7 @@ def checked_subscriber(subscriber: Any, run_dir: Path | None, only: Any = None) 
         isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES
     ):
         raise SubscriberError(f"{kind}.name must be 1 to {_MAX_NAME_BYTES} bytes of text, not {name!r:.80}")
-    for option in ("flush_interval", "cursor_delay"):
+    for option in ("flush_interval", "tick_interval", "cursor_delay"):
         if not (isinstance(seconds := getattr(subscriber, option), int | float) and seconds >= 0):
             raise SubscriberError(
                 f"{kind}.{option} must be a number of seconds from 0 up, not {seconds!r:.80}"

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from busylog import hparams
 from busylog.events import (
+    Alert,
     Audio,
     Event,
     File,
@@ -35,6 +36,7 @@ class Console(Subscriber):
     """
 
     accepts: tuple[type[Event], ...] = (
+        Alert,
         Metrics,
         Text,
         Video,
@@ -74,7 +76,7 @@ class Console(Subscriber):
             elif isinstance(event, Progress):
                 for line in wording.progress(event, with_steps=not screen.is_live):
                     screen.show_line(line)
-            elif isinstance(event, Log):
+            elif isinstance(event, Log | Alert):
                 if (text := log_text(event, self._rank)) is not None:
                     screen.show(text)
             elif isinstance(event, HParams):

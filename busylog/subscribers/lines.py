@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from busylog.events import Log, Metrics, Progress
+from busylog.events import Alert, Log, Metrics, Progress
 from busylog.text import duration, printable, short_number
 
 DEFAULT_FORMAT = "%(asctime)s %(levelname)s %(filename)s:%(lineno)d %(message)s"
@@ -38,7 +38,13 @@ def check_format(form: str) -> None:
     _formatted(Log("", level=logging.INFO), form)
 
 
-def log_text(event: Log, own_rank: int) -> str | None:
+def log_text(event: Log | Alert, own_rank: int) -> str | None:
+    if isinstance(event, Alert):
+        level, message = (
+            logging.getLevelNamesMapping()[event.level.upper()],
+            f"Alert: {event.title}. {event.text}",
+        )
+        event = Log(message.rstrip(), level=level, wall_time=event.wall_time, rank=event.rank)
     if not (int(event.level) >= logging.INFO if event.shown is None else event.shown):
         return None
     # A line that didn't come through `logging` has no place in the source.

@@ -10,9 +10,12 @@ from busylog.subscribers.console import Console
 from busylog.subscribers.csv import Csv
 from busylog.subscribers.jsonl import Jsonl
 from busylog.subscribers.mlflow import MLflow
+from busylog.subscribers.system import SystemMetrics
 from busylog.subscribers.tensorboard import TensorBoard
 from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import INIT_OPTIONS, WandB
+from busylog.subscribers.watch import Watch
+from busylog.subscribers.webhook import Webhook
 from busylog.text import did_you_mean
 
 BUILT_IN: dict[str, type[Subscriber]] = {
@@ -23,6 +26,9 @@ BUILT_IN: dict[str, type[Subscriber]] = {
     "mlflow": MLflow,
     "console": Console,
     "text_log": TextLog,
+    "system": SystemMetrics,
+    "watch": Watch,
+    "webhook": Webhook,
 }
 
 
@@ -77,7 +83,7 @@ def from_config(given: Any) -> list[Subscriber]:
             options = {"enabled": options is not False} if isinstance(options, bool | None) else options
             if not isinstance(options, Mapping) or not isinstance(options.get("enabled", True), bool):
                 raise ConfigError(
-                    f"{name} must have options, with `enabled` true or false, not {options!r:.80}"
+                    f"{name} must have options, with `enabled` true or false, not a {type(options).__name__}"
                 )
             if options.get("enabled", True):
                 subscribers.append(build(name, options))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from busylog import files
-from busylog.events import Log, Metrics, Progress, Status
+from busylog.events import Alert, Log, Metrics, Progress, Status
 from busylog.subscribers.base import Run
 from busylog.subscribers.lines import Wording, log_text, stamped
 from busylog.subscribers.view import InFolder, checked_filename
@@ -18,7 +18,7 @@ class TextLog(InFolder):
     A rewind drops nothing from it: it tells what happened.
     """
 
-    accepts = (Log, Progress, Metrics)
+    accepts = (Log, Alert, Progress, Metrics)
     _backend = "text_log"
     _may_be_remote = True
 
@@ -61,7 +61,7 @@ class TextLog(InFolder):
         self._push()
         self._run.state.pop("flushed", None)
 
-    def _texts(self, event: Log | Progress | Metrics) -> Iterator[str]:
+    def _texts(self, event: Log | Alert | Progress | Metrics) -> Iterator[str]:
         if isinstance(event, Metrics):
             if event.note is not None:
                 yield stamped(event.wall_time, self._wording.averages(event))

@@ -13,6 +13,7 @@ from busylog.capture.plain import PlainCopier
 from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
 from busylog.events import (
+    Alert,
     Audio,
     Event,
     File,
@@ -94,7 +95,7 @@ class WandB(Subscriber):
     Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
     """
 
-    accepts = (Metrics, Text, Video, Image, Audio, Histogram, Table, File, HParams, Rewind)
+    accepts = (Metrics, Text, Video, Image, Audio, Histogram, Table, File, HParams, Alert, Rewind)
     cursor_delay = 10.0  # `log` returns well before the SDK has written the row anywhere.
 
     def __init__(

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from busylog import hparams
-from busylog.events import Audio, Event, File, Histogram, HParams, Image, Metrics, Table, Text
+from busylog.events import Alert, Audio, Event, File, Histogram, HParams, Image, Metrics, Table, Text
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 
 _RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
+_ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 _MOST_LANDMARKS = 512
 
 
@@ -54,6 +55,11 @@ class Rows:
         for event in events:
             if isinstance(event, HParams):
                 self._configure(event)
+                continue
+            if isinstance(event, Alert):
+                self._run.alert(
+                    event.title[:64], event.text[-4096:], _ALERT_LEVELS[event.level], wait_duration=0
+                )
                 continue
             if isinstance(event, File):
                 self._keep_file(event)
@@ -152,7 +158,7 @@ def _media(event: Any) -> Any:
 
 
 def in_rows(events: Sequence[Event]) -> list[Event]:
-    return [event for event in events if not isinstance(event, HParams | File)]
+    return [event for event in events if not isinstance(event, HParams | File | Alert)]
 
 
 def _axis_key(axis: str) -> str:

@@ -1,0 +1,78 @@
+"""`busylog find-syncs`"""
+
+import json
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+import click
+import msgspec
+
+from busylog.text import counted, duration, printable
+
+if TYPE_CHECKING:
+    from busylog.cli.sync_spy import Finding
+
+_MOST_SHOWN = 20
+
+
+@click.command("find-syncs", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON. The script's output goes to standard error."
+)
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def find_syncs(script: Path, arguments: tuple[str, ...], as_json: bool) -> None:
+    """Run a script, and rank its lines that make the host wait for the device.
+
+    Without a GPU, it lists the lines that may wait on one. Ctrl-C ends the script and gives the report.
+    """
+    from busylog.cli.sync_spy import Spy
+
+    report_to = sys.stderr
+    if as_json:
+        report_to = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+    spy, process = Spy(), os.getpid()
+    spy.install()
+    sys.argv[:], sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:
+        sys.last_value = (
+            error  # As Python does, so that a bus that is still open learns how the script ended.
+        )
+        if isinstance(error, KeyboardInterrupt):
+            raise SystemExit(130) from None
+        trace = error.__traceback__
+        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename != str(script):
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        raise SystemExit(1) from None
+    finally:
+        if os.getpid() == process:
+            sys.stdout.flush()
+            measured, findings = spy.results()
+            if as_json:
+                print(
+                    json.dumps({"measured": measured, "syncs": msgspec.to_builtins(findings)}, indent=2),
+                    file=report_to,
+                )
+            else:
+                _report(measured, findings, report_to)
+            report_to.flush()
+
+
+def _report(measured: bool, findings: "list[Finding]", file: TextIO) -> None:
+    verb = "made the host wait" if measured else "may make the host wait on a GPU (none was used here)"
+    click.echo(f"\n{counted(len(findings), 'line')} {verb}{':' if findings else '.'}", file)
+    for found in findings[:_MOST_SHOWN]:
+        place = click.style(printable(f"{os.path.relpath(found.file)}:{found.line}"), bold=True)
+        waited = f", {duration(found.seconds)}" if found.seconds else ""
+        click.echo(f"\n{place}  {found.call}, {counted(found.count, 'time')}{waited}", file)
+        click.echo(f"    {printable(found.source)}\n    Instead: {found.instead}", file)
+    if len(findings) > _MOST_SHOWN:
+        click.echo(f"\nand {len(findings) - _MOST_SHOWN} more, which --json lists", file)

@@ -1,0 +1,156 @@
+"""Watches a run's metrics, and emits an `Alert` when something looks wrong."""
+
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from busylog.errors import SubscriberError
+from busylog.events import Alert, AlertLevel, Event, Metrics
+from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.system import AXIS
+from busylog.text import duration, short_number
+
+_POINTS_BEFORE_SPIKES, _SMOOTHING = 20, 0.05
+
+
+@dataclass(slots=True)
+class _Series:
+    above: float
+    below: float
+    is_loss: bool
+    count: int = 0
+    mean: float = 0.0
+    deviation: float = 0.0
+
+
+class Watch(Subscriber):
+    """Alerts on NaN or inf in any metric, and on the following.
+
+    Args:
+        spike: A rise in a loss of this many times its usual deviation. None turns it off.
+        losses: A pattern for the names that are watched for spikes.
+        above: Limits by name or pattern, as in {"grad_norm": 100}.
+        below: The same, from below.
+        silent_minutes: How long there may be no event. None turns it off.
+        repeat_minutes: The least time between two alerts of one kind for one name.
+    """
+
+    _catches_up = False
+    _emits = True
+
+    def __init__(
+        self,
+        *,
+        spike: float | None = 10.0,
+        losses: str = "*loss*",
+        above: Mapping[str, float] | None = None,
+        below: Mapping[str, float] | None = None,
+        silent_minutes: float | None = 30.0,
+        repeat_minutes: float = 10.0,
+    ) -> None:
+        self._above, self._below = dict(above or {}), dict(below or {})
+        numbers = [
+            spike or 0,
+            silent_minutes or 0,
+            repeat_minutes,
+            *self._above.values(),
+            *self._below.values(),
+        ]
+        if not all(isinstance(number, int | float) for number in numbers):
+            raise SubscriberError(f"Watch's limits and times must be numbers, and one of {numbers} is not")
+        self._spike, self._losses, self._repeat_seconds = spike, losses, repeat_minutes * 60
+        self._silent_seconds = silent_minutes * 60 if silent_minutes else math.inf
+        self.tick_interval = self._silent_seconds / 10
+
+    def open(self, run: Run) -> None:
+        self._run, self._heard_at = run, time.monotonic()
+        self._series: dict[tuple[str, str], _Series] = {}
+        self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
+
+    def write(self, events: Sequence[Event]) -> None:
+        if any(not isinstance(event, Alert) and getattr(event, "axis", None) != AXIS for event in events):
+            self._heard_at = time.monotonic()
+        for event in events:
+            if not isinstance(event, Metrics):
+                continue
+            found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
+            for name, value in event.values.items():
+                if problem := self._problem(name, event.axis, value):
+                    found.setdefault(problem[:2], {})[name] = problem[2]
+            for (kind, level), details in found.items():  # One NaN spreads to every metric, and is one alert.
+                if names := [name for name in details if self._is_due(kind, name, event.wall_time)]:
+                    more = f" and {len(names) - 1} more" * (len(names) > 1)
+                    self._alert(
+                        kind,
+                        names[0],
+                        f"{names[0]}{more} {kind}",
+                        f"At {event.axis} {event.step:,}, {details[names[0]]}.",
+                        level,
+                    )
+
+    def tick(self) -> None:
+        silence = time.monotonic() - self._heard_at
+        if silence >= self._silent_seconds and self._is_due("silence", "", time.time()):
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            stack = "".join(traceback.format_stack(frame, limit=15)) if frame else ""
+            self._alert(
+                "silence",
+                "",
+                f"No event for {duration(silence)}",
+                f"The main thread is at:\n{stack.rstrip()}",
+                "error",
+            )
+
+    def _problem(self, name: str, axis: str, value: float) -> tuple[str, AlertLevel, str] | None:
+        if not math.isfinite(value):
+            return "is not finite", "error", f"it is {value}"
+        series = self._series.get((name, axis))
+        if series is None:
+            above, below = (
+                [limit for key, limit in limits.items() if fnmatchcase(name, key)]
+                for limits in (self._above, self._below)
+            )
+            is_loss = bool(self._spike) and fnmatchcase(name, self._losses)
+            series = self._series[name, axis] = _Series(
+                min(above, default=math.inf), max(below, default=-math.inf), is_loss
+            )
+        if not series.below <= value <= series.above:
+            limit = series.above if value > series.above else series.below
+            return (
+                "is past its limit",
+                "warning",
+                f"it is {short_number(value)}, and its limit is {short_number(limit)}",
+            )
+        if not series.is_loss:
+            return None
+        usual, rise = series.mean, value - series.mean if series.count else 0.0
+        # A curve that has been flat has no deviation, so a rise must also be large beside the value itself.
+        is_spike = series.count >= _POINTS_BEFORE_SPIKES and rise > max(
+            (self._spike or 0) * series.deviation, abs(usual) / 4
+        )
+        series.count += 1
+        weight = max(_SMOOTHING, 1 / series.count)
+        series.mean += weight * (value - usual)
+        series.deviation += weight * (abs(rise) - series.deviation)
+        return (
+            ("has spiked", "warning", f"it is {short_number(value)}, after about {short_number(usual)}")
+            if is_spike
+            else None
+        )
+
+    def _is_due(self, kind: str, name: str, now: float) -> bool:
+        last, held_back = self._alerted.get((kind, name), (-math.inf, 0))
+        is_due = now - last >= self._repeat_seconds
+        self._alerted[kind, name] = (now, held_back) if is_due else (last, held_back + 1)
+        return is_due
+
+    def _alert(self, kind: str, name: str, title: str, text: str, level: AlertLevel) -> None:
+        at, held_back = self._alerted[kind, name]
+        self._alerted[kind, name] = (at, 0)
+        repeats = f" It happened {held_back:,} more times since the last alert." * bool(held_back and name)
+        self._run.emit(Alert(title, text + repeats, level=level))

@@ -1,0 +1,62 @@
+"""Imports run one way, and integrations use only the public surface."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import busylog
+import busylog.subscribers
+
+ROOT = Path(busylog.__file__).parent
+LAYERS = [
+    {"text", "secrets", "files", "events", "report", "errors", "warner", "hparams", "json_lines", "config"},
+    {"journal", "media"},
+    {"reduce"},
+    {"capture"},
+    {"subscribers"},
+    {"runtime"},
+    {"tracker", "text_logging", "reading", "bus", "testing"},
+    {"__init__"},
+    {"integrations", "cli", "__main__"},
+]
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+
+
+def imports_of(module):
+    """Each as the module that it comes from, and the name."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "busylog":
+            base = node.module.removeprefix("busylog").removeprefix(".")
+            for alias in node.names:
+                candidates = (
+                    f"{base}.{alias.name}",
+                    f"{base}.{alias.name}.__init__",
+                    base,
+                    f"{base}.__init__",
+                )
+                yield next(name.lstrip(".") for name in candidates if name.lstrip(".") in MODULES), alias.name
+
+
+def test_no_module_imports_from_a_layer_above_and_there_is_no_cycle():
+    def layer(module):
+        return next(index for index, names in enumerate(LAYERS) if module.partition(".")[0] in names)
+
+    graph = {module: {source for source, _ in imports_of(module)} for module in MODULES}
+    assert [
+        (module, other)
+        for module, others in graph.items()
+        for other in others
+        if layer(other) > layer(module)
+    ] == []
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_integrations_use_only_public_names():
+    public = {"__init__": busylog.__all__, "subscribers.__init__": busylog.subscribers.__all__}
+    used = [pair for module in MODULES if module.startswith("integrations") for pair in imports_of(module)]
+    assert used
+    assert [
+        (source, name)
+        for source, name in used
+        if not source.startswith("integrations") and name not in public.get(source, ())
+    ] == []

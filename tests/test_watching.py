@@ -1,0 +1,152 @@
+"""System metrics, alerts and the webhook."""
+
+import io
+import json
+import math
+import random
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pynvml
+from support.device import on_device
+from support.waiting import wait_until
+from test_media import records
+
+from busylog import Alert, Bus, Config, HParams, Log, Metrics
+from busylog.subscribers import Console, SystemMetrics, WandB, Watch, Webhook
+from busylog.testing import Recorder, check_subscriber
+
+
+def alerts_for(events, **options):
+    with Bus(None, [Watch(**options), recorder := Recorder()], strict=True) as bus:
+        for event in events:
+            bus.emit(event)
+    return [(alert.level, alert.title, alert.text) for alert in recorder.of(Alert)]
+
+
+def test_nan_is_one_alert_and_repeats_are_held_back():
+    events = [Metrics({"a": math.nan, "b": math.inf}, step, wall_time=1 + 60 * step) for step in range(12)]
+    assert alerts_for(events) == [
+        ("error", "a and 1 more is not finite", "At step 0, it is nan."),
+        (
+            "error",
+            "a and 1 more is not finite",
+            "At step 10, it is nan. It happened 9 more times since the last alert.",
+        ),
+    ]
+
+
+def test_a_spike_and_limits_but_not_a_noisy_curve():
+    chance = random.Random(0)
+    events = [
+        Metrics({"train/loss": 1 + 4 * 0.99**step + chance.gauss(0, 0.1), "norm": 1}, step)
+        for step in range(2000)
+    ]
+    assert alerts_for(events) == []
+    events += [Metrics({"train/loss": 5, "norm": 500, "lr": 0}, 2000)]
+    found = alerts_for(events, above={"no*": 100}, below={"lr": 1e-9})
+    assert [title for _, title, _ in found] == ["train/loss has spiked", "norm and 1 more is past its limit"]
+
+
+def test_silence_behind_a_hung_device_gives_the_main_threads_stack(run_dir, device):
+    device.paused = True
+    with Bus(run_dir, [Watch(silent_minutes=0.002), recorder := Recorder()]) as bus:
+        bus.emit(Metrics({"loss": on_device(1.0)}))
+        [alert] = wait_until(lambda: recorder.of(Alert))
+        device.resume()
+    assert alert.title.startswith("No event for")
+    assert "test_silence_behind_a_hung_device" in alert.text
+
+
+@contextmanager
+def hook(*answers):
+    """None stands for no answer at all."""
+    posts, answers, over = [], list(answers), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if (code := answers.pop(0) if answers else 200) is None:
+                over.wait()
+                return
+            posts.extend([body] * (code == 200))
+            self.send_response(code)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/services/hush-hush", posts
+        finally:
+            over.set()
+            server.shutdown()
+
+
+def test_alerts_reach_everyone_once_and_the_url_is_written_nowhere(run_dir, warned, patient):
+    file = io.StringIO()
+    with (
+        hook(200, None, 503, 429) as (url, posts),
+        Bus(run_dir, [Webhook(url, timeout=2), Console(file=file), WandB()], strict=True) as bus,
+    ):
+        bus.emit(HParams(Config(hook=url, webhook={"url": "hush-hush"}, wandb={"api_key": "hush-hush"})))
+        bus.emit(Log(f"posting to {url}"))
+        bus.emit(Alert("first", "<!channel> & co", level="error"))
+        bus.emit(Alert("second"))
+        bus.flush()
+    assert [post["text"] for post in posts] == [
+        "[ERROR] run: first\n&lt;!channel&gt; &amp; co",
+        "[WARNING] run: second",
+    ]
+    assert "ERROR Alert: first. <!channel> & co" in file.getvalue()
+    assert [(r.alert.title, r.alert.level) for r in records(run_dir) if r.HasField("alert")] == [
+        ("first", "ERROR"),
+        ("second", "WARN"),
+    ]
+    written = b"".join(path.read_bytes() for path in run_dir.rglob("*") if path.is_file())
+    assert (b"hush" in written, "hush" in file.getvalue() + "".join(warned()), bool(warned())) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_the_watchers_conform():
+    with hook() as (url, posts):
+        for make in (Watch, SystemMetrics, lambda: Webhook(url)):
+            check_subscriber(make)
+    assert len(posts) == 2
+
+
+def test_system_metrics_come_on_a_time_axis_with_no_events(run_dir, monkeypatch):
+    def no_sensor(gpu):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    stand_ins = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=10 * gpu),
+        "nvmlDeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=3 << 30),
+        "nvmlDeviceGetPowerUsage": lambda gpu: 250_000,
+        "nvmlDeviceGetTemperature": lambda gpu, sensor: no_sensor(gpu),
+    }
+    for name, function in stand_ins.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    with Bus(run_dir, [SystemMetrics(every=1), recorder := Recorder()], strict=True):
+        wait_until(lambda: len(recorder.events) >= 2)
+    first, second, *_ = recorder.events
+    assert (first.axis, first.step < second.step) == ("seconds", True)
+    assert (
+        first.values.items()
+        >= {"system/gpu0/percent": 50, "system/gpu0/memory_gib": 3, "system/gpu0/watts": 250}.items()
+    )
+    assert all(
+        first.values[f"system/{name}"] > 0
+        for name in ("process_memory_gib", "memory_percent", "disk_free_gib")
+    )
+    assert ("system/bus_lag" in first.values, "system/gpu0/celsius" in first.values) == (True, False)
