@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO_READY := .venv/.demo-ready
 READY := .venv/.ready
 
 .PHONY: demo test lint bench package lower-bounds clean
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/busylog demo
 
 test: $(READY)
@@ -28,7 +29,11 @@ lower-bounds:
 clean:
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
-$(READY): pyproject.toml requirements-dev.txt
+$(DEMO_READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e '.[demo,pandas]'
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt -e '.[demo]'
+	touch $@
+
+$(READY): $(DEMO_READY)
+	$(BIN)/pip install --quiet -r requirements-dev.txt 'moto[server]'
 	touch $@

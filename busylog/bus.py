@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overloa
 import anyio
 import msgspec
 
-from busylog import text_logging
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.context import checked_level, checked_step
 from busylog.capture.inbox import BusThread
@@ -29,7 +28,7 @@ from busylog.errors import (
     EventError,
     SubscriberError,
 )
-from busylog.events import Event, Log, Reduction, Status
+from busylog.events import Event, Reduction, Status
 from busylog.journal.records import Marked, Rewound, Scalars
 from busylog.journal.writer import claim_new
 from busylog.reduce.ranks import Ranks
@@ -42,9 +41,10 @@ from busylog.runtime.host import Host
 from busylog.runtime.loop import Runtime
 from busylog.runtime.rewinds import Restore
 from busylog.runtime.worker import Worker
-from busylog.subscribers import Console, Csv, Subscriber, TensorBoard, TextLog, registry
+from busylog.subscribers import Console, Csv, Subscriber, TensorBoard, Watch, registry
 from busylog.subscribers.checks import checked_subscriber, unique_name
 from busylog.subscribers.lines import DEFAULT_FORMAT, check_format
+from busylog.text_logging import Lines
 from busylog.tracker import Tracker
 from busylog.warner import logger
 
@@ -112,7 +112,6 @@ class Bus:
         self._is_forked_copy = False
         self._mark_numbers = itertools.count()
         self._last_state: dict[str, Any] = {}
-        self._restore_loggers: dict[logging.Logger, Callable[[], None]] = {}
         if not enabled or os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no"):
             return
         if subscribers is None:
@@ -135,10 +134,12 @@ class Bus:
             self._run_dir if self._ranks.writes else None, int(max_bytes), self._ranks, job
         )
         self._intake = Intake(self._runtime.inbox, self._runtime.session, self._ranks)
-        self._intake.before_line = self._keep_lines
+        self._lines = Lines(self._runtime, self._intake, self.subscribe)
         endings.add(self)
         for subscriber in named.values():
             self.subscribe(subscriber)
+        if any(isinstance(subscriber, Watch) for subscriber in named.values()):
+            self._intake.before_line()  # Its first alert may come during `close`, too late to start log.txt.
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
@@ -281,16 +282,8 @@ class Bus:
         check_format(format)
         if self._running("capture_logging") is None or self._intake is None:
             return
-        if not self._printers(Console):
-            console = Console()
-            console.accepts = (Log,)
-            self.subscribe(console)
-        self._keep_lines()
-        self._intake.lowest_level_sent = min(shown_from, logging.WARNING)
         target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
-        self._restore_loggers.pop(target, lambda: None)()
-        lowest = shown_from if self._ranks.writes else self._intake.lowest_level_sent
-        self._restore_loggers[target] = text_logging.capture(target, lowest, shown_from, format, self.emit)
+        self._lines.capture(target, shown_from, format, self.emit)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
@@ -379,23 +372,6 @@ class Bus:
             "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
         )
 
-    def _printers(self, kind: type[Console | TextLog]) -> list[Any]:
-        workers = list(self._runtime.workers.values()) if self._runtime else []
-        return [worker.subscriber for worker in workers if isinstance(worker.subscriber, kind)]
-
-    def _keep_lines(self) -> None:
-        """What a console says in lines is kept in log.txt, from the first such line on."""
-        if self._intake is None or not (consoles := self._printers(Console)):
-            return
-        self._intake.before_line = lambda: None
-        if self._run_dir is not None and not self._printers(TextLog):
-            wording = consoles[0]._wording
-            self.subscribe(TextLog(every=wording.every, names=wording.names, hide=wording.hide))
-
-    def _release_loggers(self) -> None:
-        while self._restore_loggers:
-            self._restore_loggers.popitem()[1]()
-
     def _open_intake(self) -> Intake | None:
         return self._intake
 
@@ -447,7 +423,7 @@ class Bus:
     def _begin_closing(self, status: Status, timeout: float | None = CLOSE_SECONDS) -> None:
         closing = Closing(timeout, status)
         if self._runtime is not None and self._runtime.closing is None:
-            self._release_loggers()
+            self._lines.release_loggers()
             self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
             self._intake = None
             self._runtime.send_barrier(closing)
@@ -466,8 +442,8 @@ class Bus:
         return report
 
     def _disown(self) -> None:
-        self._release_loggers()
         if self._runtime is not None:
+            self._lines.release_loggers()
             self._runtime.disown()
         self._runtime = self._intake = None
         self._is_forked_copy = True

@@ -268,3 +268,7 @@ class TensorBoardRecord(Event):
     """A serialised `Event` of TensorBoard's own, written as it is: for a graph, a mesh or another plugin."""
 
     data: bytes
+
+
+CHARTED: tuple[type[Event], ...] = (Metrics, HParams, Text, Image, Audio, Video, Histogram, Table, Rewind)
+"""What every backend with charts takes."""

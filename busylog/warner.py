@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from busylog.secrets import masked_text
+from busylog.masking import masked_text
 from busylog.text import printable
 
 logger = logging.getLogger("busylog")

@@ -9,7 +9,7 @@ import busylog.subscribers
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
-    {"text", "secrets", "files", "events", "report", "errors", "warner", "hparams", "json_lines", "config"},
+    {"text", "masking", "files", "events", "report", "errors", "warner", "hparams", "json_lines", "config"},
     {"journal", "media"},
     {"reduce"},
     {"capture"},

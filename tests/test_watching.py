@@ -150,3 +150,9 @@ def test_system_metrics_come_on_a_time_axis_with_no_events(run_dir, monkeypatch)
         for name in ("process_memory_gib", "memory_percent", "disk_free_gib")
     )
     assert ("system/bus_lag" in first.values, "system/gpu0/celsius" in first.values) == (True, False)
+
+
+def test_an_alert_about_the_last_step_reaches_the_log(run_dir):
+    with Bus(run_dir, [Watch(), Console(file=io.StringIO())], strict=True) as bus:
+        bus.emit(Metrics({"loss": math.nan}))
+    assert "Alert: loss is not finite" in (run_dir / "log.txt").read_text()

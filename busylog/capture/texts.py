@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from busylog import secrets
+from busylog import masking
 from busylog.capture import scalars
 from busylog.capture.context import Context, checked_level, checked_step, encoded, full_name
 from busylog.capture.pending import MediaJob, Message, Pending, Values
@@ -35,7 +35,7 @@ def take_text(context: Context, event: Text, now: float) -> None:
 
 
 def _line(text: str) -> str:
-    return utf8(secrets.masked_text(text)[:MAX_LOG_LENGTH]) + "..." * (len(text) > MAX_LOG_LENGTH)
+    return utf8(masking.masked_text(text)[:MAX_LOG_LENGTH]) + "..." * (len(text) > MAX_LOG_LENGTH)
 
 
 def _put_message(context: Context, kind: str, fields: kinds.Fields, now: float) -> None:
@@ -82,7 +82,7 @@ def take_hparams(context: Context, event: HParams, now: float) -> None:
     name = None if event.name is None else checked_name(event.name)
     metrics: Values = {}
     on_devices: OnDevices = {}
-    values = secrets.masked(PlainCopier(on_devices).mapping(event.values))
+    values = masking.masked(PlainCopier(on_devices).mapping(event.values))
     if event.metrics is not None:
         scalars.gather(event.metrics, "", metrics, on_devices)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
-from busylog import files, secrets
+from busylog import files, masking
 from busylog.config.tree import Config, plain, resolved
 
 _MARK = b"# The config of this run, as busylog was given it.\n"
@@ -15,7 +15,7 @@ def saver_for(values: object, name: str | None) -> Callable[[Path], None] | None
     data = resolved(values)
     if data is values and not isinstance(values, Config):
         return None
-    text = Config(secrets.masked(plain(data))).to_yaml()
+    text = Config(masking.masked(plain(data))).to_yaml()
     stem = "config" if name is None else f"config_{quote(name, safe='')[:100]}"
 
     def save(folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from busylog import hparams
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import (
-    Audio,
+    CHARTED,
     Event,
     File,
     Histogram,
@@ -23,7 +23,6 @@ from busylog.events import (
     Status,
     Table,
     Text,
-    Video,
 )
 from busylog.json_lines import line_of
 from busylog.subscribers.base import Run, Subscriber
@@ -50,7 +49,7 @@ class MLflow(Subscriber):
     value is kept as the tag `changed.<name>`.
     """
 
-    accepts = (Metrics, HParams, Text, Image, Audio, Video, Table, Histogram, File, Rewind)
+    accepts = (*CHARTED, File)
     process = True
 
     def __init__(

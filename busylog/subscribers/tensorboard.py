@@ -13,18 +13,10 @@ import msgspec
 
 from busylog import files, hparams
 from busylog.events import (
-    Audio,
+    CHARTED,
     Event,
-    Histogram,
-    HParams,
-    Image,
-    Metrics,
-    Rewind,
     Status,
-    Table,
     TensorBoardRecord,
-    Text,
-    Video,
 )
 from busylog.subscribers.view import View, checked_filename
 from busylog.text import utf8
@@ -37,18 +29,7 @@ class TensorBoard(View):
     from `purge_step` on; pass None to share a folder. `suffix` ends the file's name.
     """
 
-    accepts: tuple[type[Event], ...] = (
-        Metrics,
-        Text,
-        Video,
-        Image,
-        Audio,
-        Histogram,
-        Table,
-        HParams,
-        Rewind,
-        TensorBoardRecord,
-    )
+    accepts: tuple[type[Event], ...] = (*CHARTED, TensorBoardRecord)
     _backend = "tensorboard"
     _shows_gifs = _may_be_remote = True
 

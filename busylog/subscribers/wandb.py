@@ -13,19 +13,12 @@ from busylog.capture.plain import PlainCopier
 from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
 from busylog.events import (
+    CHARTED,
     Alert,
-    Audio,
     Event,
     File,
-    Histogram,
-    HParams,
-    Image,
-    Metrics,
     Rewind,
     Status,
-    Table,
-    Text,
-    Video,
 )
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.thinning import Thinner
@@ -95,7 +88,7 @@ class WandB(Subscriber):
     Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
     """
 
-    accepts = (Metrics, Text, Video, Image, Audio, Histogram, Table, File, HParams, Alert, Rewind)
+    accepts = (*CHARTED, File, Alert)
     cursor_delay = 10.0  # `log` returns well before the SDK has written the row anywhere.
 
     def __init__(

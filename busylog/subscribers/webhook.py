@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from busylog import secrets
+from busylog import masking
 from busylog.errors import SubscriberError
 from busylog.events import Alert
 from busylog.subscribers.base import Run, Subscriber
@@ -24,7 +24,7 @@ class Webhook(Subscriber):
         url = (url or os.environ.get("BUSYLOG_WEBHOOK_URL") or "").strip()
         if not url.startswith(("https://", "http://")):
             raise SubscriberError("Webhook needs an http or https URL: pass it, or set BUSYLOG_WEBHOOK_URL")
-        secrets.add(url)
+        masking.add_secret(url)
         self._url, self._timeout = url, timeout
 
     def open(self, run: Run) -> None:

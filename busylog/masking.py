@@ -10,7 +10,7 @@ _SECRET_KEY = re.compile(
 _known: set[str] = set()
 
 
-def add(secret: str) -> None:
+def add_secret(secret: str) -> None:
     _known.add(secret)
 
 
