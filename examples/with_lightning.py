@@ -19,6 +19,8 @@ class Model(lightning.LightningModule):
         loss = self.layer(batch).square().mean()
         self.log("loss", loss)  # Lightning calls .item() on this.
         self.logger.log({"direct/loss": loss})  # This never waits.
+        if self.global_step >= 10:
+            self.logger.log({"late": loss}, step=self.global_step * 8, axis="samples")
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

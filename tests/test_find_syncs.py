@@ -81,3 +81,20 @@ def test_on_a_gpu(find):
         x.cpu().tolist()
     """
     assert {each["line"] for each in json.loads(find(source).stdout)["syncs"]} == {5, 6, 7}
+
+
+def test_the_script_runs_as_it_would_alone(find):
+    source = """
+        import atexit, os, pickle, sys
+        assert "torch" not in sys.modules and os.path.isabs(__file__)
+        import torch
+        class Mine: pass
+        atexit.register(lambda: print("pickled", bool(pickle.dumps(Mine()))))
+        os.chdir("/")
+        torch.ones(()).item()
+    """
+    result = find(source)
+    assert (json.loads(result.stdout)["syncs"][0]["source"], result.stderr) == (
+        "torch.ones(()).item()",
+        "pickled True\n",
+    )

@@ -28,7 +28,7 @@ def run_example(name, folder, *arguments):
             "lightning",
             "lightning",
             "checkpoints/step=8.ckpt",
-            {"loss": range(15), "direct/loss": range(15)},
+            {"loss": range(15), "direct/loss": range(15), "late": range(80, 120, 8)},
             8,
             "lr",
         ),

@@ -132,3 +132,19 @@ def test_writers_on_every_rank_share_a_folder(run_dir):
         assert "busylog" not in scripts.finished(one).stderr + scripts.finished(other).stderr
     for loader in LOADERS:
         assert sorted(board_scalars(run_dir, loader)) == ["a0", "a1", "b0", "b1"]
+
+
+def test_syncing_a_crashed_writer_keeps_the_earlier_ones_points(run_dir):
+    source = """
+        from busylog.integrations.summary_writer import SummaryWriter
+        for steps in (range(5), range(5, 8)):
+            writer = SummaryWriter(run_dir)  # The first is dropped, and closes.
+            wait_until(lambda: len(busylog.runtime.endings.open_buses) == 1)
+            for step in steps: writer.add_scalar("loss", step / 2, step)
+        wait_until(lambda: len(read(writer.bus.run_dir).scalars("loss")) == 3)
+        os._exit(0)
+    """
+    scripts.run(source, run_dir)
+    scripts.command("sync", run_dir / ".busylog" / "writer-2", "--to", "tensorboard", "-o", f"dir={run_dir}")
+    for loader in LOADERS:
+        assert board_scalars(run_dir, loader) == {"loss": scripts.points(range(8))}

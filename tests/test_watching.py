@@ -14,7 +14,7 @@ from support.device import on_device
 from support.waiting import wait_until
 from test_media import records
 
-from busylog import Alert, Bus, Config, HParams, Log, Metrics
+from busylog import Alert, Bus, Config, HParams, Log, Metrics, Text
 from busylog.subscribers import Console, SystemMetrics, WandB, Watch, Webhook
 from busylog.testing import Recorder, check_subscriber
 
@@ -94,6 +94,10 @@ def test_alerts_reach_everyone_once_and_the_url_is_written_nowhere(run_dir, warn
         Bus(run_dir, [Webhook(url, timeout=2), Console(file=file), WandB()], strict=True) as bus,
     ):
         bus.emit(HParams(Config(hook=url, webhook={"url": "hush-hush"}, wandb={"api_key": "hush-hush"})))
+        bus.emit(
+            HParams({"a.apiKey": "hush", "uri": "db://me:hush@host", "storage_options": {"key": "hush"}})
+        )
+        bus.emit(Text("command", f"train.py {url}"))
         bus.emit(Log(f"posting to {url}"))
         bus.emit(Alert("first", "<!channel> & co", level="error"))
         bus.emit(Alert("second"))

@@ -28,7 +28,7 @@ def take_text(context: Context, event: Text, now: float) -> None:
     name = full_name(event)
     if not isinstance(event.data, str):
         raise EventError(f"the text {name!r} must be a string, not {type(event.data).__name__}")
-    fields = encoded(kinds.TextFields(name, utf8(event.data), bool(event.markdown)))
+    fields = encoded(kinds.TextFields(name, utf8(masking.masked_text(event.data)), bool(event.markdown)))
     context.inbox.refuse_if_too_large(f"the text {name!r}", len(fields))
     step = context.resolve_step(event.step, event.axis)
     context.inbox.put(Data(now, event.axis, step, "Text", fields), EVENT_BYTES + len(fields))

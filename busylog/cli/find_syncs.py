@@ -1,12 +1,14 @@
 """`busylog find-syncs`"""
 
+import importlib.util
 import json
 import os
-import runpy
 import sys
 import traceback
+import types
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
@@ -14,9 +16,35 @@ import msgspec
 from busylog.text import counted, duration, printable
 
 if TYPE_CHECKING:
-    from busylog.cli.sync_spy import Finding
+    from busylog.cli.sync_spy import Finding, Spy
 
 _MOST_SHOWN = 20
+
+
+class _SpyOnceTorchIsImported:
+    """The script imports torch itself, as it may first set variables such as `CUDA_VISIBLE_DEVICES`."""
+
+    def __init__(self) -> None:
+        self.spy: Spy | None = None
+        self._is_looking = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._is_looking:
+            return None
+        self._is_looking = True
+        spec: Any = importlib.util.find_spec(name)
+        self._is_looking, execute = False, spec.loader.exec_module
+
+        def execute_and_spy(module: types.ModuleType) -> None:
+            execute(module)
+            from busylog.cli.sync_spy import Spy
+
+            self.spy = Spy()
+            self.spy.install()
+
+        spec.loader.exec_module = execute_and_spy
+        found: ModuleSpec = spec
+        return found
 
 
 @click.command("find-syncs", context_settings={"allow_interspersed_args": False})
@@ -30,17 +58,18 @@ def find_syncs(script: Path, arguments: tuple[str, ...], as_json: bool) -> None:
 
     Without a GPU, it lists the lines that may wait on one. Ctrl-C ends the script and gives the report.
     """
-    from busylog.cli.sync_spy import Spy
-
     report_to = sys.stderr
     if as_json:
         report_to = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-    spy, process = Spy(), os.getpid()
-    spy.install()
+    hook, process, path = _SpyOnceTorchIsImported(), os.getpid(), str(script.absolute())
+    sys.meta_path.insert(0, hook)
     sys.argv[:], sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
+    # Unlike runpy's, this module stays, for threads and exit handlers that pickle its classes.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        exec(compile(script.read_bytes(), path, "exec"), vars(main))
     except (Exception, KeyboardInterrupt) as error:
         sys.last_value = (
             error  # As Python does, so that a bus that is still open learns how the script ended.
@@ -48,14 +77,14 @@ def find_syncs(script: Path, arguments: tuple[str, ...], as_json: bool) -> None:
         if isinstance(error, KeyboardInterrupt):
             raise SystemExit(130) from None
         trace = error.__traceback__
-        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename != str(script):
+        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename != path:
             trace = trace.tb_next
         traceback.print_exception(type(error), error, trace)
         raise SystemExit(1) from None
     finally:
         if os.getpid() == process:
             sys.stdout.flush()
-            measured, findings = spy.results()
+            measured, findings = hook.spy.results() if hook.spy else (False, [])
             if as_json:
                 print(
                     json.dumps({"measured": measured, "syncs": msgspec.to_builtins(findings)}, indent=2),

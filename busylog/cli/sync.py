@@ -200,6 +200,7 @@ def _replay(
             ):  # It joined late, so have it rebuild from the start.
                 cursor.state.pop("files", None)
                 cursors.store(path, cursor)
+            subscriber = checked_subscriber(build(backend, _stored(note) | options), run_dir)
             return subscriber, msgspec.structs.replace(note, first=0)
     name = type(subscriber).__name__
     if name in known or "dir" in wanted:
@@ -208,13 +209,16 @@ def _replay(
 
 
 def _show_progress(runtime: Runtime, closing: Closing) -> None:
+    if not sys.stderr.isatty():
+        closing.wait()
+        return
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as progress:
+    with Progress(*columns, console=console, transient=True) as progress:
         bars = {
             name: progress.add_task(escape(printable(name)), total=runtime.tail.end)
             for name in runtime.workers

@@ -88,7 +88,7 @@ class Spy:
                 self._note(sys._getframe(1), _OTHER, True, None)
 
         warnings.showwarning = show_or_note
-        if torch.cuda.is_available():  # Once the script starts CUDA, and no sooner.
+        if torch.version.cuda or torch.version.hip:  # Once the script starts CUDA, and no sooner.
             torch.cuda._lazy_call(lambda: torch._C._cuda_set_sync_debug_mode(1))  # type: ignore[no-untyped-call]
 
     def results(self) -> tuple[bool, list[Finding]]:

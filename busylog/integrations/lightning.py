@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from busylog import Bus, HParams, Metrics, Subscriber
+from busylog import Bus, HParams, Metrics, Subscriber, read
 from busylog.integrations._extras import require
 
 require("lightning")
@@ -90,6 +90,12 @@ class BusLogger(Logger):  # type: ignore[misc]
         return {**self.__dict__, "_bus": None}
 
 
+def _axes_of(bus: Bus) -> set[str]:
+    if bus.run_dir is None or not bus.stats().subscribers:  # This rank doesn't write.
+        return set()
+    return {event.axis for event in read(bus.run_dir).events() if hasattr(event, "axis")}
+
+
 class _Hooks(Callback):  # type: ignore[misc]
     def __init__(self, logger: BusLogger, resumed: dict[str, Any] | None) -> None:
         self.logger, self._resumed = logger, resumed
@@ -103,7 +109,8 @@ class _Hooks(Callback):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         bus, step = self.logger.experiment, trainer.fit_loop.epoch_loop._batches_that_stepped
         resumed, self._resumed = self._resumed, None
-        # By step and not by the mark: Lightning saves a checkpoint before it logs that step's values.
-        for axis, last in (resumed or {}).get("steps", {}).items():
-            bus.rewind(step if axis == "step" else last + 1, axis)
+        if resumed:  # By step and not by the mark: Lightning saves a checkpoint before it logs that step.
+            ends = {axis: last + 1 for axis, last in resumed["steps"].items()} | {"step": step}
+            for axis in {*ends, *_axes_of(bus)} - {"seconds"}:
+                bus.rewind(ends.get(axis, 0), axis)
         bus.set_step(step)

@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+import threading
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -127,6 +129,11 @@ class SummaryWriter(theirs.SummaryWriter):
             self._bus = Bus(
                 home / ".busylog" / "writer", [board, *self._subscribers], if_exists="new", ranks="local"
             )
+            # A sweep may drop many writers without closing them.
+            self._finalizer = weakref.finalize(
+                self, threading.Thread(target=self._bus.close, daemon=True).start
+            )
+            self._finalizer.atexit = False
             self.file_writer = _IntoBus(self._bus, folder)
             self.all_writers, self.purge_step = {folder: self.file_writer}, None
         writer: theirs.FileWriter = self.file_writer
@@ -142,7 +149,7 @@ class SummaryWriter(theirs.SummaryWriter):
         double_precision: bool = False,
     ) -> None:
         step = int(global_step or 0)
-        if step < 0 or double_precision:
+        if step < 0 or double_precision or not tag:
             super().add_scalar(tag, scalar_value, step, walltime, new_style, double_precision)
         else:
             self.bus.emit(Metrics({tag: scalar_value}, step, wall_time=walltime or 0.0))
@@ -175,6 +182,9 @@ class SummaryWriter(theirs.SummaryWriter):
         dataformats: str = "CHW",
     ) -> None:
         layout = dataformats.upper()
+        if "C" in layout and len(layout) == 3 and img_tensor.shape[layout.index("C")] == 2:  # Grey and alpha
+            super().add_image(tag, img_tensor, global_step, walltime, dataformats)
+            return
         if len(layout) == 4:
             batch = _tensor(img_tensor).permute([layout.index(letter) for letter in "NCHW"])
             columns = min(len(batch), 8)
@@ -216,7 +226,9 @@ class SummaryWriter(theirs.SummaryWriter):
         sample_rate: int = 44100,
         walltime: float | None = None,
     ) -> None:
-        self._emit(Audio, tag, _tensor(snd_tensor).squeeze(), global_step, walltime, sample_rate=sample_rate)
+        self._emit(
+            Audio, tag, _tensor(snd_tensor).squeeze(), global_step, walltime, sample_rate=int(sample_rate)
+        )
 
     def add_histogram(
         self,
@@ -258,6 +270,9 @@ class SummaryWriter(theirs.SummaryWriter):
         if self._trial is not None:
             self._trial.close()
         super().close()
+        if hasattr(self, "_bus"):
+            self._finalizer.detach()
+            del self._bus, self._finalizer
 
     def _emit(
         self, kind: Any, tag: str, data: Any, step: Any, walltime: float | None, **options: Any

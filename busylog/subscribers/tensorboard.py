@@ -123,11 +123,10 @@ class TensorBoard(View):
     def _add_file(self, fill: Callable[[BinaryIO], None]) -> str:
         from busylog.subscribers import tfrecords
 
-        stamps = [
-            int(path.name.split(".")[3]) + 1
-            for path in self._folder.glob("events.out.tfevents." + "[0-9]" * 10 + ".*")
-        ]
-        name = f"events.out.tfevents.{max([int(time.time()), *stamps])}.{self._owner}{self._suffix}"
+        # The nanoseconds put writers that share a folder in order, even within a second.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        seconds = max([seconds, *(int(path.name.split(".")[3]) + 1 for path in self._own_files())])
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self._owner}{self._suffix}"
         with files.replacing(self._folder / name) as scratch, scratch.open("wb") as output:
             output.write(tfrecords.version_record(time.time()))
             if self._purge_step is not None:
@@ -153,5 +152,5 @@ class TensorBoard(View):
         return f"busylog-{crc32(self._run.id.encode()):08x}"
 
     def _own_files(self) -> list[Path]:
-        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.{self._owner}.*")
+        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.[0-9]+\.{self._owner}.*")
         return sorted(path for path in self._folder.iterdir() if pattern.fullmatch(path.name))

@@ -14,7 +14,7 @@ _LONGEST_TEXT = 3000
 
 
 class Webhook(Subscriber):
-    """`url` is `BUSYLOG_WEBHOOK_URL` by default. It is a secret, and appears in no file and no message."""
+    """`url` is `BUSYLOG_WEBHOOK_URL` by default. It is a secret, and is masked in files and messages."""
 
     accepts = (Alert,)
 
