@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +74,18 @@ def test_slots_are_reused_and_grow_only_while_the_device_stalls(device):
         log(range(320, 620))
         assert bus.recorded.scalars("a") == [(step, step + 0.5) for step in range(620)]
     assert (device.fences_made, len(device.blocks)) == (300, 1)
+
+
+def test_a_backlog_behind_a_stalled_device_never_makes_emit_sleep(device, run_dir, monkeypatch):
+    device.paused = True
+    with Bus(run_dir, [], strict=True) as bus, monkeypatch.context() as patch:
+        bus.flush()
+        patch.setattr(inbox, "time", SimpleNamespace(monotonic=time.monotonic))
+        bus.emit(Metrics({"stuck": on_device(1.0)}))
+        for step in range(60_000):
+            bus.emit(Metrics({"loss": 1.0}, step))
+        assert bus.stats().bytes_held > 20 << 20
+        device.resume()
 
 
 def test_nothing_of_the_tensor_is_kept(device):

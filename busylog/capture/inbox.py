@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from busylog.capture.pending import MediaJob, Message
+from busylog.capture.pending import MediaJob, Message, Pending
 from busylog.errors import EventError
 from busylog.warner import Warner
 
@@ -82,7 +82,7 @@ class Inbox:
         if self.attention < self._freed + self.limit // 2:
             self.attention = min(self.added + self._high_water, self._freed + self.limit // 2)
             self.wake()
-            if not media and self.held - self._media_added + self._media_freed > 3 * self._high_water:
+            if not media and self._is_flooded():
                 time.sleep(0.005)  # A flood yields the GIL to the bus, long before the queue is full.
         limit = self.media_limit if media else self.limit
         seen, since = self.progress, time.monotonic()
@@ -100,6 +100,16 @@ class Inbox:
                 self._count_shed("media" if media else "events")
                 return False
         return True
+
+    def _is_flooded(self) -> bool:
+        """Whether it is the bus, and not a device or the encoder, that is far behind."""
+        try:
+            waits_for_device = isinstance(self.entries[0][0], Pending | MediaJob)
+        except IndexError:
+            return False
+        return (
+            not waits_for_device and self.held - self._media_added + self._media_freed > 3 * self._high_water
+        )
 
     def _shed_media(self) -> bool:
         for job in list(self._unclaimed):
