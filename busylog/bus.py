@@ -111,6 +111,7 @@ class Bus:
         self._intake: Intake | None = None
         self._is_forked_copy = False
         self._mark_numbers = itertools.count()
+        self._closing_lock = threading.RLock()  # Reentrant, as a signal handler may close too.
         self._last_state: dict[str, Any] = {}
         if not enabled or os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no"):
             return
@@ -294,12 +295,12 @@ class Bus:
 
     def state_dict(self) -> dict[str, Any]:
         """Marks this point in the run, without waiting. Keep the result in a checkpoint."""
-        if self._runtime is None or self._intake is None:
+        if self._runtime is None or (intake := self._intake) is None:
             return self._last_state.copy()
         self._runtime.complete_steps()
         mark = Marked(time.time(), self._runtime.session, next(self._mark_numbers))
         self._runtime.send(mark)
-        state = _State(self._runtime.run_id, mark.session, mark.number, mark.time, self._intake.steps)
+        state = _State(self._runtime.run_id, mark.session, mark.number, mark.time, intake.steps)
         saved: dict[str, Any] = msgspec.to_builtins(state)
         return saved
 
@@ -422,11 +423,14 @@ class Bus:
 
     def _begin_closing(self, status: Status, timeout: float | None = CLOSE_SECONDS) -> None:
         closing = Closing(timeout, status)
-        if self._runtime is not None and self._runtime.closing is None:
+        if (runtime := self._runtime) is None:
+            return
+        with self._closing_lock:
             self._lines.release_loggers()
             self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
             self._intake = None
-            self._runtime.send_barrier(closing)
+            if runtime.closing is None:
+                runtime.send_barrier(closing)
 
     def _finish_closing(self) -> Report:
         if (runtime := self._runtime) is None or runtime.closing is None:

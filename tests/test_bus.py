@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -112,6 +113,22 @@ def test_after_close_events_are_counted_and_warned_of_once(run_dir, warned):
     assert (bus.stats().shed, len(warned())) == (2, 1)
     with pytest.raises(BusylogError, match="closed"):
         bus.subscribe(Recorder())
+
+
+def test_threads_that_close_at_once_all_wait_for_one_close(run_dir):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for step in range(30):
+            bus, start = Bus(run_dir, [Recorder()]), threading.Barrier(4)
+            bus.emit(Metrics({"loss": 1.0}, step))
+            with ThreadPoolExecutor(4) as pool:
+                jobs = [
+                    pool.submit(lambda bus, start: (start.wait(), bus.close()), bus, start) for _ in range(4)
+                ]
+            assert [job.result()[1].subscribers["Recorder"].delivered for job in jobs] == [1] * 4
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_closing_leaves_no_thread_and_no_open_file(run_dir):

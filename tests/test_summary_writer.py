@@ -103,6 +103,9 @@ def test_purge_step_does_the_same(tmp_path, loader):
             with kind(tmp_path / name, purge_step=purge_step) as writer:
                 for step in steps:
                     writer.add_scalar("loss", purge_step or 0, step)
+            # torch's names from within one second sort by a counter, in which 10 comes before 9.
+            for path in (tmp_path / "theirs").glob("events.out.tfevents.*"):
+                path.rename(path.with_name(f"tfevents.{9 - (purge_step or 9)}"))
     assert board_scalars(tmp_path / "ours", loader) == board_scalars(tmp_path / "theirs", loader)
 
 
