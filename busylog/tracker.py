@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from busylog.capture import weighted
 from busylog.capture.compiled import is_compiling, outside_graph
-from busylog.capture.devices import device_to_time, peak_memory
-from busylog.capture.pending import Copy, Pending
+from busylog.capture.pending import Pending
 from busylog.capture.scalars import DEVICE_VALUE_BYTES, checked_prefix
 from busylog.capture.timers import OpenIntake, Timer
 from busylog.capture.weighted import Averages, Weighted, Window, WindowEnd
+from busylog.devices.finding import device_to_time, peak_memory
 from busylog.errors import ReductionError
 from busylog.reduce import sums
 from busylog.runtime.loop import Runtime
 from busylog.text import utf8
 
 if TYPE_CHECKING:
-    from busylog.capture.device import Slot
+    from busylog.devices.slots import Stamp
 
 
 class _Verdict(Future[Averages]):
@@ -38,7 +38,7 @@ class _Verdict(Future[Averages]):
         return super().result(timeout)
 
 
-def _stamp() -> Slot | None:
+def _stamp() -> Stamp | None:
     device = device_to_time(None)
     return device.stamp() if device else None
 
@@ -139,14 +139,14 @@ class Tracker:
 
             def build(arrived: bool) -> WindowEnd:
                 if arrived and start and stop:
-                    end.seconds = start.fence.elapsed_time(stop.fence) / 1000
+                    end.seconds = start.seconds_until(stop)
                 return end
 
             if reset:
                 self._window = Window(_stamp())
             runtime.exchange.futures.add(future)
             future.add_done_callback(runtime.exchange.futures.discard)
-            copies = [Copy(start, is_reused=not reset), Copy(stop)] if start and stop else []
+            stamps = [start, stop] if start and stop else []
             intake.inbox.make_room(DEVICE_VALUE_BYTES, must_pass=True)
-            intake.inbox.put_reserved(Pending(copies, build), DEVICE_VALUE_BYTES)
+            intake.inbox.put_reserved(Pending([], build, stamps), DEVICE_VALUE_BYTES)
         return future

@@ -1,12 +1,12 @@
 import logging
 import os
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from support.device import FAKE_PLACE, FakeDevice
 
-from busylog.capture import devices
+from busylog.devices import finding
 from busylog.runtime import endings, failures
 
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -16,10 +16,13 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu` runs without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -61,5 +64,5 @@ def patient(monkeypatch):
 @pytest.fixture
 def device(monkeypatch):
     fake = FakeDevice()
-    monkeypatch.setitem(devices.known, FAKE_PLACE, fake)
+    monkeypatch.setitem(finding.known, FAKE_PLACE, fake)
     return fake

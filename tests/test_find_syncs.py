@@ -70,19 +70,6 @@ def test_with_a_device_it_times_real_waits_and_counts_torchs_own_findings(find):
     assert (report["measured"], found) == (True, [(6, 1, True), (5, 2, False)])
 
 
-@pytest.mark.cuda
-def test_on_a_gpu(find):
-    source = """
-        import torch
-        x = torch.ones(4, device="cuda")
-        torch.cuda._sleep(10**8)
-        x.sum().item()
-        x[x > 0]
-        x.cpu().tolist()
-    """
-    assert {each["line"] for each in json.loads(find(source).stdout)["syncs"]} == {5, 6, 7}
-
-
 def test_the_script_runs_as_it_would_alone(find):
     source = """
         import atexit, os, pickle, sys

@@ -10,7 +10,7 @@ import busylog.subscribers
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
     {"text", "masking", "files", "events", "report", "errors", "warner", "hparams", "json_lines", "config"},
-    {"journal", "media"},
+    {"journal", "media", "devices"},
     {"reduce"},
     {"capture"},
     {"subscribers"},

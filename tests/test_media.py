@@ -98,8 +98,8 @@ def test_audio(bus, device, place):
     assert delivered(bus, Audio("b", path)).data.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("place", [np.array, torch.tensor, on_device])
-def test_a_histogram_counts_nan_and_inf_apart(bus, device, place):
+@pytest.mark.parametrize("place", [np.array, torch.tensor])
+def test_a_histogram_counts_nan_and_inf_apart(bus, place):
     bins = delivered(
         bus, Histogram("a", place([[0.0, 1, 1, 4], [math.nan, math.inf, -math.inf, 3]]), bins=4)
     ).data
@@ -107,9 +107,13 @@ def test_a_histogram_counts_nan_and_inf_apart(bus, device, place):
     assert (bins.sum, bins.sum_of_squares) == (9, 27)
 
 
+def binned(tensor, count):
+    return histograms.unpack(histograms.pack(tensor, count).numpy(), count, histograms.scale_of(tensor))
+
+
 @given(st.lists(st.floats(allow_subnormal=False), max_size=20), st.integers(1, 9))
 def test_any_values_are_all_counted_between_the_edges(values, count):
-    bins = histograms.unpack(histograms.pack(torch.tensor(values, dtype=torch.float64), count).tolist())
+    bins = binned(torch.tensor(values, dtype=torch.float64), count)
     finite = list(filter(math.isfinite, values))
     assert (sum(bins.counts), bins.nan + bins.inf, len(bins.edges)) == (
         len(finite),
@@ -120,12 +124,18 @@ def test_any_values_are_all_counted_between_the_edges(values, count):
 
 
 def test_counting_goes_past_two_to_the_24():
-    assert (
-        max(
-            histograms.unpack(histograms.pack(torch.ones(2**24 + 1, dtype=torch.bfloat16), 4).tolist()).counts
-        )
-        == 2**24 + 1
-    )
+    assert binned(torch.ones(2**24 + 1, dtype=torch.bfloat16), 4).counts == [0, 0, 2**24 + 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int32])
+def test_a_histogram_in_chunks_is_numpys(monkeypatch, dtype):
+    monkeypatch.setattr(histograms, "_CHUNK", 100)
+    values = torch.randperm(1001, generator=torch.Generator().manual_seed(0)).to(dtype) - 300
+    before, bins = values.clone(), binned(values, 7)
+    counts, edges = np.histogram(values.double().numpy(), 7)
+    assert (bins.counts, bins.edges) == (counts.tolist(), pytest.approx(edges))
+    assert (bins.sum, bins.sum_of_squares) == (values.sum(), values.double().square().sum())
+    assert values.equal(before)
 
 
 def test_each_form_of_a_table(bus, device):

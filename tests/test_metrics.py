@@ -15,14 +15,12 @@ import numpy as np
 import pytest
 import torch
 from support import scripts
+from support.gpu import FLOATS, INTEGERS
 from support.subscribers import Wedged
 
 import busylog
 from busylog import Bus, EventError, Metrics, Text
 from busylog.testing import RecordingBus
-
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
-INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
 @pytest.fixture

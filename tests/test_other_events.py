@@ -147,6 +147,6 @@ def test_where_its_class_is_not_loaded_it_is_generic(run_dir):
     ],
     ids=range(5),
 )
-def test_a_users_event_that_is_not_plain_data_raises(bus, event, cause):
+def test_a_users_event_that_is_not_plain_data_raises(bus, device, event, cause):
     with pytest.raises(EventError, match=cause):
         bus.emit(event)

@@ -153,7 +153,7 @@ def test_a_checkpoint_whose_mark_never_reached_the_journal(run_dir):
     source = """
         import json
         from support.device import *
-        busylog.capture.devices.known[FAKE_PLACE] = device = FakeDevice()
+        busylog.devices.finding.known[FAKE_PLACE] = device = FakeDevice()
         device.paused = True
         bus = Bus(run_dir, [TensorBoard(), Csv()])
         log(bus, range(5))

@@ -12,7 +12,8 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, Log, Metrics, ReductionError, Vector, tracker
-from busylog.capture import devices, timers
+from busylog.capture import timers
+from busylog.devices import finding
 from busylog.testing import Recorder, RecordingBus
 
 
@@ -25,7 +26,7 @@ def bus():
 @pytest.fixture
 def device_clock(device, monkeypatch):
     for module in (tracker, timers):
-        monkeypatch.setattr(module, "device_to_time", lambda wanted: devices.known[FAKE_PLACE])
+        monkeypatch.setattr(module, "device_to_time", lambda wanted: finding.known[FAKE_PLACE])
     return device
 
 

@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pynvml
+import pytest
+import torch
 from support.device import on_device
 from support.waiting import wait_until
 from test_media import records
@@ -126,12 +128,19 @@ def test_the_watchers_conform():
     assert len(posts) == 2
 
 
-def test_system_metrics_come_on_a_time_axis_with_no_events(run_dir, monkeypatch):
+@pytest.fixture
+def six_gpus(monkeypatch):
+    """Each is as many tens of percent busy as its index."""
+    uuids = [f"GPU-{index}f{index}f-0000" for index in range(6)]
+
     def no_sensor(gpu):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     stand_ins = {
         "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(uuids),
+        "nvmlDeviceGetUUID": uuids.__getitem__,
+        "nvmlDeviceGetHandleByUUID": uuids.index,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=10 * gpu),
         "nvmlDeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=3 << 30),
@@ -140,6 +149,48 @@ def test_system_metrics_come_on_a_time_axis_with_no_events(run_dir, monkeypatch)
     }
     for name, function in stand_ins.items():
         monkeypatch.setattr(pynvml, name, function)
+
+
+def gpus_sampled():
+    system = SystemMetrics()
+    system.tick_interval = 0.01
+    with Bus(None, [system, recorder := Recorder()], strict=True):
+        wait_until(lambda: recorder.events)
+    return [value // 10 for name, value in recorder.events[0].values.items() if name.endswith("/percent")]
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected", "complaints"),
+    [
+        (None, [0, 1, 2, 3, 4, 5], 0),
+        ("", [], 0),
+        ("0,-1", [0], 0),
+        ("2, 1,-1,3", [2, 1], 0),
+        ("GPU-4f,GPU-1f1f-0000", [4, 1], 0),
+        ("3,9,1", [3], 1),
+        ("GPU-", [], 1),
+    ],
+)
+def test_the_visible_gpus_are_those_that_cuda_sees(
+    six_gpus, monkeypatch, warned, visible, expected, complaints
+):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (gpus_sampled(), len(warned())) == (expected, complaints)
+
+
+def test_once_torch_has_started_cuda_its_order_is_matched_by_uuid(six_gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 0)
+    cards = [SimpleNamespace(uuid="5f5f-0000"), SimpleNamespace(uuid="2f2f-0000")]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    assert gpus_sampled() == [5, 2]
+
+
+def test_system_metrics_come_on_a_time_axis_with_no_events(run_dir, monkeypatch, six_gpus):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     with Bus(run_dir, [SystemMetrics(every=1), recorder := Recorder()], strict=True):
         wait_until(lambda: len(recorder.events) >= 2)

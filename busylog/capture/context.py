@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from busylog.capture.devices import is_tensor
 from busylog.capture.inbox import Inbox
 from busylog.capture.scalars import checked_name, checked_prefix
+from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
 from busylog.reduce.ranks import Ranks
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from busylog.capture.devices import device_for, is_tensor, readable
+from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
 
 if TYPE_CHECKING:
     import torch
 
-    from busylog.capture.device import Device, Slot
+    from busylog.devices.slots import Device, Slot
 
 _CHANNEL_COUNTS = (1, 3, 4)
 MAX_SIDE = 8192
@@ -114,8 +114,11 @@ class Frames:
     def _copy_on_host(self) -> NDArray[np.uint8]:
         pixels = np.empty(self._given, np.uint8)
         scale = 255 / (self._high - self._low)
+        parts = self._parts if self._listed else self._parts[0]
+        if is_tensor(self._parts[0]) and not self._parts[0].is_cpu:
+            parts = self._stacked().cpu()  # One wait for the whole clip.
         # A frame at a time stays in the cache, and needs no float copy of the whole clip.
-        for target, part in zip(pixels, self._parts if self._listed else self._parts[0], strict=True):
+        for target, part in zip(pixels, parts, strict=True):
             if is_tensor(part):
                 part = (part if self._is_bytes else part.float()).numpy(force=True)
             if not self._is_bytes:
@@ -126,12 +129,18 @@ class Frames:
             target[...] = part
         return pixels
 
+    def _stacked(self) -> torch.Tensor:
+        import torch
+
+        frames: torch.Tensor = torch.stack(self._parts) if self._listed else self._parts[0]
+        return frames
+
     def _convert_on_device(self, device: Device) -> torch.Tensor:
         import torch
 
         with device.selected():
             device.refuse_if_capturing()
-        frames: torch.Tensor = torch.stack(self._parts) if self._listed else self._parts[0]
+        frames = self._stacked()
         if self._is_bytes:
             return frames
         pixels = torch.empty_like(frames, dtype=torch.uint8, memory_format=torch.contiguous_format)

@@ -1,52 +1,70 @@
-"""Bins a tensor where it is. `histc` and `bincount` would wait for the device, and fail on NaN."""
+"""Bins a tensor where it is. `histc` and `bincount` would wait for the device, and fail on NaN.
+
+Each operation here is a launch on the caller's thread, so whatever can wait is left to `unpack`.
+"""
 
 import math
 import sys
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from busylog.events import Bins
 
 _CHUNK = 1 << 22  # Bounds the float64 copies.
+_LARGEST = sys.float_info.max
+
+
+def scale_of(tensor: torch.Tensor) -> float:
+    """Float64 values are halved, so that the width of their range is finite too."""
+    return 0.5 if tensor.dtype is torch.float64 else 1.0
 
 
 def pack(tensor: torch.Tensor, bins: int) -> torch.Tensor:
-    """The counts, those of NaN and infinity, the lowest and highest value, the sum and that of squares."""
-    flat = tensor.reshape(-1)
-    chunks = [flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK)]
-    low = flat.new_full((), math.inf, dtype=torch.float64)
-    high, sums = -low, low.new_zeros(2)
-    for chunk in chunks:
-        values = chunk.double()
-        low = low.minimum(values.nan_to_num(math.inf, math.inf, math.inf).amin())
-        high = high.maximum(values.nan_to_num(-math.inf, -math.inf, -math.inf).amax())
-    counts = flat.new_zeros(bins + 2, dtype=torch.int64)
-    for chunk in chunks:
-        values = chunk.double()
+    """One int64 vector, so that it takes one fill and one copy.
+
+    It holds a 1; then the counts, each one too high, of the bins, the highest value, NaN and infinity; and
+    then for each chunk the bits of four floats: its lowest and highest value, its sum and that of squares.
+    """
+    chunks = torch.split(tensor.reshape(-1), _CHUNK) if tensor.numel() else ()
+    packed = tensor.new_ones(bins + 4 + 4 * len(chunks), dtype=torch.int64)
+    one, counts = packed[:1], packed[1 : bins + 4]
+    figures = packed[bins + 4 :].view(torch.float64).view(len(chunks), 4)
+    if not chunks:
+        return packed
+
+    def widened(chunk: torch.Tensor) -> torch.Tensor:
+        return chunk * scale_of(chunk) if chunk.dtype is torch.float64 else chunk.double()
+
+    for chunk, row in zip(chunks, figures, strict=True):
+        values = widened(chunk)
+        torch.amin(values.nan_to_num(_LARGEST, _LARGEST, _LARGEST), 0, out=row[0])
+        torch.amax(values.nan_to_num(-_LARGEST, -_LARGEST, -_LARGEST), 0, out=row[1])
         finite = values.nan_to_num(0, 0, 0)
-        sums += torch.stack([finite.sum(), finite.dot(finite)])
-        # Halved, so that the range is finite. If it is empty, all goes in the middle.
-        index = (
-            finite.div_(2)
-            .sub_(low / 2)
-            .div_(high / 2 - low / 2)
-            .nan_to_num_(0.5)
-            .mul_(bins)
-            .clamp_(0, bins - 1)
-            .long()
-        )
-        index.masked_fill_(values.isnan(), bins).masked_fill_(values.isinf(), bins + 1)
-        counts.scatter_add_(0, index, torch.ones_like(index))
-    return torch.cat([counts.double(), torch.stack([low, high]), sums])
+        torch.sum(finite, 0, out=row[2])
+        torch.sum(finite.square_(), 0, out=row[3])  # `dot` would start cuBLAS.
+    is_whole = len(chunks) == 1
+    low, high = figures[0, :2] if is_whole else (figures[:, 0].amin(), figures[:, 1].amax())
+    width = (high - low).clamp_min_(math.ulp(0))
+    for chunk in chunks:
+        # NaN and infinity come through the arithmetic as they are.
+        places = (values if is_whole else widened(chunk)).sub_(low).div_(width).mul_(bins)
+        index = places.nan_to_num_(bins + 1, bins + 2, bins + 2).long()
+        counts.scatter_add_(0, index, one.expand(len(index)))
+    return packed
 
 
-def unpack(packed: list[float]) -> Bins:
-    *counts, nan, inf, low, high, total, squares = packed
-    if low > high:
-        low = high = 0.0
+def unpack(packed: NDArray[Any], bins: int, scale: float) -> Bins:
+    *counts, at_the_top, nan, inf = (packed[1 : bins + 4] - 1).tolist()
+    counts[-1] += at_the_top
+    lows, highs, sums, squares = packed[bins + 4 :].view(np.float64).reshape(-1, 4).T.tolist()
+    low, high = (min(lows) / scale, max(highs) / scale) if any(counts) else (0.0, 0.0)
     if low == high:
+        counts[0], counts[bins // 2] = counts[bins // 2], counts[0]
         margin = max(abs(low) / 1024, 0.5)
-        low, high = max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
-    shares = (index / len(counts) for index in range(len(counts) + 1))
+        low, high = max(low - margin, -_LARGEST), min(high + margin, _LARGEST)
+    shares = (index / bins for index in range(bins + 1))
     edges = [low * (1 - share) + high * share for share in shares]
-    return Bins(edges, list(map(int, counts)), total, squares, int(nan), int(inf))
+    return Bins(edges, counts, sum(sums) / scale, sum(squares) / scale**2, nan, inf)

@@ -13,6 +13,7 @@ from busylog.capture.inbox import Inbox
 from busylog.capture.pending import Pending, Values
 from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES, OnDevices, checked_name, checked_prefix
 from busylog.capture.weighted import Weighted
+from busylog.devices.finding import blame_transform
 from busylog.errors import EventError
 from busylog.events import (
     Alert,
@@ -73,15 +74,19 @@ class Intake(Context):
                     self.steps["step"], inbox.added = step, added
                     inbox.entries.append((values, size, time(), step))
                     return
-        if isinstance(event, Metrics):
-            self._take_metrics(event)
-        elif isinstance(event, Event):
-            take = next(_TAKERS[kind] for kind in type(event).__mro__ if kind in _TAKERS)
-            take(self, event, checked_time(event.wall_time))
-        else:
+        if not isinstance(event, Event):
             raise EventError(
                 f"emit takes an event, such as Metrics({{'loss': loss}}, step), not {type(event).__name__}"
             )
+        try:
+            if isinstance(event, Metrics):
+                self._take_metrics(event)
+            else:
+                take = next(_TAKERS[kind] for kind in type(event).__mro__ if kind in _TAKERS)
+                take(self, event, checked_time(event.wall_time))
+        except RuntimeError as error:
+            blame_transform(error)
+            raise
 
     def _take_metrics(self, event: Metrics) -> None:
         now = time() if event.wall_time == 0.0 else checked_time(event.wall_time)

@@ -24,7 +24,7 @@ from busylog.journal.records import Data
 from busylog.text import utf8
 
 if TYPE_CHECKING:
-    from busylog.capture.device import Slot
+    from busylog.devices.slots import Slot
 
 MAX_BINS = 512  # W&B takes no more.
 _MOST_CHANNELS = 8
@@ -173,12 +173,13 @@ def take_histogram(context: Context, event: Histogram, now: float) -> None:
     def build(arrived: bool) -> Data | None:
         if not arrived:
             return None
-        fields = kinds.HistogramFields(name, histograms.unpack(landed["packed"].tolist()), bins)
+        fields = kinds.HistogramFields(name, histograms.unpack(landed["packed"], bins, scale), bins)
         return Data(now, axis, step, "Histogram", encoded(fields))
 
     size = EVENT_BYTES + VALUE_BYTES * bins
     if context.ranks.writes and context.inbox.make_room(size):
-        packed = Checked(name, histograms.pack(values.as_tensor(), bins))
+        scale = histograms.scale_of(tensor := values.as_tensor())
+        packed = Checked(name, histograms.pack(tensor, bins))
         context.inbox.put_reserved(Pending(packed.snapshot(landed, "packed"), build), size)
 
 

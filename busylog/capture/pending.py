@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from busylog.journal.records import Data
 
 if TYPE_CHECKING:
-    from busylog.capture.device import Slot
+    from busylog.devices.slots import Slot, Stamp
 
 Values = dict[str, Any]
 
 
 class Copy(NamedTuple):
-    """A slot, and where its contents go. A timer's slot has none."""
+    """A slot, and where its contents go."""
 
     slot: Slot
-    into: Values | None = None
-    names: Sequence[str] = ()
+    into: Values
+    names: Sequence[str]
     length: int = 0
     """If given, the one name gets an array of this many elements."""
-    is_reused: bool = False
 
 
 @dataclass(slots=True)
@@ -32,28 +31,25 @@ class Pending:
 
     copies: Sequence[Copy]
     build: Callable[[bool], object]
+    stamps: Sequence[Stamp] = ()
 
     def is_ready(self) -> bool:
-        return all(copy.slot.passed() for copy in self.copies)
+        return all(copy.slot.passed() for copy in self.copies) and all(each.passed() for each in self.stamps)
 
     def resolve(self) -> object:
-        for slot, into, names, length, _ in self.copies:
-            if into is not None:
-                arrived = [slot.read(length).copy()] if length else slot.read(len(names)).tolist()
-                into.update(zip(names, arrived, strict=True))
-        entry = self.build(True)
-        for copy in self.copies:
-            if not copy.is_reused:
-                copy.slot.release()
-        return entry
+        for slot, into, names, length in self.copies:
+            arrived = [slot.read(length).copy()] if length else slot.read(len(names)).tolist()
+            into.update(zip(names, arrived, strict=True))
+            slot.release()
+        return self.build(True)
 
     def abandon(self) -> tuple[object, int]:
         """Keeps the host's values and counts the rest. The slots stay out, as the device may yet write."""
-        lost = int(any(copy.into is None for copy in self.copies))
-        for _, into, names, length, _ in self.copies:
+        lost = int(bool(self.stamps))
+        for _, into, names, length in self.copies:
             lost += length or len(names)
             for name in names:
-                (into or {}).pop(name, None)
+                into.pop(name, None)
         return self.build(False), lost
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from busylog.capture.devices import is_tensor
 from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, OnDevices, tensor_value
 from busylog.config.tree import resolved
+from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
 from busylog.events import Event
 from busylog.journal.restore import decode_as
@@ -121,7 +121,7 @@ def with_device_values(value: Any, arrived: dict[str, Any]) -> Any:
 def _encode_other(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return utf8(os.fsdecode(value))
-    if is_tensor(value) and not value.is_cpu:
+    if is_tensor(value) and device_for(value.device) is not None:
         raise TypeError("reading a device tensor would wait for the device, so log it with Metrics")
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from busylog.capture.devices import device_for, is_tensor, readable
 from busylog.capture.pending import Copy, Values
+from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
 from busylog.text import utf8
 
 if TYPE_CHECKING:
     import torch
 
-    from busylog.capture.device import Device
+    from busylog.devices.slots import Device
 
 OnDevices = dict[tuple["Device", "torch.dtype"], tuple[list[str], list["torch.Tensor"]]]
 """Names and tensors, grouped so that each group can be copied in one launch."""

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from busylog.capture import scalars
 from busylog.capture.compiled import is_compiling, outside_graph
-from busylog.capture.devices import device_to_time
 from busylog.capture.intake import Intake
-from busylog.capture.pending import Copy, Pending, Values
+from busylog.capture.pending import Pending, Values
 from busylog.capture.weighted import Weighted
+from busylog.devices.finding import device_to_time
 from busylog.errors import EventError
 from busylog.events import Span
 from busylog.journal.records import Scalars
@@ -19,7 +19,7 @@ from busylog.journal.records import Scalars
 if TYPE_CHECKING:
     import torch
 
-    from busylog.capture.device import Slot
+    from busylog.devices.slots import Stamp
 
 T = TypeVar("T")
 OpenIntake = Callable[[], Intake | None]
@@ -44,7 +44,7 @@ class Timer:
         self.rates: dict[str, Any] = dict(rates) if rates else {}
         self._intake, self._name, self._step, self._axis, self._device = intake, name, step, axis, device
         self._into = into
-        self._running: list[tuple[float, float, Slot | None]] = []
+        self._running: list[tuple[float, float, Stamp | None]] = []
 
     def __enter__(self) -> Self:
         if is_compiling():
@@ -66,11 +66,9 @@ class Timer:
         wall_start, started, start = self._running.pop()
         if error_type is None and (intake := self._intake()):
             self._log(intake, Span(wall_start, ended - started), start)
-        elif start:
-            start.release()
         return None
 
-    def _log(self, intake: Intake, span: Span, start: Slot | None) -> None:
+    def _log(self, intake: Intake, span: Span, start: Stamp | None) -> None:
         stamps = [start, start.device.stamp()] if start else []
         name, axis = self._name, self._axis
         counts: Values = {}
@@ -86,7 +84,7 @@ class Timer:
             if stamps:
                 if not arrived:
                     return None
-                seconds = stamps[0].fence.elapsed_time(stamps[1].fence) / 1000
+                seconds = stamps[0].seconds_until(stamps[1])
                 measured = Span(span.start, span.host_seconds, seconds)
             rates = {key: count / seconds for key, count in counts.items()} if seconds > 0 else {}
             if update is not None:
@@ -98,8 +96,7 @@ class Timer:
         if not stamps and not on_devices:
             intake.inbox.put(build(True), size)
         elif intake.inbox.make_room(size):
-            copies = [*map(Copy, stamps), *scalars.start_copies(on_devices, counts)]
-            intake.inbox.put_reserved(Pending(copies, build), size)
+            intake.inbox.put_reserved(Pending(scalars.start_copies(on_devices, counts), build, stamps), size)
 
 
 class Timed(Generic[T]):

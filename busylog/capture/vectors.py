@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from busylog.capture.devices import device_for, is_tensor, readable
 from busylog.capture.pending import Copy, Values
+from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
 
 if TYPE_CHECKING:
     import torch
 
-    from busylog.capture.device import Device
+    from busylog.devices.slots import Device
 
 
 class Checked:
@@ -53,7 +53,8 @@ class Checked:
         if self._device is not None:
             with self._device.selected():
                 self._device.refuse_if_capturing()
-        return self._data if is_tensor(self._data) else torch.from_numpy(self._data.astype(np.float64))
+            return self._data  # type: ignore[no-any-return]
+        return self._data.cpu() if is_tensor(self._data) else torch.from_numpy(self._data.astype(np.float64))
 
     def snapshot(self, values: Values, name: str) -> list[Copy]:
         """Puts a flat array under `name`: at once, or when the copy that it returns has arrived."""
@@ -61,9 +62,10 @@ class Checked:
         if self._device is not None and self.length:
             values[name] = None
             return [Copy(self._device.snapshot_array(data), values, [name], self.length)]
-        if is_tensor(data):
-            data = (
-                (data.double() if data.is_floating_point() else data).numpy(force=True) if self.length else []
-            )
+        if not self.length:
+            data = []
+        elif is_tensor(data):
+            data = data.cpu()  # Its device may have no float64.
+            data = (data.double() if data.is_floating_point() else data).numpy(force=True)
         values[name] = np.array(data).reshape(-1)
         return []

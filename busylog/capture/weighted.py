@@ -16,7 +16,7 @@ from busylog.errors import EventError
 from busylog.reduce import sums
 
 if TYPE_CHECKING:
-    from busylog.capture.device import Slot
+    from busylog.devices.slots import Stamp
 
 
 class Averages(dict[str, float]):
@@ -45,7 +45,7 @@ class Totals(NamedTuple):
 class Window:
     """A tracker's updates since it was last reset."""
 
-    stamp: Slot | None
+    stamp: Stamp | None
     started: float = field(default_factory=perf_counter)
     totals: Totals = field(default_factory=lambda: Totals(0, {}, {}))
     """Replaced whole by the bus thread, so that `peek` needs no lock."""

@@ -27,6 +27,14 @@ class _SpyOnceTorchIsImported:
     def __init__(self) -> None:
         self.spy: Spy | None = None
         self._is_looking = False
+        if "torch" in sys.modules:  # As by a site's start-up file.
+            self._start()
+
+    def _start(self) -> None:
+        from busylog.cli.sync_spy import Spy
+
+        self.spy = Spy()
+        self.spy.install()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "torch" or self._is_looking:
@@ -37,10 +45,7 @@ class _SpyOnceTorchIsImported:
 
         def execute_and_spy(module: types.ModuleType) -> None:
             execute(module)
-            from busylog.cli.sync_spy import Spy
-
-            self.spy = Spy()
-            self.spy.install()
+            self._start()
 
         spec.loader.exec_module = execute_and_spy
         found: ModuleSpec = spec

@@ -17,10 +17,19 @@ AXIS = "seconds"
 _GIB = 2**30
 
 
+def _started_cuda() -> Any:
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _names(entry: str, index: int, uuid: str) -> bool:
+    return int(entry) == index if entry.isdecimal() else uuid.startswith(entry)
+
+
 class SystemMetrics(Subscriber):
     """Emits `system/...` every `every` seconds, on the axis "seconds" since the run first began.
 
-    It makes no CUDA call: GPUs are read through NVML, and torch's memory from its allocator's own counts.
+    It never touches a CUDA context: GPUs are read through NVML, and torch's memory from its own counts.
     """
 
     accepts = ()
@@ -43,10 +52,10 @@ class SystemMetrics(Subscriber):
         self._run, self._process = run, self._psutil.Process()
         self._began: float = run.state.setdefault("began", time.time())
         run.save_state()
-        self._gpus: list[Any] = []
-        with suppress(self._nvml.NVMLError):  # There is no driver.
+        self._has_driver = False
+        with suppress(self._nvml.NVMLError):
             self._nvml.nvmlInit()
-            self._gpus = self._visible_gpus()
+            self._has_driver = True
         self._psutil.cpu_percent(), self._process.cpu_percent()  # Each reading is since the last.
 
     def write(self, events: Sequence[Event]) -> None:
@@ -62,18 +71,25 @@ class SystemMetrics(Subscriber):
         self._run.emit(Metrics(values, max(int(time.time() - self._began), 0), axis=AXIS, prefix="system"))
 
     def _visible_gpus(self) -> list[Any]:
-        nvml, visible = self._nvml, os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = (
-            map(str, range(nvml.nvmlDeviceGetCount()))
-            if visible is None
-            else filter(None, visible.split(","))
-        )
-        return [
-            nvml.nvmlDeviceGetHandleByIndex(int(name))
-            if name.strip().isdecimal()
-            else nvml.nvmlDeviceGetHandleByUUID(name)
-            for name in names
+        """In CUDA's order. As for CUDA, the list ends at the first entry that names no one GPU."""
+        nvml, visible = self._nvml, []
+        uuids = [
+            nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index))
+            for index in range(nvml.nvmlDeviceGetCount())
         ]
+        # CUDA may number GPUs otherwise than NVML does, so torch is believed once it knows.
+        if cuda := _started_cuda():
+            known = [f"GPU-{cuda.get_device_properties(index).uuid}" for index in range(cuda.device_count())]
+            if set(known) <= set(uuids):
+                return list(map(nvml.nvmlDeviceGetHandleByUUID, known))
+        for name in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids)).split(",")):
+            matches = [uuid for index, uuid in enumerate(uuids) if name and _names(name, index, uuid)]
+            if len(matches) != 1 and not name.startswith("MIG-"):
+                if name not in ("", "-1"):
+                    self._run.warn(f"{name!r} in CUDA_VISIBLE_DEVICES is no GPU, so the list ends before it")
+                break
+            visible.append(nvml.nvmlDeviceGetHandleByUUID(matches[0] if matches else name))
+        return visible
 
     def _readings(self) -> Iterator[tuple[str, Callable[[], float]]]:
         psutil, nvml, report = self._psutil, self._nvml, self._run.stats()
@@ -93,10 +109,15 @@ class SystemMetrics(Subscriber):
             "watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
             "celsius": lambda gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
         }
-        for index, gpu in enumerate(self._gpus):
+        try:
+            gpus = self._visible_gpus() if self._has_driver else []
+        except nvml.NVMLError as error:
+            gpus = []
+            self._run.warn(f"can't list the GPUs ({error}), so they have no metrics")
+        for index, gpu in enumerate(gpus):
             yield from ((f"gpu{index}/{name}", partial(sensor, gpu)) for name, sensor in sensors.items())
-        cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-        for index in range(cuda.device_count() if cuda is not None and cuda.is_initialized() else 0):
+        cuda = _started_cuda()
+        for index in range(cuda.device_count() if cuda else 0):
             if reserved := cuda.memory_reserved(index):
                 yield f"gpu{index}/torch_reserved_gib", partial(truediv, reserved, _GIB)
                 yield f"gpu{index}/torch_allocated_gib", partial(truediv, cuda.memory_allocated(index), _GIB)

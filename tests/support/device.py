@@ -1,4 +1,4 @@
-"""A device on the CPU whose stream moves only when the test says so."""
+"""A device on the CPU whose stream moves only when the test says so. It leaves torch as it is."""
 
 import threading
 from collections import deque
@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from busylog.capture.device import Device, Pinned
+from busylog.devices.slots import Device, Pinned
 
 FAKE_PLACE = torch.device("xpu", 7)
 
@@ -38,8 +38,6 @@ class FakeFence:
 
     def query(self):
         assert threading.current_thread() in self.device.readers
-        if self.device.error:
-            raise self.device.error
         return self.passed
 
     def elapsed_time(self, end):
@@ -52,9 +50,7 @@ class FakeDevice(Device):
 
     def __init__(self):
         super().__init__()
-        self.paused = self.capturing = False
-        self.maps_memory = True
-        self.error = None
+        self.paused = False
         self.clock = 0.0
         self.fences_made = 0
         self.blocks, self.stream, self.readers = [], deque(), set()
@@ -63,12 +59,12 @@ class FakeDevice(Device):
         return nullcontext()
 
     def is_capturing(self):
-        return self.capturing
+        return False
 
     def pin(self, size):
         written, host = torch.zeros(size, dtype=torch.uint8), np.zeros(size, np.uint8)
         self.blocks.append((written.numpy(), np.zeros(size, np.uint8), host))
-        return Pinned(host, written, written if self.maps_memory else None)
+        return Pinned(host, written, None)
 
     def new_fence(self, timing):
         self.fences_made += 1

@@ -27,7 +27,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it f
 def say(word): print(word, flush=True)
 """
 
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent.parent)}
+_PATHS = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
 
 
 def log(bus, steps):

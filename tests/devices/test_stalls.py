@@ -1,40 +1,18 @@
-"""The path of device values, with a fence that the test controls."""
+"""What the bus does behind a device that is slow or hung, with fences that the test moves by hand."""
 
-import gc
 import threading
 import time
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
 from support.device import FAKE_PLACE, on_device
 from support.waiting import wait_until
-from test_metrics import FLOATS, INTEGERS
 
 import busylog
-from busylog import Bus, EventError, Metrics, Text, Video
+from busylog import Bus, Metrics, Text, Video
 from busylog.capture import inbox
-from busylog.capture.frames import Frames
 from busylog.testing import Recorder, RecordingBus
-
-
-@pytest.mark.parametrize("way", ["one launch", "memory not mapped", "no _foreach_copy_"])
-def test_every_dtype_is_exact(device, monkeypatch, way):
-    device.maps_memory = way != "memory not mapped"
-    if way == "no _foreach_copy_":
-        monkeypatch.delattr(torch, "_foreach_copy_")
-    expected = {str(dtype): 1.5 for dtype in FLOATS} | {
-        str(dtype): torch.iinfo(dtype).max for dtype in INTEGERS
-    }
-    given = {str(dtype): on_device(expected[str(dtype)], dtype) for dtype in FLOATS + INTEGERS}
-    given |= {"host": 2.0, "bool": on_device(True), "(1,)": on_device([0.25]), "count": on_device(70000)}
-    with RecordingBus() as bus:
-        bus.emit(Metrics(given))
-        [event] = bus.recorded.events
-    assert event.values == expected | {"host": 2.0, "bool": 1, "(1,)": 0.25, "count": 70000}
-    assert list(event.values) == list(given)
 
 
 def test_a_late_fence_keeps_the_order_and_the_values_at_emit(device):
@@ -56,26 +34,6 @@ def test_a_late_fence_keeps_the_order_and_the_values_at_emit(device):
     assert recorder.scalars("loss") == [(0, 1.0), (1, 2.0), (2, 3.0)]
 
 
-def test_slots_are_reused_and_grow_only_while_the_device_stalls(device):
-    with RecordingBus() as bus:
-
-        def log(steps):
-            for step in steps:
-                bus.emit(Metrics({"a": on_device(step + 0.5), "b": on_device(-1.0)}, step))
-
-        for step in range(20):
-            log([step])
-            bus.flush()
-        assert device.fences_made == 1
-        device.paused = True
-        log(range(20, 320))
-        device.resume()
-        bus.flush()
-        log(range(320, 620))
-        assert bus.recorded.scalars("a") == [(step, step + 0.5) for step in range(620)]
-    assert (device.fences_made, len(device.blocks)) == (300, 1)
-
-
 def test_a_backlog_behind_a_stalled_device_never_makes_emit_sleep(device, run_dir, monkeypatch):
     device.paused = True
     with Bus(run_dir, [], strict=True) as bus, monkeypatch.context() as patch:
@@ -86,28 +44,6 @@ def test_a_backlog_behind_a_stalled_device_never_makes_emit_sleep(device, run_di
             bus.emit(Metrics({"loss": 1.0}, step))
         assert bus.stats().bytes_held > 20 << 20
         device.resume()
-
-
-def test_nothing_of_the_tensor_is_kept(device):
-    device.paused = True
-    with RecordingBus() as bus:
-        base = on_device([1.0, 2.0]).requires_grad_() * 2
-        bus.emit(Metrics({"view": base[0], "loss": base.sum()}))
-        reference = weakref.ref(base)
-        del base
-        gc.collect()
-        assert reference() is None
-        device.resume()
-        assert bus.recorded.events[0].values == {"view": 2.0, "loss": 6.0}
-
-
-def test_a_slot_made_in_inference_mode_works_outside_it(device):
-    with RecordingBus() as bus:
-        with torch.inference_mode():
-            bus.emit(Metrics({"a": on_device(1.0)}, 0))
-        bus.flush()
-        bus.emit(Metrics({"a": on_device(2.0)}, 1))
-        assert bus.recorded.scalars("a") == [(0, 1.0), (1, 2.0)]
 
 
 def test_a_hung_device_costs_only_its_own_values(device, run_dir, warned):
@@ -126,27 +62,6 @@ def test_a_hung_device_costs_only_its_own_values(device, run_dir, warned):
     assert "never came back" in warned()[0]
 
 
-def test_a_device_error_never_reaches_the_loop(device, run_dir, warned):
-    device.error = RuntimeError("device-side assert triggered")
-    with Bus(run_dir, []) as bus:
-        bus.emit(Metrics({"loss": on_device(1.0), "lr": 0.1}))
-        assert bus.flush().lost == 1
-    assert "device-side assert" in warned()[0]
-    assert busylog.read(run_dir).scalars("lr") == [(0, 0.1)]
-
-
-def test_graph_capture_refuses_device_values_only(device):
-    device.capturing = True
-    with RecordingBus() as bus:
-        for event in (Metrics({"a": on_device(1.0)}), Video("v", on_device(torch.zeros(2, 3, 8, 8)))):
-            with pytest.raises(EventError, match="emit the graph's outputs after replay"):
-                bus.emit(event)
-        with pytest.raises(EventError, match="after replay"), bus.timer("time", device=FAKE_PLACE):
-            pass
-        bus.emit(Metrics({"host": 1.0}))
-        assert len(bus.recorded.events) == 1
-
-
 def test_timers_use_the_devices_clock_and_nest(device):
     device.paused = True
     with RecordingBus() as bus:
@@ -163,17 +78,6 @@ def test_timers_use_the_devices_clock_and_nest(device):
     assert (outer.step, outer.values) == (3, {"outer": 5.0, "items_per_s": 2.0, "tokens_per_s": 20.0})
     assert outer.span.device_seconds == 5.0 != outer.span.host_seconds
     assert device.fences_made == 5
-
-
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.bfloat16, torch.int32, torch.bool])
-def test_frames_on_a_device_match_those_on_the_host(device, dtype):
-    frames = (
-        torch.linspace(-0.5, 2 if dtype.is_floating_point else 300, 2 * 5 * 7 * 3).view(2, 5, 7, 3).to(dtype)
-    )
-    expected = Frames("clip", frames, None, None).snapshot([])
-    for data in (on_device(frames), list(on_device(frames))):
-        pixels = Frames("clip", data, None, None).snapshot([])
-        np.testing.assert_array_equal(pixels, expected)
 
 
 def test_a_full_queue_makes_emit_wait_and_lose_nothing(device, run_dir, monkeypatch):

@@ -11,7 +11,7 @@ from busylog.warner import Warner
 if TYPE_CHECKING:
     import torch
 
-    from busylog.capture.device import Device
+    from busylog.devices.slots import Device
 
 # Pools belong to the process, so a second bus needs no second warm-up.
 known: dict[torch.device, Device | None] = {}
@@ -30,7 +30,7 @@ def device_for(place: torch.device) -> Device | None:
         pass
     device = None
     if place.type == "cuda":
-        from busylog.capture.cuda import CudaDevice
+        from busylog.devices.cuda import CudaDevice
 
         device = CudaDevice(place.index)
     elif place.type != "cpu":
@@ -38,16 +38,20 @@ def device_for(place: torch.device) -> Device | None:
     return known.setdefault(place, device)
 
 
+def _gpu_in_use() -> torch.device | None:
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return None
+    from busylog.devices.cuda import device_in_use
+
+    return device_in_use()
+
+
 def device_to_time(wanted: str | int | torch.device | None) -> Device | None:
     if wanted == "cpu":
         return None
     if wanted is None:
-        cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-        if cuda is None or not cuda.is_initialized():
-            return None
-        from busylog.capture.cuda import device_in_use
-
-        return device_for(device_in_use())
+        return None if (place := _gpu_in_use()) is None else device_for(place)
     import torch
 
     place = torch.device(wanted)
@@ -57,12 +61,7 @@ def device_to_time(wanted: str | int | torch.device | None) -> Device | None:
 
 
 def peak_memory() -> int | None:
-    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
-        return None
-    from busylog.capture.cuda import device_in_use
-
-    return int(cuda.max_memory_allocated(device_in_use()))
+    return None if (place := _gpu_in_use()) is None else sys.modules["torch"].cuda.max_memory_allocated(place)
 
 
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -80,3 +79,12 @@ def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         raise EventError(f"{name!r} is complex: log its .real, .imag or .abs()")
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def blame_transform(error: RuntimeError) -> None:
+    """Raises a plainer error if reading a tensor failed inside `torch.vmap` or the like."""
+    if getattr(sys.modules.get("torch._C"), "_are_functorch_transforms_active", bool)():
+        raise EventError(
+            "a tensor can't be logged from inside torch.vmap or another torch.func transform: "
+            "return it from the function, and log the result"
+        ) from error

@@ -6,25 +6,30 @@ reads the slot once its fence has passed. A kind of accelerator supplies the fiv
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from numpy.typing import NDArray
 
 from busylog.errors import EventError
 
+T = TypeVar("T")
+
 _BLOCK_BYTES = 1 << 20  # Pinning takes about a millisecond a megabyte, so small slots share a block.
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return (
-        torch.float64 if dtype.is_floating_point else torch.uint64 if dtype is torch.uint64 else torch.int64
-    )
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """A dtype that NumPy has too, and that holds every value of the given one."""
+    if dtype.is_floating_point:
+        return torch.float64
+    return torch.uint64 if dtype is torch.uint64 else torch.int64
 
 
 class Fence(Protocol):
@@ -54,6 +59,7 @@ class Slot:
     fence: Fence
     memory: Pinned | None = None
     cells: list[torch.Tensor] = field(default_factory=list)
+    """The device's view of each element, for a copy in one launch."""
 
     def passed(self) -> bool:
         self.device.prepare_reader()
@@ -64,7 +70,27 @@ class Slot:
         return self.memory.array[:count]
 
     def release(self) -> None:
+        """Only once its fence has passed, as the device may write to it until then."""
         self.pool.append(self)
+
+
+class Stamp:
+    """When a device reached a point in its stream. Its fence goes back to the pool when it is dropped."""
+
+    __slots__ = ("_slot", "device")
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self.device = slot, slot.device
+
+    def passed(self) -> bool:
+        return self._slot.passed()
+
+    def seconds_until(self, end: Stamp) -> float:
+        """Both must have passed."""
+        return self._slot.fence.elapsed_time(end._slot.fence) / 1000
+
+    def __del__(self) -> None:
+        self._slot.release()  # It has no memory, so it need not have passed.
 
 
 class Device(ABC):
@@ -73,7 +99,10 @@ class Device(ABC):
         self._growing = threading.RLock()  # Reentrant, as a signal handler may emit.
         self._block: Pinned | None = None
         self._block_used = 0
-        self._unbatched: set[torch.dtype] = set()
+        # No slot is ever freed, even at exit. After a sticky error, freeing pinned memory aborts the
+        # process, and destroying a fence can make a context on another GPU.
+        self.slots: list[Slot] = []
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.slots))
 
     @abstractmethod
     def selected(self) -> AbstractContextManager[object]:
@@ -93,45 +122,33 @@ class Device(ABC):
         """Makes it safe for the calling thread to query this device's fences."""
 
     def snapshot_scalars(self, tensors: list[torch.Tensor]) -> Slot:
-        """The tensors have no dimensions and share a dtype. They are widened, so that NumPy can read any."""
-        wide = _widened(tensors[0].dtype)
-        with self.selected():
-            slot = self._take(wide, len(tensors))
-            assert slot.memory is not None
-            if not slot.cells and slot.memory.mapped is not None:
-                with torch.inference_mode(False):
-                    slot.cells = list(slot.memory.mapped.unbind())
-            if not (slot.cells and self._copy_in_one_launch(slot, tensors)):
-                slot.memory.tensor[: len(tensors)].copy_(torch.stack(tensors).to(wide), non_blocking=True)
-            slot.fence.record()
-        return slot
-
-    def _copy_in_one_launch(self, slot: Slot, tensors: list[torch.Tensor]) -> bool:
-        if tensors[0].dtype in self._unbatched:
-            return False
-        try:
-            torch._foreach_copy_(slot.cells[: len(tensors)], tensors)
-        except (AttributeError, RuntimeError):  # It is private to torch, and lacks some dtypes.
-            self._unbatched.add(tensors[0].dtype)
-            return False
-        return True
+        """The tensors have no dimensions and share a dtype."""
+        return self.snapshot(widened(tensors[0].dtype), len(tensors), self.copy_scalars, tensors)
 
     def snapshot_array(self, tensor: torch.Tensor) -> Slot:
         """Flattened, and widened unless it is bytes."""
-        dtype = torch.uint8 if tensor.dtype is torch.uint8 else _widened(tensor.dtype)
+        dtype = torch.uint8 if tensor.dtype is torch.uint8 else widened(tensor.dtype)
+        return self.snapshot(dtype, tensor.numel(), _copy_array, tensor)
+
+    def stamp(self) -> Stamp:
         with self.selected():
-            slot = self._take(dtype, tensor.numel())
-            assert slot.memory is not None
-            slot.memory.tensor[: tensor.numel()].copy_(tensor.reshape(-1).to(dtype), non_blocking=True)
+            stamp = Stamp(slot := self._take(None, 1))
+            slot.fence.record()
+        return stamp
+
+    def snapshot(self, dtype: torch.dtype, count: int, copy: Callable[[Slot, T], None], source: T) -> Slot:
+        with self.selected():
+            slot = self._take(dtype, count)
+            try:
+                copy(slot, source)
+            except Exception:  # torch refuses a copy before it queues one.
+                slot.release()
+                raise
             slot.fence.record()
         return slot
 
-    def stamp(self) -> Slot:
-        """A fence that also notes when the device reached it."""
-        with self.selected():
-            slot = self._take(None, 1)
-            slot.fence.record()
-        return slot
+    def copy_scalars(self, slot: Slot, tensors: list[torch.Tensor]) -> None:
+        copy_stacked(slot, tensors)
 
     def refuse_if_capturing(self) -> None:
         if self.is_capturing():
@@ -147,7 +164,10 @@ class Device(ABC):
         try:
             return pool.pop()
         except IndexError:
-            slot = Slot(self, pool, self.new_fence(timing=dtype is None))
+            return self._grow(pool, dtype, capacity)
+
+    def _grow(self, pool: list[Slot], dtype: torch.dtype | None, capacity: int) -> Slot:
+        self.slots.append(slot := Slot(self, pool, self.new_fence(timing=dtype is None)))
         if dtype is not None:
             # A tensor made in inference mode can't be written to outside it.
             with self._growing, torch.inference_mode(False):
@@ -162,3 +182,14 @@ class Device(ABC):
         start = self._block_used
         self._block_used += max(size, 8)  # Keeps the next slot aligned.
         return self._block.part(start, size, dtype)
+
+
+def copy_stacked(slot: Slot, tensors: list[torch.Tensor]) -> None:
+    """Takes three launches, and only torch's public calls."""
+    _copy_array(slot, torch.stack(tensors))
+
+
+def _copy_array(slot: Slot, tensor: torch.Tensor) -> None:
+    assert slot.memory is not None
+    target = slot.memory.tensor[: tensor.numel()]
+    target.copy_(tensor.reshape(-1).to(target.dtype), non_blocking=True)

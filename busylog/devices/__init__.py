@@ -1,0 +1,1 @@
+"""Reads accelerators without waiting for them: pinned slots, fences, and the check that they work."""

@@ -1,0 +1,151 @@
+"""Every call that busylog makes to CUDA."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
+
+import torch
+
+from busylog.devices import self_check
+from busylog.devices.slots import Device, Fence, Pinned, Slot, copy_stacked
+from busylog.warner import Warner
+
+CHECK_SECONDS = 10.0
+"""How long a device's first use waits for its self-check. The device may be waiting for this very thread."""
+
+_RELAXED_CAPTURE_MODE = 2
+_ALREADY_SELECTED = nullcontext()
+_reader = threading.local()
+
+
+class _AsDeviceMemory:
+    def __init__(self, pinned: torch.Tensor) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": tuple(pinned.shape),
+            "typestr": "|u1",
+            "data": (pinned.data_ptr(), False),
+            "version": 3,
+        }
+
+
+class CudaDevice(Device):
+    """Copies scalars in one launch, through torch's private calls, once it has seen those work."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.one_launch_fault: str | None = "the self-check has not finished"
+        self._index, self._place = index, torch.device("cuda", index)
+        self._warn = Warner()
+        # On a thread of its own, it is outside the caller's stream, `vmap`, autocast and dispatch modes.
+        self._unstarted = [threading.Thread(target=self._check, name="busylog self-check", daemon=True)]
+
+    def selected(self) -> AbstractContextManager[object]:
+        if torch.cuda.current_device() == self._index:
+            return _ALREADY_SELECTED
+        return torch.cuda.device(self._index)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def pin(self, size: int) -> Pinned:
+        with self._capture_relaxed():
+            tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        try:
+            mapped = torch.as_tensor(_AsDeviceMemory(tensor), device=self._place)
+        except (RuntimeError, TypeError, ValueError):
+            return Pinned(tensor.numpy(), tensor, None)
+        # torch makes a copy if it takes the memory to be another device's, and the host would never see that.
+        return Pinned(tensor.numpy(), tensor, mapped if mapped.data_ptr() == tensor.data_ptr() else None)
+
+    def new_fence(self, timing: bool) -> Fence:
+        return torch.Event(self._place, enable_timing=timing)  # Records far faster than torch.cuda.Event.
+
+    def prepare_reader(self) -> None:
+        previous = getattr(_reader, "index", None)
+        if previous != self._index:
+            torch.cuda.set_device(self._index)  # Else the first call creates a context on device 0.
+            _reader.index = self._index
+            if previous is None:
+                self._set_capture_mode(_RELAXED_CAPTURE_MODE)
+
+    def copy_scalars(self, slot: Slot, tensors: list[torch.Tensor]) -> None:
+        if self.one_launch_fault is None and tensors[0].dtype in self_check.KNOWN_VALUES:
+            try:
+                return _copy_in_one_launch(slot, tensors)
+            except RuntimeError:  # These tensors or this slot are unusual, which says nothing of the next.
+                pass
+        return copy_stacked(slot, tensors)
+
+    def _grow(self, pool: list[Slot], dtype: torch.dtype | None, capacity: int) -> Slot:
+        # At exit no thread can start, and the public copy serves.
+        with suppress(IndexError, RuntimeError):
+            check = self._unstarted.pop()
+            check.start()
+            check.join(CHECK_SECONDS)
+        return super()._grow(pool, dtype, capacity)
+
+    def _check(self) -> None:
+        with suppress(RuntimeError):  # A device that has failed fails the checks too.
+            self.prepare_reader()
+        public_fault = self_check.fault_in(copy_stacked, self, self._place)
+        self.one_launch_fault = fault = self_check.fault_in(_copy_in_one_launch, self, self._place)
+        if public_fault:
+            self._warn(
+                f"{self._place} failed its self-check ({public_fault}), so values logged from it may be "
+                "wrong or lost. Run `busylog doctor`"
+            )
+        elif fault:
+            self._warn(
+                f"the one-launch copy doesn't work on {self._place} ({fault}). busylog uses torch's public "
+                "copy instead, which is a little slower and still never waits"
+            )
+
+    @contextmanager
+    def _capture_relaxed(self) -> Iterator[None]:
+        before = self._set_capture_mode(_RELAXED_CAPTURE_MODE)
+        try:
+            yield
+        finally:
+            self._set_capture_mode(before)
+
+    def _set_capture_mode(self, mode: int) -> int:
+        """Returns this thread's old mode. Unless it is relaxed, a query breaks another thread's capture."""
+        exchanged = ctypes.c_int(mode)
+        try:
+            if torch.version.hip:
+                exchange = ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+            else:
+                exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+            if code := exchange(ctypes.byref(exchanged)):
+                raise OSError(f"driver error {code}")
+        except (OSError, AttributeError) as error:
+            self._warn(f"could not make room for graph captures ({error}): call bus.flush() before each")
+        return exchanged.value
+
+
+def _copy_in_one_launch(slot: Slot, tensors: list[torch.Tensor]) -> None:
+    if not slot.cells:
+        if slot.memory is None or slot.memory.mapped is None:
+            raise RuntimeError("the device can't see pinned memory")
+        with torch.inference_mode(False):
+            slot.cells = list(slot.memory.mapped.unbind())
+    torch._foreach_copy_(slot.cells[: len(tensors)], tensors)
+
+
+def device_in_use() -> torch.device:
+    """The current device, if the script chose one. A thread that never did is on GPU 0, used or not."""
+    index = torch.cuda.current_device()
+    if index == 0 and (count := torch.cuda.device_count()) > 1:
+        has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+        used = tuple(filter(has_context, range(count))) or (0,)
+        index = used[0] if len(used) == 1 else _fullest(used, int(time.monotonic()))
+    return torch.device("cuda", index)
+
+
+@lru_cache(1)
+def _fullest(indices: tuple[int, ...], second: int) -> int:
+    """Asked anew only once a second, as torch takes a quarter of a millisecond over each GPU."""
+    return max(indices, key=torch.cuda.memory_allocated)
