@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from busylog.cli.demo import demo
+from busylog.cli.doctor import doctor
 from busylog.cli.export import export
 from busylog.cli.find_syncs import find_syncs
 from busylog.cli.show import show
@@ -26,9 +27,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, export, find_syncs, show, sync, tail],
+    commands=[demo, doctor, export, find_syncs, show, sync, tail],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Look at, export and repair runs, and find what makes a script wait for its GPU."""
+    """Look at, export and repair runs, check a machine, and find what makes a script wait for its GPU."""
