@@ -3,13 +3,14 @@ BIN := .venv/bin
 DEMO_READY := .venv/.demo-ready
 READY := .venv/.ready
 
-.PHONY: demo test lint bench package lower-bounds clean
+.PHONY: demo test lint bench gpu wheels package lower-bounds clean
 
 demo: $(DEMO_READY)
 	$(BIN)/busylog demo
 
 test: $(READY)
 	$(BIN)/pytest
+	PYTHONPATH=tests $(BIN)/python -m support.simulated_gpu -m pytest -m cuda tests/devices tests/cli/test_doctor.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,6 +20,18 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -r requirements-bench.txt
 	$(BIN)/python benchmarks/speed.py
+
+# With no .venv, a Python that has torch is used as it is, so that no network is needed.
+gpu:
+	@if [ ! -e $(READY) ] && $(PYTHON) -c 'import torch' 2>/dev/null; then $(PYTHON) benchmarks/gpu.py $(ARGS); \
+	else $(MAKE) $(READY) && $(BIN)/python benchmarks/gpu.py $(ARGS); fi
+
+# What `make gpu` needs beside torch and its usual company, for a machine with no network.
+FOR_PYTHON ?= 3.12
+WHEELS ?= anyio click google-crc32c msgspec psutil pytest pytest-timeout rich wandb
+wheels:
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(FOR_PYTHON) \
+		--constraint requirements-dev.txt $(WHEELS)
 
 package:
 	PYTHON=$(PYTHON) .ci/package

@@ -66,7 +66,7 @@ def video(scale: float) -> list[Table]:
 
 def timer_error(scale: float) -> Table:
     """The same work under a timer, and between two synchronisations."""
-    size = 4096 if DEVICE == "cuda" else 256
+    size = 4096 if DEVICE == "cuda" and scale >= 0.1 else 256
     matrix = torch.randn(size, size, device=DEVICE)
 
     def work(repeats: int) -> float:

@@ -61,6 +61,11 @@ class Bare(Logger):
         self.drain = entries.clear
 
 
+class Items(Logger):
+    def __init__(self, folder: Path) -> None:
+        self.log = lambda values, step: _floats(values)
+
+
 class Busylog(Logger):
     """The journal and TensorBoard."""
 
@@ -218,6 +223,7 @@ LOGGERS: dict[str, type[Logger]] = {
     "nothing": Logger,
     "nothing, again": Logger,
     "bare append": Bare,
+    ".item() alone": Items,
     "busylog": Busylog,
     "busylog + W&B": BusylogWithWandB,
     "busylog + W&B, thinned": BusylogWithThinWandB,

@@ -40,6 +40,8 @@ class Table:
     columns: list[str]
     rows: list[list[str]] = field(default_factory=list)
     data: dict[str, object] = field(default_factory=dict)
+    goals: list[list[str]] = field(default_factory=list)
+    """Each is a goal, its figure and the verdict."""
 
     def markdown(self) -> str:
         lines = [self.columns, ["---"] * len(self.columns), *self.rows]

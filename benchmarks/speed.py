@@ -10,6 +10,7 @@ from pathlib import Path
 import calls
 import charts
 import extras
+import gpu_steps
 import msgspec
 import steps
 from loggers import OPTIONAL_PEERS
@@ -19,7 +20,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "latency": lambda scale: [calls.latency(scale, None), calls.latency(scale, 1000)],
     "throughput": lambda scale: [calls.throughput(scale)],
     "cpu": steps.on_the_cpu,
-    "gpu": steps.on_the_gpu,
+    "gpu": gpu_steps.everything,
     "video": extras.video,
     "timer": lambda scale: [extras.timer_error(scale)],
     "start": lambda scale: [extras.start_up(scale)],

@@ -1,12 +1,11 @@
 """Time added to a training step by logging ten tensors at every step."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
 import torch
-from method import Estimate, Table, in_rounds, opened, ratios
+from method import Estimate, Table, in_rounds, opened
 from torch import nn
 
 Step = Callable[[], list[torch.Tensor]]
@@ -24,7 +23,7 @@ CONTENDERS = [
 ]
 
 
-def _training(model: nn.Module, batch: torch.Tensor, optimizer: torch.optim.Optimizer) -> Step:
+def training(model: nn.Module, batch: torch.Tensor, optimizer: torch.optim.Optimizer) -> Step:
     def step() -> list[torch.Tensor]:
         optimizer.zero_grad()
         output = model(batch)
@@ -42,101 +41,55 @@ def cpu_step() -> Step:
 
     def build(depth: int) -> Step:
         model = nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(16, 16), nn.Tanh())))
-        return _training(model, torch.randn(8, 16), torch.optim.SGD(model.parameters(), 1e-6))
+        return training(model, torch.randn(8, 16), torch.optim.SGD(model.parameters(), 1e-6))
 
     trial = build(30)
-    seconds = np.median([_seconds(trial) for _ in range(100)])
+    seconds = np.median([seconds_of(trial) for _ in range(100)])
     return build(round(30 * 0.003 / seconds))
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def seconds_of(call: Callable[[], object]) -> float:
     start = perf_counter()
     call()
     return perf_counter() - start
 
 
-def gpu_step(width: int, depth: int, batch: int, length: int, *, graphed: bool = False) -> Step:
-    layers = (
-        nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True) for _ in range(depth)
-    )
-    model = nn.Sequential(*layers).to("cuda", torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=graphed)
-    step = _training(model, torch.randn(batch, length, width, device="cuda", dtype=torch.bfloat16), optimizer)
-    if not graphed:
-        return step
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            step()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = step()
-    return lambda keep=step: graph.replay() or outputs
+def time_added(
+    title: str,
+    step: Step,
+    scale: float,
+    contenders: Sequence[str] = CONTENDERS,
+    wait: Callable[[], None] = lambda: None,
+) -> Table:
+    """Blocks of about 0.6 s. Each ends by draining the logger, so no cost is hidden by putting it off.
 
+    A run drains once, and not twice a second, so the time before the drain is given too.
+    """
+    trials = max(round(10 * min(scale * 5, 1)), 1)
+    for _ in range(2):  # The first is warm-up.
+        seconds = seconds_of(lambda: ([step() for _ in range(trials)], wait())) / trials
+    count = max(round(0.6 * min(scale * 5, 1) / seconds), 1)
+    with opened(contenders) as loggers:
 
-def time_added(title: str, step: Step, scale: float, wait: Callable[[], None] = lambda: None) -> Table:
-    """Blocks of about 0.6 s. Each ends by draining the logger, so no cost is hidden by putting it off."""
-    for _ in range(10):
-        step()
-    wait()
-    seconds = _seconds(lambda: ([step() for _ in range(10)], wait())) / 10
-    count = max(round(0.6 * min(scale * 5, 1) / seconds), 4)
-    with opened(CONTENDERS) as loggers:
-
-        def measure(name: str) -> float:
+        def measure(name: str) -> tuple[float, float]:
             logger = loggers[name].logger
             log, start = logger.log, perf_counter()
             for number in loggers[name].take(count):
                 log(dict(zip(NAMES, step(), strict=True)), number)
             wait()
+            in_loop = perf_counter() - start
             logger.drain()
-            return (perf_counter() - start) / count
+            return (perf_counter() - start) / count, in_loop / count
 
-        rounds = in_rounds(CONTENDERS, max(int(20 * scale), 2) + 1, measure)
+        rounds = in_rounds(contenders, max(int(20 * scale), 1) + 1, measure)
     baseline = np.array(rounds.pop("nothing")[1:])
-    table = Table(f"Time added to {title} of {np.median(baseline) * 1000:.2f} ms", ["", "% added"])
+    title = f"Time added to {title} of {np.median(baseline) * 1000:.2f} ms"
+    table = Table(title, ["", "% added", "% before the drain"])
     for name, found in rounds.items():
-        table.data[name] = added = Estimate.of(100 * (found[1:] / baseline - 1))
-        table.rows.append([name, added.text("+.1f")])
+        table.data[name] = added = [Estimate.of(each) for each in (100 * (found[1:] / baseline - 1)).T]
+        table.rows.append([name, *(each.text("+.1f") for each in added)])
     return table
-
-
-def cuda_emit(scale: float) -> Table:
-    values = {name: torch.rand((), device="cuda") for name in NAMES}
-    torch.cuda._sleep(1000)
-    torch.cuda.synchronize()
-    cycles = int(10**8 * 0.2 / _seconds(lambda: (torch.cuda._sleep(10**8), torch.cuda.synchronize())))
-    with opened(["busylog"]) as loggers:
-
-        def measure(name: str) -> float:
-            loggers["busylog"].logger.drain()
-            if "behind" in name:
-                torch.cuda._sleep(cycles)
-            if "item" in name:
-                return np.median([_seconds(lambda: [v.item() for v in values.values()]) for _ in range(50)])
-            log = loggers["busylog"].logger.log
-            return np.median([_seconds(partial(log, values, step)) for step in loggers["busylog"].take(50)])
-
-        names = ["ten .item() calls, idle", "emit, idle", "emit, behind 200 ms of kernels"]
-        results = in_rounds(names, max(int(15 * scale), 2) + 1, measure)
-    return ratios(
-        "Ten CUDA scalars", "µs", {name: np.array(found[1:]) * 1e6 for name, found in results.items()}
-    )
 
 
 def on_the_cpu(scale: float) -> list[Table]:
     return [time_added("a dispatch-bound CPU step", cpu_step(), scale)]
-
-
-def on_the_gpu(scale: float) -> list[Table]:
-    if not torch.cuda.is_available():
-        return [Table("Time added to a GPU step", ["", "% added"], [["busylog", "not measured: no GPU"]])]
-    workloads = {
-        "a GPU-bound step": lambda: gpu_step(2048, 3, 8, 2048),
-        "a launch-bound GPU step": lambda: gpu_step(256, 4, 16, 128),
-        "a CUDA-graphed step": lambda: gpu_step(256, 2, 16, 128, graphed=True),
-    }
-    tables = [time_added(title, build(), scale, torch.cuda.synchronize) for title, build in workloads.items()]
-    return [cuda_emit(scale), *tables]

@@ -1,9 +1,13 @@
 """The benchmarks run. Their figures are never judged here."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import gpu
+import gpu_steps
 import kills
 
 FOLDER = Path(kills.__file__).parent
@@ -25,3 +29,32 @@ def test_the_rank_benchmark_runs():
     command = [sys.executable, FOLDER / "ranks.py", "--ranks", "32", "--seconds", "1"]
     output = subprocess.check_output(command, text=True)
     assert "| 32 " in output and "missed" not in output
+
+
+def test_the_gpu_run_works_on_the_simulated_gpu_and_gives_no_figure(tmp_path):
+    command = [sys.executable, FOLDER / "gpu.py", "--simulated", "--out", tmp_path, "--skip", "tests"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    stages, page = (
+        json.loads((tmp_path / "gpu.json").read_text())["stages"],
+        (tmp_path / "gpu.md").read_text(),
+    )
+    assert list(stages) == ["doctor", "demo", *gpu_steps.BENCHMARKS]
+    assert "on cuda" in stages["demo"]["stdout"]
+    assert ("no figures" in page, "%" in page, "µs" in page) == (True, False, False)
+    real_page = gpu.markdown(stages, simulated=False)
+    assert len(re.findall(r"\| (met|missed|within the noise) \|", real_page)) == 5
+
+
+def test_the_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):
+    stages = {
+        "fails": gpu.Stage(["-c", "raise KeyError('why')"], 60),
+        "hangs": gpu.Stage(["-c", "import signal; signal.pause()"], 0.1),
+        "passes": gpu.Stage(["-c", "pass"], 60),
+    }
+    monkeypatch.setattr(gpu, "stages", lambda scratch, simulated: stages)
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--out", str(tmp_path)])
+    assert gpu.main() == 1
+    found = json.loads((tmp_path / "gpu.json").read_text())["stages"]
+    assert [each["outcome"] for each in found.values()] == ["failed", "ran out of time", "passed"]
+    assert "why" in found["fails"]["stderr"]
