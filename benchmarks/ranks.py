@@ -16,9 +16,10 @@ from method import Table
 from torch.distributed import TCPStore
 
 from busylog import Bus, Metrics, Subscriber
-from busylog.reduce.mailbox import Sender, WriterClosed
-from busylog.reduce.messages import Frontier, Letter, Share
-from busylog.runtime.links import SEND_SECONDS
+from busylog.reduce.parts import Part, Reached
+from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.ranks.link import SEND_SECONDS
+from busylog.reduce.ranks.protocol import Message, Sender, WriterClosed
 
 KEYS = [f"metric{index}" for index in range(10)]
 STEPS_A_SECOND = 10
@@ -33,7 +34,7 @@ def host_store() -> None:
 
 def simulate(port: int, ranks: Sequence[int], steps: int) -> None:
     store = TCPStore("127.0.0.1", port, is_master=False)
-    senders = {rank: Sender(store, 0, "") for rank in ranks}
+    senders = {rank: Sender(store, Ranks()) for rank in ranks}
     while not all([sender.find_writer(set()) for sender in senders.values()]):  # noqa: C419  Each has to look.
         time.sleep(0.05)
     print("ready", flush=True)
@@ -44,12 +45,12 @@ def simulate(port: int, ranks: Sequence[int], steps: int) -> None:
         for rank, sender in senders.items():
             reached = min(max(int((time.time() - began) * STEPS_A_SECOND), 0), steps)
             sums = {key: ("mean", float(rank), 1.0) for key in KEYS}
-            shares = [Share(0, "step", step, sums, step) for step in range(sent[rank], reached)]
-            letter = Letter(rank, number, shares, Frontier({"step": reached}))
+            parts = [Part(0, "step", step, sums, step) for step in range(sent[rank], reached)]
+            message = Message(rank, number, parts, Reached({"step": reached}))
             if reached == steps:
-                letter.state, letter.is_gone = "finished", True
+                message.state, message.is_gone = "finished", True
             try:
-                while sender.listen() or not sender.send(letter):
+                while sender.listen() or not sender.send(message):
                     pass
             except WriterClosed:
                 return

@@ -2,51 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 
 import anyio
-import msgspec
 
+from busylog import text_logging
+from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
-from busylog.capture.context import checked_level, checked_step
-from busylog.capture.inbox import BusThread
-from busylog.capture.intake import Intake
+from busylog.capture.emit import emit
+from busylog.capture.producer import DISABLED, GetProducer
 from busylog.capture.timers import Timed, Timer
 from busylog.config.tree import plain
-from busylog.errors import (
-    BusylogError,
-    ConfigError,
-    DeliveryError,
-    EventError,
-    SubscriberError,
-)
+from busylog.errors import BusylogError, ConfigError, DeliveryError
 from busylog.events import Event, Reduction, Status
-from busylog.journal.records import Marked, Rewound, Scalars
 from busylog.journal.writer import claim_new
-from busylog.reduce.ranks import Ranks
-from busylog.reduce.ranks import find as find_ranks
+from busylog.reduce.ranks import identity
 from busylog.report import Report
-from busylog.runtime import endings, reporting
-from busylog.runtime.barriers import Barrier, Closing
+from busylog.runtime import endings
 from busylog.runtime.endings import CLOSE_SECONDS
-from busylog.runtime.host import Host
-from busylog.runtime.loop import Runtime
-from busylog.runtime.rewinds import Restore
-from busylog.runtime.worker import Worker
-from busylog.subscribers import Console, Csv, Subscriber, TensorBoard, Watch, registry
-from busylog.subscribers.checks import checked_subscriber, unique_name
-from busylog.subscribers.lines import DEFAULT_FORMAT, check_format
-from busylog.text_logging import Lines
+from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.subscribers import Subscriber, registry
+from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
+from busylog.subscribers.subscription import Subscription, checked_subscriptions
+from busylog.threads import BusThread
 from busylog.tracker import Tracker
-from busylog.warner import logger
 
 if TYPE_CHECKING:
     import torch
@@ -54,17 +38,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 IfExists = Literal["resume", "new", "error"]
 
-DEFAULT_MAX_BYTES = 256 << 20
 _SMALLEST_MAX_BYTES = 1 << 16
-_NEWEST_ENTRIES = 64
-
-
-class _State(msgspec.Struct):
-    run_id: str
-    session: str
-    number: int
-    time: float
-    steps: dict[str, int]
 
 
 class Bus:
@@ -102,45 +76,28 @@ class Bus:
         if not max_bytes >= _SMALLEST_MAX_BYTES:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        if ranks not in ("all", "local"):
-            raise ValueError(f'ranks must be "all" or "local", not {ranks!r}')
-        self._ranks = find_ranks(rank, writer, rank_timeout) if ranks == "all" else Ranks()
-        self._strict = strict
-        self._is_compiling = quickest_is_compiling()
-        self._runtime: Runtime | None = None
-        self._intake: Intake | None = None
-        self._is_forked_copy = False
-        self._mark_numbers = itertools.count()
-        self._closing_lock = threading.RLock()  # Reentrant, as a signal handler may close too.
-        self._last_state: dict[str, Any] = {}
+        self._ranks = (
+            identity.Ranks() if identity.is_local(ranks) else identity.find(rank, writer, rank_timeout)
+        )
+        self._strict, self._is_compiling = strict, quickest_is_compiling()
+        self._session: Session | None = None
+        self._producer: GetProducer = lambda: DISABLED
         if not enabled or os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no"):
             return
-        if subscribers is None:
-            subscribers = [Console()] if run_dir is None else [TensorBoard(), Csv(), Console()]
-        if not isinstance(subscribers, Iterable):
-            raise SubscriberError(f"subscribers must be a list, such as [TensorBoard()], not {subscribers!r}")
-        named: dict[str, Subscriber] = {}
-        for given in subscribers:  # All are checked before anything is written.
-            subscriber = checked_subscriber(given, self._run_dir)
-            named[unique_name(subscriber, named)] = subscriber
-        job = str(self._run_dir or "")
-        if self._run_dir is not None and self._ranks.writes:
-            folder = self._run_dir / f"rank{self._ranks.rank}" if writer == "all" else self._run_dir
+        given = registry.defaults(self._run_dir) if subscribers is None else subscribers
+        subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
+        job, folder = self._ranks._replace(folder=str(self._run_dir or "")), None
+        if self._run_dir is not None and job.writes:
+            folder = self._run_dir / f"rank{job.rank}" if writer == "all" else self._run_dir
             if if_exists == "resume":
-                _close_any_bus_on(folder)
-            self._run_dir = (
-                folder if if_exists == "resume" else claim_new(folder, numbered=if_exists == "new")
-            )
-        self._runtime = Runtime(
-            self._run_dir if self._ranks.writes else None, int(max_bytes), self._ranks, job
-        )
-        self._intake = Intake(self._runtime.inbox, self._runtime.session, self._ranks)
-        self._lines = Lines(self._runtime, self._intake, self.subscribe)
-        endings.add(self)
-        for subscriber in named.values():
-            self.subscribe(subscriber)
-        if any(isinstance(subscriber, Watch) for subscriber in named.values()):
-            self._intake.before_line()  # Its first alert may come during `close`, too late to start log.txt.
+                endings.close_any_on(folder)
+            else:
+                folder = claim_new(folder, numbered=if_exists == "new")
+            self._run_dir = folder
+        self._session = Session(folder, job, int(max_bytes))
+        self._producer = self._session.producer.get
+        endings.add(self._session, self)
+        self._session.subscribe(*subscriptions)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
@@ -162,7 +119,7 @@ class Bus:
 
     @property
     def enabled(self) -> bool:
-        return self._runtime is not None
+        return self._live is not None
 
     @property
     def rank(self) -> int:
@@ -172,21 +129,19 @@ class Bus:
 
     def emit(self, event: Event) -> None:
         """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
-        intake = self._intake
-        if intake is None:
-            if self._runtime is not None or self._is_forked_copy:
-                self._note_late_event()
-        elif self._is_compiling():
-            outside_graph(intake.take, event)
+        if self._session is None:
+            return
+        if self._is_compiling():
+            outside_graph(self.emit, event)
         else:
-            intake.take(event)
+            emit(self._producer(), event)
 
     def set_step(self, step: int, axis: str = "step") -> None:
         """Sets the step for events that give none."""
         if is_compiling():
             outside_graph(self.set_step, step, axis)
-        elif intake := self._intake:
-            intake.resolve_step(checked_step(step), axis)
+        elif (producer := self._producer()).state == "open":
+            producer.set_step(checked_step(step), axis)
 
     def timer(
         self,
@@ -202,11 +157,11 @@ class Bus:
         `device` defaults to the GPU in use, and to the host's clock if there is none. Each count in `rates`
         is also logged, divided by the time.
         """
-        return Timer(self._open_intake, name, step, axis, device, rates)
+        return Timer(self._producer, name, step, axis, device, rates)
 
     def timed(self, iterable: Iterable[T], name: str, *, axis: str = "step") -> Timed[T]:
         """Gives the iterable's items, and logs the seconds spent waiting for each."""
-        return Timed(self._open_intake, iterable, name, axis)
+        return Timed(self._producer, iterable, name, axis)
 
     def tracker(
         self,
@@ -216,7 +171,8 @@ class Bus:
         ranks: Literal["all", "local"] = "all",
     ) -> Tracker:
         """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
-        return Tracker(self._runtime, self._open_intake, prefix, reduce, ranks)
+        futures = session.loop.dispatcher.reducer.futures if (session := self._live) else None
+        return Tracker(self._producer, futures, prefix, reduce, ranks)
 
     @overload
     def latest(self, name: str) -> float | None: ...
@@ -224,18 +180,10 @@ class Bus:
     def latest(self, name: str, default: T) -> float | T: ...
     def latest(self, name: str, default: Any = None) -> Any:
         """The newest value of `name` that has reached the host. It never waits."""
-        if self._runtime is None:
+        if (session := self._live) is None:
             return default
-        entries = self._runtime.inbox.entries
-        for back in range(1, _NEWEST_ENTRIES):  # By index, as both ends of the queue are moving.
-            try:
-                entry = entries[-back][0]
-            except IndexError:
-                break
-            values = entry.values if type(entry) is Scalars else entry
-            if type(values) is dict and name in values:
-                return values[name]
-        return self._runtime.dispatcher.latest.get(name, default)
+        queued = session.queue.newest(name)
+        return session.loop.dispatcher.latest.get(name, default) if queued is None else queued
 
     # Around the loop.
 
@@ -246,24 +194,8 @@ class Bus:
 
         A plain function is called with each event. `only` limits it to names that match, as in "val/*".
         """
-        if (runtime := self._running("subscribe")) is None:
-            return
-        subscriber = checked_subscriber(subscriber, self._run_dir, only)
-        if not self._ranks.writes:
-            return
-        name = unique_name(subscriber, {name: worker.subscriber for name, worker in runtime.workers.items()})
-        worker = Worker(
-            subscriber,
-            name,
-            runtime.tail,
-            runtime.encoder,
-            partial(self._emit_for, self._intake),
-            runtime.warn,
-        )
-        if isinstance(worker.host, Host):
-            worker.host.stats = self.stats
-        runtime.add(worker)
-        endings.close_first_at_exit()
+        if session := self._open("subscribe"):
+            session.subscribe(Subscription.checked(subscriber, self._run_dir, session.subscriptions, only))
 
     def capture_logging(
         self,
@@ -279,57 +211,31 @@ class Bus:
         `format` is a %-style format of `logging`, which may also use `%(rank)d`.
         """
         own, others = checked_level(level), checked_level(other_ranks)
-        shown_from = own if self._ranks.writes else others
         check_format(format)
-        if self._running("capture_logging") is None or self._intake is None:
-            return
-        target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
-        self._lines.capture(target, shown_from, format, self.emit)
+        if session := self._open("capture_logging"):
+            target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
+            text_logging.capture_logging(
+                session, target, own if self._ranks.writes else others, format, self.emit
+            )
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
-        if (runtime := self._running("rewind")) and self._intake:
-            step = checked_step(step)
-            runtime.complete_steps()
-            runtime.send(Rewound(time.time(), axis, self._intake.resolve_step(step, axis)))
+        if session := self._open("rewind"):
+            session.rewind(checked_step(step), axis)
 
     def state_dict(self) -> dict[str, Any]:
         """Marks this point in the run, without waiting. Keep the result in a checkpoint."""
-        if self._runtime is None or (intake := self._intake) is None:
-            return self._last_state.copy()
-        self._runtime.complete_steps()
-        mark = Marked(time.time(), self._runtime.session, next(self._mark_numbers))
-        self._runtime.send(mark)
-        state = _State(self._runtime.run_id, mark.session, mark.number, mark.time, intake.steps)
-        saved: dict[str, Any] = msgspec.to_builtins(state)
-        return saved
+        return session.checkpoint() if (session := self._live) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Drops everything that was emitted after `state_dict` was taken, and goes back to its steps."""
-        if (runtime := self._running("load_state_dict")) is None or self._intake is None or state_dict == {}:
-            return  # An empty one came from a disabled bus.
-        try:
-            state = msgspec.convert(state_dict, _State)
-        except msgspec.ValidationError as error:
-            raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
-        runtime.complete_steps()
-        for axis in {*self._intake.steps, *state.steps}:
-            self._intake.resolve_step(state.steps.get(axis, 0), axis)
-        if state.run_id == runtime.run_id:  # Else this run only starts from another's checkpoint.
-            mark = Marked(state.time, state.session, state.number)
-            runtime.send(
-                Restore(time.time(), mark, self._intake.steps["step"] + 1, state.session == runtime.session)
-            )
+        if (session := self._open("load_state_dict")) and state_dict != {}:  # A disabled bus's is empty.
+            session.go_back(state_dict)
 
     def flush(self, timeout: float | None = 60) -> Report:
         """Waits until everything emitted so far is on disk, or handed to its service."""
         _refuse_on_bus_thread("flush")
-        barrier = Barrier(timeout)
-        if self._runtime is None or self._intake is None:
-            return self.stats()
-        self._runtime.send_barrier(barrier)
-        barrier.wait()
-        return self._checked(reporting.report(self._runtime, barrier))
+        return self._checked(session.flush(timeout)) if (session := self._live) else Report()
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> Report:
         """Delivers what it can within `timeout` seconds, and ends the run. Closing again does nothing."""
@@ -347,7 +253,7 @@ class Bus:
 
     def stats(self) -> Report:
         """How the bus and each subscriber are doing. It never waits."""
-        return reporting.report(self._runtime, self._runtime.closing) if self._runtime else Report()
+        return session.report() if (session := self._live) else Report()
 
     def __enter__(self) -> Self:
         return self
@@ -373,84 +279,35 @@ class Bus:
             "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
         )
 
-    def _open_intake(self) -> Intake | None:
-        return self._intake
+    @property
+    def _live(self) -> Session | None:
+        """A forked copy acts as a disabled bus, but for a warning."""
+        return self._session if self._session and self._session.state != "forked" else None
 
-    def _running(self, action: str) -> Runtime | None:
-        if self._runtime is not None and self._intake is None:
+    def _open(self, action: str) -> Session | None:
+        if (session := self._live) and session.state != "open":
             raise BusylogError(f"can't {action}: the bus is closed")
-        return self._runtime
+        return session
 
     def _checked(self, report: Report) -> Report:
         if self._strict and not report.ok:
             raise DeliveryError(report)
         return report
 
-    def _emit_for(self, intake: Intake | None, event: Event) -> None:
-        """A subscriber may still emit while the bus drains."""
-        if intake is None or self._runtime is None or self._runtime.dispatcher.is_sealed:
-            self._note_late_event()
-        else:
-            intake.take(event)
-
-    def _note_late_event(self) -> None:
-        if self._runtime is not None:
-            self._runtime.inbox.shed += 1
-            self._runtime.warn("an event was emitted after the bus closed, and was not logged")
-        elif not endings.fork_warning[0]:
-            endings.fork_warning[0] = 1
-            logger.warning(
-                "busylog: events emitted in a forked process, such as a DataLoader worker, are not logged. "
-                "Return the values to the main process, or build a Bus with its own folder in the child"
-            )
-
     def _close(self, status: Status, timeout: float | None) -> Report:
-        self._begin_closing(status, timeout)
-        return self._finish_closing()
+        if (session := self._live) is None:
+            return Report()
+        session.begin_closing(status, timeout)
+        return session.finish_closing()
 
     async def _aclose(self, status: Status, timeout: float | None) -> Report:
-        self._begin_closing(status, timeout)
-        with anyio.CancelScope(shield=True):
-            report = await anyio.to_thread.run_sync(self._finish_closing, limiter=anyio.CapacityLimiter(1))
-        endings.remove(self)  # Signal handlers can be put back only from the main thread.
-        return report
-
-    # For `endings`.
-
-    def _begin_flush(self) -> None:
-        if self._runtime is not None and self._intake is not None:
-            self._runtime.send_barrier(Barrier(60))
-
-    def _begin_closing(self, status: Status, timeout: float | None = CLOSE_SECONDS) -> None:
-        closing = Closing(timeout, status)
-        if (runtime := self._runtime) is None:
-            return
-        with self._closing_lock:
-            self._lines.release_loggers()
-            self._last_state = self.state_dict()  # A checkpoint may be saved after the run has closed.
-            self._intake = None
-            if runtime.closing is None:
-                runtime.send_barrier(closing)
-
-    def _finish_closing(self) -> Report:
-        if (runtime := self._runtime) is None or runtime.closing is None:
+        if (session := self._live) is None:
             return Report()
-        try:
-            runtime.wait_through_one_interrupt()
-        finally:
-            report = self.stats()
-            if self in endings.open_buses:
-                endings.remove(self)
-                if report.problems:
-                    runtime.warn("the run closed with problems:\n  " + "\n  ".join(report.problems))
+        session.begin_closing(status, timeout)
+        with anyio.CancelScope(shield=True):
+            report = await anyio.to_thread.run_sync(session.finish_closing, limiter=anyio.CapacityLimiter(1))
+        endings.remove(session)  # Signal handlers can be put back only from the main thread.
         return report
-
-    def _disown(self) -> None:
-        if self._runtime is not None:
-            self._lines.release_loggers()
-            self._runtime.disown()
-        self._runtime = self._intake = None
-        self._is_forked_copy = True
 
 
 _DISABLED = Bus(None, enabled=False)
@@ -458,19 +315,10 @@ _DISABLED = Bus(None, enabled=False)
 
 def current() -> Bus:
     """The innermost open bus, from any thread, or a disabled one. This is how library code logs."""
-    for bus in endings.open_buses[::-1]:
-        if isinstance(bus, Bus) and (bus._intake is not None or bus._is_forked_copy):
-            return bus
-    return _DISABLED
+    buses: list[Bus] = list(endings.sessions.values())
+    return next((bus for bus in reversed(buses) if bus._producer().state != "closed"), _DISABLED)
 
 
 def _refuse_on_bus_thread(action: str) -> None:
     if isinstance(threading.current_thread(), BusThread):
         raise BusylogError(f"a subscriber can't call {action}, which would wait for that very subscriber")
-
-
-def _close_any_bus_on(folder: Path) -> None:
-    for bus in list(endings.open_buses):
-        if isinstance(bus, Bus) and bus.run_dir and bus.run_dir.resolve() == folder.resolve():
-            logger.warning("busylog: closing the bus that was still open on %s", folder)
-            bus._close("finished", CLOSE_SECONDS)

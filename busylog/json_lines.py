@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.events import Event, GenericEvent
+from busylog.events import Event, GenericEvent, Metrics
 
 
 def json_safe(value: Any) -> Any:
@@ -25,6 +25,6 @@ def json_safe(value: Any) -> Any:
 def line_of(event: Event) -> bytes:
     fields = {name: value for name, value in msgspec.structs.asdict(event).items() if value is not None}
     kind = fields.pop("kind") if isinstance(event, GenericEvent) else type(event).__name__
-    if type(event).__module__ == Event.__module__:
+    if isinstance(event, Metrics):
         fields.pop("weight", None)
     return json.dumps(json_safe({"type": kind, **fields})).encode() + b"\n"

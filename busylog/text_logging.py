@@ -1,18 +1,15 @@
-"""Routes the standard `logging` module through a bus, and sees that its lines have somewhere to go."""
+"""Routes the standard `logging` module through a bus."""
 
 import logging
 import sys
 from collections.abc import Callable
-from typing import TypeVar
 
-from busylog.capture.intake import Intake
 from busylog.events import Event, Log
-from busylog.runtime.loop import Runtime
-from busylog.subscribers import Console, Subscriber, TextLog
-from busylog.subscribers.lines import DEFAULT_FORMAT
+from busylog.runtime.session import Session
+from busylog.subscribers.console import Console
+from busylog.subscribers.console.wording import DEFAULT_FORMAT
+from busylog.subscribers.subscription import Subscription
 from busylog.text import printable
-
-S = TypeVar("S", bound=Subscriber)
 
 
 class _BusHandler(logging.Handler):
@@ -108,39 +105,15 @@ def _capture(
     return restore
 
 
-class Lines:
-    """A bus's captured loggers, and its log.txt, which keeps what a console says from the first line on."""
-
-    def __init__(self, runtime: Runtime, intake: Intake, subscribe: Callable[[Subscriber], None]) -> None:
-        self._runtime, self._intake, self._subscribe = runtime, intake, subscribe
-        self._restore: dict[logging.Logger, Callable[[], None]] = {}
-        intake.before_line = self._keep_in_a_file
-
-    def capture(
-        self, logger: logging.Logger, shown_from: int, form: str, emit: Callable[[Event], None]
-    ) -> None:
-        if self._subscribed(Console) is None:
-            console = Console()
-            console.accepts = (Log,)
-            self._subscribe(console)
-        self._keep_in_a_file()
-        self._intake.lowest_level_sent = sent_from = min(shown_from, logging.WARNING)
-        self._restore.pop(logger, lambda: None)()
-        lowest = shown_from if self._intake.ranks.writes else sent_from
-        self._restore[logger] = _capture(logger, lowest, shown_from, form, emit)
-
-    def release_loggers(self) -> None:
-        while self._restore:
-            self._restore.popitem()[1]()
-
-    def _subscribed(self, kind: type[S]) -> S | None:
-        subscribers = (worker.subscriber for worker in list(self._runtime.workers.values()))
-        return next((each for each in subscribers if isinstance(each, kind)), None)
-
-    def _keep_in_a_file(self) -> None:
-        if self._runtime.closing is not None or (console := self._subscribed(Console)) is None:
-            return
-        self._intake.before_line = lambda: None
-        if self._runtime.run_dir is not None and self._subscribed(TextLog) is None:
-            wording = console._wording
-            self._subscribe(TextLog(every=wording.every, names=wording.names, hide=wording.hide))
+def capture_logging(
+    session: Session, logger: logging.Logger, shown_from: int, form: str, emit: Callable[[Event], None]
+) -> None:
+    trainer, others = session.trainer, session.subscriptions
+    if not any(isinstance(each.subscriber, Console) for each in others):
+        (console := Console()).accepts = (Log,)
+        session.subscribe(Subscription.checked(console, session.run_dir, others))
+    trainer.on_line()
+    trainer.lowest_level_sent = sent_from = min(shown_from, logging.WARNING)
+    session.undo_at_close.pop(logger, lambda: None)()
+    lowest = shown_from if trainer.ranks.writes else sent_from
+    session.undo_at_close[logger] = _capture(logger, lowest, shown_from, form, emit)

@@ -1,6 +1,7 @@
 """The warnings that busylog gives where it must not raise."""
 
 import logging
+import operator
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -18,9 +19,9 @@ terminating = threading.Event()
 class Warner:
     """Warns through the `busylog` logger, once for each cause."""
 
-    def __init__(self) -> None:
-        self.hand_off: Callable[[Callable[[str], None], str], object] = lambda give, text: give(text)
-        """A logging handler is the user's code, so the bus's loop has another thread call it."""
+    def __init__(self, aside: Callable[[Callable[[str], None], str], object] = operator.call) -> None:
+        self.aside = aside
+        """Calls a logger. Its handlers are the user's code, so the bus's loop has another thread do that."""
         self._given: set[Hashable] = set()
 
     def __call__(self, message: str, cause: Hashable = None) -> None:
@@ -32,4 +33,4 @@ class Warner:
                 with suppress(OSError):
                     os.write(2, f"{text}\n".encode())
             else:
-                self.hand_off(logger.warning, text)
+                self.aside(logger.warning, text)

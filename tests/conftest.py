@@ -6,8 +6,9 @@ import pytest
 import torch
 from support.device import FAKE_PLACE, FakeDevice
 
+from busylog.delivery import retry
 from busylog.devices import finding
-from busylog.runtime import endings, failures
+from busylog.runtime import endings
 
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[variable]
@@ -33,8 +34,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def close_open_buses():
     yield
-    for bus in list(endings.open_buses):
-        bus._close("finished", 1)
+    for session in list(endings.sessions):
+        session.begin_closing("finished", 1)
+        session.finish_closing()
 
 
 @pytest.fixture
@@ -52,13 +54,13 @@ def warned(caplog):
 @pytest.fixture
 def impatient(monkeypatch):
     """For a subscriber that never recovers, so that `flush` and `close` give up on it sooner."""
-    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0.3)
 
 
 @pytest.fixture
 def patient(monkeypatch):
     """For a subscriber that does recover, however slow this machine is."""
-    monkeypatch.setattr(failures, "PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 1000)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, BusylogError, DeliveryError, Subscriber, Text
-from busylog.runtime import failures
+from busylog.delivery import retry
 from busylog.testing import Recorder
 
 
@@ -93,7 +93,7 @@ def test_no_space_left_warns_once_and_flush_returns(run_dir, warned, impatient):
 
 @pytest.mark.parametrize("outage", range(1, 9))
 def test_an_outage_of_any_length_keeps_the_order(run_dir, outage, patient, monkeypatch):
-    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
     calls = itertools.count()
     flaky = Failing(lambda events: next(calls) < outage and RuntimeError("down"))
     with Bus(run_dir, [flaky], strict=True) as bus:
@@ -224,13 +224,13 @@ def test_a_subscriber_cannot_wait_for_itself(run_dir):
 def test_a_subscriber_too_far_behind_is_still_closed_and_resumes_from_its_cursor(run_dir):
     class Slow(Recorder):
         def write(self, events):
-            wait_until(
-                lambda: (closing := bus._runtime.closing) and time.monotonic() > closing.stop_writing_at + 0.1
-            )
+            wait_until(lambda: closed_at and time.monotonic() > closed_at + 0.85 * 6 + 0.1)
             super().write(events)
 
+    closed_at = None
     bus = Bus(run_dir, [slow := Slow()])
     log(bus, range(10_000))
+    closed_at = time.monotonic()
     report = bus.close(6)
     assert slow.status == "finished"
     assert report.subscribers["Slow"].lag == 10_000 - len(slow.events) > 0
@@ -242,7 +242,7 @@ def test_a_subscriber_too_far_behind_is_still_closed_and_resumes_from_its_cursor
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_subscriber_that_fails_at_random_loses_nothing(run_dir, patient, monkeypatch, seed):
-    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.0001)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
     chance = random.Random(seed)
     flaky = Failing(lambda events: events and chance.random() < 0.5 and RuntimeError("HTTP 503"))
     with Bus(run_dir, [flaky], strict=True) as bus:
@@ -253,7 +253,7 @@ def test_a_subscriber_that_fails_at_random_loses_nothing(run_dir, patient, monke
 
 
 def test_a_rate_limit_does_not_keep_batches_small(run_dir, patient, monkeypatch):
-    monkeypatch.setattr(failures, "_FIRST_DELAY", 0.0001)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.0001)
     calls = itertools.count(1)
     limited = Failing(lambda events: next(calls) % 5 and RuntimeError("HTTP 429"))
     with Bus(run_dir, [limited], strict=True) as bus:

@@ -19,10 +19,10 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, GenericEvent, JournalError, RunLockedError, Video, files
+from busylog.delivery import live_journal
 from busylog.journal import format
 from busylog.journal.reader import scan
 from busylog.journal.records import Data
-from busylog.runtime import tail
 from busylog.subscribers import Csv, TensorBoard
 from busylog.testing import Recorder
 
@@ -229,7 +229,7 @@ def test_a_flush_that_fails_at_the_end_doubles_nothing(run_dir, monkeypatch, imp
 
 def test_a_disk_that_hangs_is_reported_and_holds_up_no_subscriber(run_dir, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(tail, "_STUCK_SECONDS", 0.1)
+    monkeypatch.setattr(live_journal, "_STUCK_SECONDS", 0.1)
     monkeypatch.setattr(
         os,
         "fsync",

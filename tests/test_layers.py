@@ -9,13 +9,15 @@ import busylog.subscribers
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
-    {"text", "masking", "files", "events", "report", "errors", "warner", "hparams", "json_lines", "config"},
+    {"text", "masking", "files", "report", "errors", "warner", "failures", "threads", "config"},
     {"journal", "media", "devices"},
     {"reduce"},
     {"capture"},
-    {"subscribers"},
+    {"events", "hparams", "json_lines"},
+    {"reading", "subscribers"},
+    {"delivery"},
     {"runtime"},
-    {"tracker", "text_logging", "reading", "bus", "testing"},
+    {"tracker", "text_logging", "bus", "testing"},
     {"__init__"},
     {"integrations", "cli", "__main__"},
 ]

@@ -28,7 +28,7 @@ import busylog
 from busylog import Audio, Bus, EventError, File, Histogram, Image, Metrics, Table
 from busylog.capture import histograms
 from busylog.subscribers import Csv, Jsonl, TensorBoard, WandB
-from busylog.testing import RecordingBus
+from busylog.testing import Recorder, RecordingBus
 
 PICTURE = np.arange(6 * 7 * 3, dtype=np.uint8).reshape(6, 7, 3)
 
@@ -108,7 +108,9 @@ def test_a_histogram_counts_nan_and_inf_apart(bus, place):
 
 
 def binned(tensor, count):
-    return histograms.unpack(histograms.pack(tensor, count).numpy(), count, histograms.scale_of(tensor))
+    with Bus(None, [recorder := Recorder()]) as bus:
+        bus.emit(Histogram("values", tensor, bins=count))
+    return recorder.events[0].data
 
 
 @given(st.lists(st.floats(allow_subnormal=False), max_size=20), st.integers(1, 9))

@@ -13,8 +13,7 @@ from support.backends import board_scalars, wandb_run
 
 import busylog
 from busylog import Bus, Log, Metrics
-from busylog.reduce import mailbox, ranks
-from busylog.reduce.messages import Letter
+from busylog.reduce.ranks import identity, protocol
 
 ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 START = """
@@ -339,7 +338,7 @@ def test_the_example_runs_alone_and_under_torchrun(run_dir):
 def test_where_the_rank_comes_from(monkeypatch, variables, given, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert ranks.find(given, 0, 30)[:2] == expected
+    assert identity.find(given, 0, 30)[:2] == expected
 
 
 def test_a_rank_that_does_not_write_checks_events_and_leaves_no_folder(run_dir):
@@ -351,27 +350,27 @@ def test_a_rank_that_does_not_write_checks_events_and_leaves_no_folder(run_dir):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_no_letter_is_lost_however_the_writer_and_a_rank_interleave(monkeypatch, seed):
+def test_no_message_is_lost_however_the_writer_and_a_rank_interleave(monkeypatch, seed):
     from torch.distributed import HashStore
 
-    monkeypatch.setattr(mailbox, "_MAILBOX_SECONDS", -1)
+    monkeypatch.setattr(protocol, "_SEGMENT_SECONDS", -1)
     chance, store, received = random.Random(seed), HashStore(), set()
-    collector = mailbox.Collector(store, 0, "job")
+    receiver = protocol.Receiver(store, identity.Ranks())
 
     class Interrupted:
         def __getattr__(self, name):
             while chance.random() < 0.4:
-                received.update(letter.number for letter in collector.collect())
+                received.update(message.number for message in receiver.collect())
             return getattr(store, name)
 
-    sender = mailbox.Sender(Interrupted(), 0, "job")
+    sender = protocol.Sender(Interrupted(), identity.Ranks())
     while not sender.find_writer():
         pass
     for number in range(200):
-        while sender.listen() or not sender.send(Letter(1, number)):
+        while sender.listen() or not sender.send(protocol.Message(1, number)):
             pass
-    received.update(letter.number for letter in collector.collect())
-    collector.close()
+    received.update(message.number for message in receiver.collect())
+    receiver.close()
     assert (received, store.num_keys()) == (set(range(200)), 1)
 
 
@@ -383,7 +382,7 @@ def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
                 if turn == rank:
                     work()
                     wait_until(lambda: not bus.stats().queued)
-                    if rank: wait_until(lambda: bus._runtime.exchange._link.has_told_all)
+                    if rank: wait_until(lambda: bus._session.loop.dispatcher.reducer._link.has_sent_all)
                 dist.barrier()
         def checkpoint_in_mid_step():
             bus.emit(Metrics({"loss": rank}, 5, reduce="mean"))
@@ -412,7 +411,7 @@ def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
     assert run.scalars("pipeline") == [(110, 1)]
 
 
-def test_a_writer_that_is_late_gets_the_verdict_too(run_dir):
+def test_a_writer_that_is_late_gets_the_result_too(run_dir):
     source = """
         rank, world = join()
         with Bus(run_dir, [], rank_timeout=2) as bus:

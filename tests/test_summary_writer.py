@@ -142,7 +142,7 @@ def test_syncing_a_crashed_writer_keeps_the_earlier_ones_points(run_dir):
         from busylog.integrations.summary_writer import SummaryWriter
         for steps in (range(5), range(5, 8)):
             writer = SummaryWriter(run_dir)  # The first is dropped, and closes.
-            wait_until(lambda: len(busylog.runtime.endings.open_buses) == 1)
+            wait_until(lambda: len(busylog.runtime.endings.sessions) == 1)
             for step in steps: writer.add_scalar("loss", step / 2, step)
         wait_until(lambda: len(read(writer.bus.run_dir).scalars("loss")) == 3)
         os._exit(0)

@@ -13,7 +13,7 @@ from tensorboard.compat.proto import event_pb2
 
 from busylog import Bus, HParams, Metrics, Text
 from busylog.subscribers import TensorBoard
-from busylog.subscribers.tfrecords import ScalarTemplate
+from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
 both_loaders = pytest.mark.parametrize("loader", LOADERS)
 

@@ -11,7 +11,6 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, EventError, Metrics, Video
-from busylog.capture.frames import Frames
 from busylog.media import video
 from busylog.subscribers import TensorBoard
 from busylog.testing import Recorder
@@ -54,9 +53,12 @@ def assert_is_the_clip(frames):
     ],
     ids=range(11),
 )
-def test_each_form_of_frames_gives_the_same_pixels(data, options):
-    pixels = Frames("clip", data, options.get("layout"), options.get("value_range")).snapshot([])
-    np.testing.assert_array_equal(pixels, CLIP)
+def test_each_form_of_frames_gives_the_same_pixels(data, options, monkeypatch):
+    stored = []
+    monkeypatch.setattr(video, "store", lambda pixels, *_: stored.append(pixels))
+    with Bus(None, []) as bus:
+        bus.emit(Video("clip", data, **options))
+    np.testing.assert_array_equal(stored, [CLIP])
 
 
 def test_a_clip_of_odd_size_is_stored_as_h264_and_shown_as_a_gif(run_dir):

@@ -17,7 +17,7 @@ from support.scripts import command, log, points
 from support.waiting import wait_until
 from test_ranks import free_port
 
-from busylog import Bus, ConfigError, HParams, Image, Log, Metrics, Subscriber, Text
+from busylog import Bus, ConfigError, DeliveryError, HParams, Image, Log, Metrics, Subscriber, Text
 from busylog.subscribers import Console, Csv, Jsonl, MLflow, TensorBoard, TextLog, WandB
 from busylog.testing import check_subscriber
 
@@ -103,7 +103,8 @@ def test_s3_through_an_outage_and_a_rewind(run_dir, tmp_path, patient):
         bus.flush(None)
     log(bus, range(10, 30))
     bus.emit(Log("during"))
-    bus._begin_flush()
+    with pytest.raises(DeliveryError):
+        bus.flush(0)  # It goes on in the background.
     wait_until(lambda: all(each.errors for each in bus.stats().subscribers.values()))
     with s3_server(port):
         bus.flush(None)

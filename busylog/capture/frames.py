@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from busylog.capture.copies import Copies
 from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
 
 if TYPE_CHECKING:
     import torch
 
-    from busylog.devices.slots import Device, Slot
+    from busylog.devices.slots import Device
 
 _CHANNEL_COUNTS = (1, 3, 4)
 MAX_SIDE = 8192
@@ -50,7 +51,9 @@ def _checked_range(name: str, value_range: Any) -> tuple[float, float]:
 
 
 class Frames:
-    """Frames that have passed their checks. Nothing is copied until `snapshot`."""
+    """Frames that have passed their checks. Nothing is copied until `snapshot`, which sets `pixels`."""
+
+    pixels: NDArray[np.uint8]
 
     def __init__(
         self, name: str, data: Any, layout: str | None, value_range: object, is_video: bool = True
@@ -97,19 +100,17 @@ class Frames:
             f"or a list of those, not {type(data).__name__}"
         )
 
-    def snapshot(self, slots: list[Slot]) -> NDArray[np.uint8]:
-        """If it adds a slot to the list, the bytes are valid once that slot's fence has passed."""
+    def snapshot(self, copies: Copies) -> None:
         if self._device is None:
             pixels = self._copy_on_host()
         else:
-            slot = self._device.snapshot_array(self._convert_on_device(self._device))
-            slots.append(slot)
-            pixels = slot.read(self.size).reshape(self._given)
+            converted = self._convert_on_device(self._device)
+            pixels = copies.start_array(self._device, converted).reshape(self._given)
         # The copy keeps the caller's order, which is fastest. The encoder pays for reordering.
         layout = self._layout
         if "C" not in layout:
             pixels, layout = pixels[..., None], layout + "C"
-        return pixels.transpose([layout.index(letter) for letter in "THWC"])
+        self.pixels, self._parts = pixels.transpose([layout.index(letter) for letter in "THWC"]), []
 
     def _copy_on_host(self) -> NDArray[np.uint8]:
         pixels = np.empty(self._given, np.uint8)

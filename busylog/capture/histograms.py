@@ -11,10 +11,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from busylog.events import Bins
+from busylog.capture.arrays import Array
+from busylog.capture.copies import Copies
 
 _CHUNK = 1 << 22  # Bounds the float64 copies.
 _LARGEST = sys.float_info.max
+
+
+class Binned:
+    """An array, of which only the bins are copied."""
+
+    def __init__(self, values: Array, bins: int) -> None:
+        self._array, self._bins, self._scale = values, bins, 0.0
+        self.size = 100 * bins
+
+    def snapshot(self, copies: Copies) -> None:
+        tensor = self._array.as_tensor()
+        self._array, self._scale = Array("the bins", pack(tensor, self._bins)), scale_of(tensor)
+        self._array.snapshot(copies)
+
+    def figures(self) -> dict[str, Any] | None:
+        """The fields of `Bins`, or None before the snapshot."""
+        return unpack(np.asarray(self._array), self._bins, self._scale) if self._scale else None
 
 
 def scale_of(tensor: torch.Tensor) -> float:
@@ -56,7 +74,7 @@ def pack(tensor: torch.Tensor, bins: int) -> torch.Tensor:
     return packed
 
 
-def unpack(packed: NDArray[Any], bins: int, scale: float) -> Bins:
+def unpack(packed: NDArray[Any], bins: int, scale: float) -> dict[str, Any]:
     *counts, at_the_top, nan, inf = (packed[1 : bins + 4] - 1).tolist()
     counts[-1] += at_the_top
     lows, highs, sums, squares = packed[bins + 4 :].view(np.float64).reshape(-1, 4).T.tolist()
@@ -67,4 +85,5 @@ def unpack(packed: NDArray[Any], bins: int, scale: float) -> Bins:
         low, high = max(low - margin, -_LARGEST), min(high + margin, _LARGEST)
     shares = (index / bins for index in range(bins + 1))
     edges = [low * (1 - share) + high * share for share in shares]
-    return Bins(edges, counts, sum(sums) / scale, sum(squares) / scale**2, nan, inf)
+    totals = {"sum": sum(sums) / scale, "sum_of_squares": sum(squares) / scale**2}
+    return {"edges": edges, "counts": counts, **totals, "nan": nan, "inf": inf}

@@ -1,4 +1,4 @@
-"""Copies hparams and users' own events as plain data."""
+"""Copies hparams, tables and options as plain data."""
 
 import argparse
 import dataclasses
@@ -6,28 +6,21 @@ import enum
 import math
 import os
 from collections.abc import Mapping, Sequence, Set
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, OnDevices, tensor_value
+from busylog.capture.copies import Copies, Values
+from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, tensor_value
 from busylog.config.tree import resolved
-from busylog.devices.finding import device_for, is_tensor
+from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
-from busylog.events import Event
-from busylog.journal.restore import decode_as
 from busylog.text import utf8
 
 MAX_HPARAMS = 100_000
 _MAX_LISTED_ELEMENTS = 1000
-
-
-@dataclasses.dataclass
-class DeviceValue:
-    """Stands in for a device scalar, which arrives later under `key`."""
-
-    key: str
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
@@ -45,10 +38,14 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 class PlainCopier:
-    """Keeps every key: a value that is not plain data becomes a description of itself."""
+    """Keeps every key: a value that is not plain data becomes a description of itself.
 
-    def __init__(self, on_devices: OnDevices, limit: int = MAX_HPARAMS) -> None:
-        self._on_devices, self._limit = on_devices, limit
+    A device scalar becomes a call that gives its value once `copies` have landed, if they are given.
+    """
+
+    def __init__(self, copies: Copies | None = None, limit: int = MAX_HPARAMS) -> None:
+        self._copies, self._limit = copies, limit
+        self._landed: Values = {}
         self._count = 0
 
     def mapping(self, values: object) -> dict[str, Any]:
@@ -97,55 +94,10 @@ class PlainCopier:
     def _array(self, value: Any, path: tuple[str, ...]) -> Any:
         count = math.prod(value.shape)
         if is_tensor(value) and not value.is_cpu:
-            if count == 1 and not value.is_meta and not value.is_complex():
-                key = f"\0{self._count}"
-                number = tensor_value(key, value, self._on_devices)
-                return DeviceValue(key) if number is None else number
+            if self._copies is not None and count == 1 and not value.is_meta and not value.is_complex():
+                number = tensor_value(key := f"{path[0]} {self._count}", value, self._landed, self._copies)
+                return partial(self._landed.get, key) if number is None else number
         elif count <= _MAX_LISTED_ELEMENTS:
             listed = value.tolist()  # NumPy's long double has no Python type, and stays as it is.
             return str(value) if type(listed) is type(value) else self._plain(listed, path)
         return f"{type(value).__name__} of shape {tuple(value.shape)}"
-
-
-def with_device_values(value: Any, arrived: dict[str, Any]) -> Any:
-    """Takes each stand-in's value out of `arrived`."""
-    if isinstance(value, DeviceValue):
-        return arrived.pop(value.key, None)
-    if isinstance(value, dict):
-        return {key: with_device_values(item, arrived) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_device_values(item, arrived) for item in value]
-    return value
-
-
-def _encode_other(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return utf8(os.fsdecode(value))
-    if is_tensor(value) and device_for(value.device) is not None:
-        raise TypeError("reading a device tensor would wait for the device, so log it with Metrics")
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"{type(value).__name__} is not plain data")
-
-
-_encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
-_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
-
-
-def encode_users_event(event: Event) -> bytes:
-    """Also reads it back, so that a field of the wrong type raises here and not in a subscriber."""
-    try:
-        encoded = _encode(event)
-        decode_as(type(event), encoded)
-    except (*_UNENCODABLE, NameError, msgspec.DecodeError) as error:
-        raise EventError(f"{type(event).__name__}{_field_at_fault(event)} can't be logged: {error}") from None
-    return encoded
-
-
-def _field_at_fault(event: Event) -> str:
-    for name, value in msgspec.structs.asdict(event).items():
-        try:
-            _encode(value)
-        except _UNENCODABLE:
-            return f".{name}"
-    return ""

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from busylog.capture.pending import Copy, Values
+from busylog.capture.checks import checked_name
+from busylog.capture.copies import Copies, Values
 from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
 from busylog.text import utf8
@@ -17,37 +18,19 @@ from busylog.text import utf8
 if TYPE_CHECKING:
     import torch
 
-    from busylog.devices.slots import Device
-
-OnDevices = dict[tuple["Device", "torch.dtype"], tuple[list[str], list["torch.Tensor"]]]
-"""Names and tensors, grouped so that each group can be copied in one launch."""
-
 MAX_DEPTH = 32
 SMALLEST_INT, LARGEST_INT = -(2**63), 2**64 - 1
 
-# Estimates, for the budget, of what Python and torch spend on each.
-EVENT_BYTES, VALUE_BYTES, DEVICE_VALUE_BYTES = 300, 100, 1000
+EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates, for the budget, of what Python spends on each.
 
 _tensor_types: set[type] = set()
-
-
-def checked_name(name: object, what: str = "a name") -> str:
-    if not isinstance(name, str) or not name:
-        raise EventError(f"{what} must be a string that isn't empty, not {name!r:.80}")
-    return utf8(name)
-
-
-def checked_prefix(prefix: object) -> str:
-    if prefix is None or prefix == "":
-        return ""
-    return checked_name(prefix, "a prefix").removesuffix("/") + "/"
 
 
 def gather(
     source: object,
     prefix: str,
     values: Values,
-    on_devices: OnDevices,
+    copies: Copies,
     vectors: Values | None = None,
     takes_text: bool = False,
     depth: int = 0,
@@ -85,9 +68,9 @@ def gather(
             ):
                 vectors[name], value = value, None
             elif kind in _tensor_types or is_tensor(value):
-                value = tensor_value(name, value, on_devices)
+                value = tensor_value(name, value, values, copies)
             elif isinstance(value, Mapping):
-                gather(value, name + "/", values, on_devices, vectors, takes_text, depth + 1)
+                gather(value, name + "/", values, copies, vectors, takes_text, depth + 1)
                 continue
             else:
                 value = _host_number(name, value)
@@ -105,8 +88,8 @@ def as_stored(values: Values) -> Values:
     return values
 
 
-def tensor_value(name: str, tensor: torch.Tensor, on_devices: OnDevices) -> int | float | None:
-    """The value, or None if it is on a device: then it joins `on_devices`."""
+def tensor_value(name: str, tensor: torch.Tensor, into: Values, copies: Copies) -> int | float | None:
+    """The value, or None if it is on a device: then it lands in `into` later."""
     if not hasattr(tensor, "placements"):
         _tensor_types.add(type(tensor))
     tensor = readable(name, tensor)
@@ -117,9 +100,7 @@ def tensor_value(name: str, tensor: torch.Tensor, on_devices: OnDevices) -> int 
         tensor = tensor.reshape(())
     if device is None:
         return _host_number(name, tensor.tolist())
-    names, tensors = on_devices.setdefault((device, tensor.dtype), ([], []))
-    names.append(name)
-    tensors.append(tensor)
+    copies.add_scalar(device, tensor, into, name)
     return None
 
 
@@ -147,15 +128,5 @@ def _not_a_scalar(name: str, shape: tuple[int, ...]) -> EventError:
     return EventError(f"{name!r} must be a scalar, but has shape {shape}: reduce it first, as with .mean()")
 
 
-def size_of(values: Values, on_devices: OnDevices) -> int:
-    size = EVENT_BYTES + VALUE_BYTES * len(values) + len("".join(values))
-    for names, _ in on_devices.values():
-        size += DEVICE_VALUE_BYTES * len(names)
-    return size
-
-
-def start_copies(on_devices: OnDevices, values: Values) -> list[Copy]:
-    return [
-        Copy(device.snapshot_scalars(tensors), values, names)
-        for (device, _), (names, tensors) in on_devices.items()
-    ]
+def size_of(values: Values) -> int:
+    return EVENT_BYTES + VALUE_BYTES * len(values) + len("".join(values))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from busylog.capture import scalars
+from busylog.capture.checks import checked_name
 from busylog.capture.compiled import is_compiling, outside_graph
-from busylog.capture.intake import Intake
-from busylog.capture.pending import Pending, Values
-from busylog.capture.weighted import Weighted
+from busylog.capture.copies import Copies, Values
+from busylog.capture.producer import GetProducer, Producer
 from busylog.devices.finding import device_to_time
 from busylog.errors import EventError
-from busylog.events import Span
-from busylog.journal.records import Scalars
+from busylog.journal.records import Scalars, Span
+from busylog.reduce.windows import Update, Window
 
 if TYPE_CHECKING:
     import torch
@@ -22,36 +22,34 @@ if TYPE_CHECKING:
     from busylog.devices.slots import Stamp
 
 T = TypeVar("T")
-OpenIntake = Callable[[], Intake | None]
-"""Gives the bus's intake for as long as the bus takes events."""
 
 
 class Timer:
     """What `Bus.timer` returns. Add to `rates` inside the block for a count that isn't known before it."""
 
-    __slots__ = ("_axis", "_device", "_intake", "_into", "_name", "_running", "_step", "rates")
+    __slots__ = ("_axis", "_device", "_name", "_producer", "_running", "_step", "_window", "rates")
 
     def __init__(
         self,
-        intake: OpenIntake,
+        producer: GetProducer,
         name: str,
         step: int | None = None,
         axis: str = "step",
         device: str | int | torch.device | None = None,
         rates: Mapping[str, Any] | None = None,
-        into: Callable[[], Weighted] | None = None,
+        window: Window | None = None,
     ) -> None:
         self.rates: dict[str, Any] = dict(rates) if rates else {}
-        self._intake, self._name, self._step, self._axis, self._device = intake, name, step, axis, device
-        self._into = into
+        self._producer, self._name, self._step, self._axis, self._device = producer, name, step, axis, device
+        self._window = window
         self._running: list[tuple[float, float, Stamp | None]] = []
 
     def __enter__(self) -> Self:
         if is_compiling():
             return outside_graph(self.__enter__)
-        if intake := self._intake():
-            self._name = scalars.checked_name(self._name, "a timer's name")
-            intake.resolve_step(self._step, self._axis)
+        if (producer := self._producer()).state == "open":
+            self._name = checked_name(self._name, "a timer's name")
+            producer.set_step(self._step, self._axis)
             device = device_to_time(self._device)
             stamp = device.stamp() if device else None
             self._running.append((time(), perf_counter(), stamp))
@@ -60,53 +58,37 @@ class Timer:
     def __exit__(self, error_type: object, *_: object) -> None:
         if is_compiling():
             return outside_graph(self.__exit__, error_type)
-        ended = perf_counter()
-        if not self._running:
-            return None
-        wall_start, started, start = self._running.pop()
-        if error_type is None and (intake := self._intake()):
-            self._log(intake, Span(wall_start, ended - started), start)
+        ended, entered = perf_counter(), self._running.pop() if self._running else None
+        if error_type is None and (producer := self._producer()).admits() and entered:
+            self._log(producer, entered[0], ended - entered[1], entered[2])
         return None
 
-    def _log(self, intake: Intake, span: Span, start: Stamp | None) -> None:
-        stamps = [start, start.device.stamp()] if start else []
-        name, axis = self._name, self._axis
+    def _log(self, producer: Producer, began: float, host_seconds: float, start: Stamp | None) -> None:
+        copies = Copies.since(start)
+        name, axis, window = self._name, self._axis, self._window
         counts: Values = {}
-        on_devices: scalars.OnDevices = {}
-        scalars.gather(self.rates, "", counts, on_devices)
+        scalars.gather(self.rates, "", counts, copies)
         if name in counts:
             raise EventError(f"{name!r} names both a timer and one of its rates")
-        now, step = time(), intake.resolve_step(self._step, axis)
-        update = self._into() if self._into else None
+        now, step = time(), producer.set_step(self._step, axis)
 
-        def build(arrived: bool) -> Scalars | Weighted | None:
-            seconds, measured = span.host_seconds, span
-            if stamps:
-                if not arrived:
-                    return None
-                seconds = stamps[0].seconds_until(stamps[1])
-                measured = Span(span.start, span.host_seconds, seconds)
+        def measured() -> Scalars | Update:
+            span = Span(began, host_seconds, copies.seconds)
+            seconds = host_seconds if copies.seconds is None else copies.seconds
             rates = {key: count / seconds for key, count in counts.items()} if seconds > 0 else {}
-            if update is not None:
-                update.values = {name: seconds, **rates}
-                return update
-            return Scalars(now, axis, step, {name: seconds, **rates}, measured)
+            values = {name: seconds, **rates}
+            return Update(window.how, window, values) if window else Scalars(now, axis, step, values, span)
 
-        size = scalars.size_of(counts, on_devices) + scalars.DEVICE_VALUE_BYTES
-        if not stamps and not on_devices:
-            intake.inbox.put(build(True), size)
-        elif intake.inbox.make_room(size):
-            intake.inbox.put_reserved(Pending(scalars.start_copies(on_devices, counts), build, stamps), size)
+        producer.put(measured if copies.size else measured(), scalars.size_of(counts), copies)
 
 
 class Timed(Generic[T]):
     """What `Bus.timed` returns: the same items, with the iterable's length if it has one."""
 
-    def __init__(self, intake: OpenIntake, iterable: Iterable[T], name: str, axis: str) -> None:
-        self._intake, self._iterable, self._axis = intake, iterable, axis
-        self._name = scalars.checked_name(name, "a timer's name")
-        if open_intake := intake():
-            open_intake.check_axis(axis)
+    def __init__(self, producer: GetProducer, iterable: Iterable[T], name: str, axis: str) -> None:
+        self._producer, self._iterable, self._axis = producer, iterable, axis
+        self._name = checked_name(name, "a timer's name")
+        producer().step_for(None, axis)
 
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
@@ -121,8 +103,7 @@ class Timed(Generic[T]):
             try:
                 yield item
             finally:  # Only now has the loop's body given its step.
-                if intake := self._intake():
-                    step = intake.resolve_step(None, self._axis)
-                    record = Scalars(time(), self._axis, step, {self._name: span.host_seconds}, span)
-                    intake.inbox.put(record, scalars.EVENT_BYTES + scalars.VALUE_BYTES)
+                if (producer := self._producer()).admits():
+                    step, values = producer.step_for(None, self._axis), {self._name: span.host_seconds}
+                    producer.put(Scalars(time(), self._axis, step, values, span), scalars.size_of(values))
             wall_start, started = time(), perf_counter()

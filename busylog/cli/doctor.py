@@ -20,7 +20,7 @@ import msgspec
 
 from busylog.cli.findings import Finding, attempt
 from busylog.journal.writer import try_lock
-from busylog.reduce import ranks
+from busylog.reduce.ranks import identity
 from busylog.text import duration, printable
 
 _PACKAGES = ("busylog", "torch", "numpy", "msgspec", "anyio", "tensorboard", "wandb")
@@ -100,7 +100,7 @@ def _versions() -> Finding:
 
 
 def _ranks() -> Finding:
-    found = ranks.find(None, 0, 30)
+    found = identity.find(None, 0, 30)
     role = "writes the run" if found.writes else "leaves the writing to rank 0"
     text = f"rank {found.rank} of {found.world}, which {role}" if found.world > 1 else "one process, alone"
     return Finding(text, figures={"rank": found.rank, "world": found.world})

@@ -3,36 +3,22 @@
 import os
 import re
 import sys
+import time
 from pathlib import Path
 from typing import Any
-from zlib import crc32
 
 import click
-import msgspec
 
-from busylog.bus import DEFAULT_MAX_BYTES
+from busylog.delivery import replay
+from busylog.delivery.replay import REPLAYABLE
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
 from busylog.reading import last_status, read
-from busylog.reduce.ranks import Ranks
-from busylog.runtime import reporting
-from busylog.runtime.barriers import Closing
-from busylog.runtime.loop import Runtime
-from busylog.runtime.worker import Worker
-from busylog.subscribers import Subscriber
-from busylog.subscribers.checks import checked_subscriber
-from busylog.subscribers.registry import build
-from busylog.subscribers.view import InFolder
-from busylog.subscribers.wandb import STORED_OPTIONS
+from busylog.reduce.ranks.identity import Ranks
+from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.subscribers import registry
 from busylog.text import counted, printable
 
-_OPTIONS = {
-    "tensorboard": ["dir", "purge_step", "suffix"],
-    "wandb": list(STORED_OPTIONS),
-    "csv": ["dir", "filename", "separator", "axis"],
-    "jsonl": ["dir", "filename"],
-    "text_log": ["dir", "filename"],
-}
 # W&B links to its own logs from the folders of past runs, which nothing writes to again.
 _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
 
@@ -43,7 +29,7 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
     "--to",
     "backend",
     metavar="BACKEND",
-    help=f"Replay the whole run into {', '.join(_OPTIONS)}, mlflow or a plugin.",
+    help=f"Replay the whole run into {', '.join(REPLAYABLE)}, mlflow or a plugin.",
 )
 @click.option(
     "-o",
@@ -52,7 +38,7 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
     multiple=True,
     metavar="NAME=VALUE",
     help="For --to. "
-    + "; ".join(f"{backend} takes {', '.join(names)}" for backend, names in _OPTIONS.items()),
+    + "; ".join(f"{backend} takes {', '.join(names)}" for backend, names in REPLAYABLE.items()),
 )
 def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     """Deliver what a run's subscribers missed.
@@ -63,37 +49,30 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     options = _parsed(backend, pairs)
     run_dir = read(run).run_dir
     _refuse_links_out(run_dir)
-    runtime = Runtime(run_dir, DEFAULT_MAX_BYTES, Ranks(), replaying=True)
-    closing = Closing(None, last_status(runtime.tail.outline))
+    session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, is_replay=True)
+    journal = session.loop.journal
     try:
-        known = {note.name: note for _, note in runtime.tail.outline.all(Subscribed)}
-        plans = [_replay(run_dir, known, backend, options)] if backend else _unfinished(run_dir, known)
-        for subscriber, note in plans:
-            cursor = cursors.load(cursors.path_of(run_dir, note.name))
+        known = {note.name: note for _, note in journal.outline.all(Subscribed)}
+        if backend:
+            subscriptions = [replay.from_the_start(run_dir, known, backend, options)]
+        else:
+            subscriptions = replay.unfinished(run_dir, known, lambda text: click.echo(printable(text)))
+        for subscription in subscriptions:
+            cursor = cursors.load(cursors.path_of(run_dir, subscription.name))
             # A view checks its own files. Opening a service for nothing would still leave a trace.
-            if (
-                not isinstance(subscriber, InFolder)
-                and cursor
-                and cursor.closed
-                and cursor.position >= runtime.tail.end
-            ):
-                click.echo(f"{printable(note.name)}: up to date")
+            if not subscription.is_in_folder and cursor and cursor.closed and cursor.position >= journal.end:
+                click.echo(f"{printable(subscription.name)}: up to date")
             else:
-                runtime.add(
-                    Worker(
-                        subscriber, note.name, runtime.tail, runtime.encoder, lambda _: None, runtime.warn
-                    ),
-                    note,
-                )
-        if not plans:
+                session.subscribe(subscription)
+        if not subscriptions:
             click.echo("Nothing to do: pass --to to replay the run into a backend.")
     finally:
-        runtime.send_barrier(closing)
+        session.begin_closing(last_status(journal.outline), None)
         try:
-            _show_progress(runtime, closing)
+            _show_progress(session)
         finally:
-            runtime.abort()
-    report = reporting.report(runtime)
+            session.abort()
+    report = session.report()
     for name, figures in report.subscribers.items():
         if not figures.error:
             outcome = (
@@ -110,14 +89,12 @@ def _parsed(backend: str | None, pairs: tuple[str, ...]) -> dict[str, Any]:
             raise click.UsageError("--option goes with --to")
         return {}
     options = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
+    types = registry.find(backend).sync_options
     for name, value in options.items():
-        if backend in _OPTIONS and (name not in _OPTIONS[backend] or not value):
-            valid = ", ".join(f"{option}=..." for option in _OPTIONS[backend])
+        if types and (name not in types or not value):
+            valid = ", ".join(f"{option}=..." for option in types)
             raise click.UsageError(f"{backend} has no option {name!r} with that value: it takes {valid}")
-    return {
-        name: _typed(name, value) if backend not in _OPTIONS or name == "purge_step" else value
-        for name, value in options.items()
-    }
+    return {name: value if types.get(name) is str else _typed(name, value) for name, value in options.items()}
 
 
 def _typed(name: str, value: str) -> Any:
@@ -138,91 +115,21 @@ def _refuse_links_out(run_dir: Path) -> None:
                 )
 
 
-def _stored(note: Subscribed) -> dict[str, Any]:
-    allowed = [*_OPTIONS[note.backend or ""], "only"]
-    return {
-        name: v if name in ("only", "purge_step") else str(v)
-        for name, v in note.options.items()
-        if name in allowed
-    }
-
-
-def _unfinished(run_dir: Path, known: dict[str, Subscribed]) -> list[tuple[Subscriber, Subscribed]]:
-    plans = []
-    for note in known.values():
-        if note.backend not in _OPTIONS:
-            continue
-        options = _stored(note)
-        if "dir" in options:
-            if "://" not in options["dir"]:
-                options["dir"] = os.path.normpath(run_dir / options["dir"])
-            if not Path(options["dir"]).is_relative_to(run_dir):
-                advice = f"--to {note.backend} -o dir={options['dir']}"
-                click.echo(
-                    printable(
-                        f"{note.name}: skipped, as it writes outside the folder. Ask for it with {advice}"
-                    )
-                )
-                continue
-        if note.backend == "wandb":
-            os.environ["WANDB_DIR"] = str(run_dir)
-        plans.append((checked_subscriber(build(note.backend, options), run_dir), note))
-    return plans
-
-
-def _replay(
-    run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
-) -> tuple[Subscriber, Subscribed]:
-    """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
-    subscriber = checked_subscriber(build(backend, options), run_dir)
-    if (
-        stored := subscriber._stored_options(run_dir)
-    ) is None:  # Its options may be secret, so only a hash is kept.
-        name = subscriber.name or type(subscriber).__name__
-        if not options and name in known and known[name].first == 0:
-            return subscriber, known[name]
-        name += (
-            f"-{crc32(msgspec.json.encode(options, order='sorted')):08x}" if options or name in known else ""
-        )
-        return subscriber, Subscribed(0, name, 0, None, {})
-    wanted = stored[1]
-    for note in known.values():
-        if note.backend != backend:
-            continue
-        if backend == "wandb" and note.first == 0 and wanted.items() <= note.options.items():
-            return checked_subscriber(build(backend, _stored(note)), run_dir), note
-        if backend != "wandb" and all(
-            wanted.get(key) == note.options.get(key) for key in ("dir", "filename")
-        ):
-            path = cursors.path_of(run_dir, note.name)
-            if note.first and (
-                cursor := cursors.load(path)
-            ):  # It joined late, so have it rebuild from the start.
-                cursor.state.pop("files", None)
-                cursors.store(path, cursor)
-            subscriber = checked_subscriber(build(backend, _stored(note) | options), run_dir)
-            return subscriber, msgspec.structs.replace(note, first=0)
-    name = type(subscriber).__name__
-    if name in known or "dir" in wanted:
-        name += f"-{crc32(msgspec.json.encode(wanted, order='sorted')):08x}"
-    return subscriber, Subscribed(0, name, 0, backend, wanted)
-
-
-def _show_progress(runtime: Runtime, closing: Closing) -> None:
+def _show_progress(session: Session) -> None:
+    closing = session.closing
+    assert closing is not None
     if not sys.stderr.isatty():
-        closing.wait()
+        closing.wait(closing.deadline)
         return
-    from rich.console import Console
+    import rich.console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True) as progress:
+    columns, end = (*Progress.get_default_columns(), MofNCompleteColumn()), session.loop.journal.end
+    with Progress(*columns, console=rich.console.Console(stderr=True), transient=True) as progress:
         bars = {
-            name: progress.add_task(escape(printable(name)), total=runtime.tail.end)
-            for name in runtime.workers
+            worker: progress.add_task(escape(printable(worker.name)), total=end) for worker in session.workers
         }
-        while not closing.wait_briefly():
-            for name, bar in bars.items():
-                progress.update(bar, completed=runtime.workers[name].position)
+        while not closing.wait(time.monotonic() + 0.1):
+            for worker, bar in bars.items():
+                progress.update(bar, completed=end - worker.report().lag)

@@ -12,9 +12,9 @@ from busylog.journal import format
 from busylog.journal.history import kept_records
 from busylog.journal.reader import Outline, damage_message, scan
 from busylog.journal.records import Record
-from busylog.journal.restore import records_in, to_event
 from busylog.journal.writer import is_being_written
 from busylog.reading import read
+from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
 from busylog.warner import Warner
 

@@ -67,6 +67,7 @@ def parse_frame_header(data: bytes) -> FrameHeader | None:
 
 # Names may be of a subclass of str, such as NumPy's: `emit` spends no time on converting them.
 _encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 decode_records = msgspec.msgpack.Decoder(list[Record]).decode
 decode_note = msgspec.msgpack.Decoder(Note).decode
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from busylog.journal import format
 from busylog.journal.reader import OnDamage, Outline, scan
 from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Scalars
-from busylog.journal.restore import UNREADABLE
 
 
 class Limits(NamedTuple):
@@ -75,7 +74,7 @@ def kept_records(
             continue
         try:
             records = format.decode_records(frame.payload)
-        except UNREADABLE:
+        except format.UNREADABLE:
             on_damage(offset, following)
             continue
         records = records[max(start - frame.first, 0) : int(stop) - frame.first]

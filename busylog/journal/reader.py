@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-import msgspec
 from google_crc32c import value as crc32c
 
 from busylog.errors import JournalError
@@ -116,7 +115,7 @@ class Outline:
             if frame.is_note:
                 try:
                     outline.notes.append((frame.first, format.decode_note(frame.payload)))
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                except format.UNREADABLE:
                     on_damage(start, stop)
         return outline
 

@@ -1,10 +1,18 @@
 """What a journal stores. Fields are stored by position, so new ones go last and have defaults."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from busylog.events import Span, Status
+Status = Literal["finished", "failed", "interrupted", "crashed"]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """What a timer measured. `device_seconds` is None for a block timed on the host."""
+
+    start: float
+    host_seconds: float
+    device_seconds: float | None = None
 
 
 class _Stored(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -1,1 +1,1 @@
-"""Averages over steps and over ranks."""
+"""Sums over steps and over trackers' windows. `ranks` carries them between the processes of a job."""

@@ -3,31 +3,31 @@
 from collections.abc import Callable
 
 from busylog.reduce import sums
-from busylog.reduce.messages import Frontier, Share
+from busylog.reduce.parts import Part, Reached
 
 
 class StepSums:
-    def __init__(self, on_complete: Callable[[Share], None], warn: Callable[[str], None]) -> None:
-        self.open: dict[str, Share] = {}
+    def __init__(self, on_complete: Callable[[Part], None], warn: Callable[[str], None]) -> None:
+        self.open: dict[str, Part] = {}
         self._highest: dict[str, int] = {}
         self._flushes = {"": 0}
         self._on_complete, self._warn = on_complete, warn
 
     @property
-    def frontier(self) -> Frontier:
-        return Frontier(self._highest.copy(), self._flushes.copy())
+    def reached(self) -> Reached:
+        return Reached(self._highest.copy(), self._flushes.copy())
 
     def add(self, time: float, axis: str, step: int, highest: int, more: sums.Sums) -> None:
         """`highest` is the highest step given so far on the axis."""
-        share = self.open.get(axis)
-        if share is not None and share.step == step:
-            sums.merge(share.sums, more, self._warn)
-            share.time = time
+        part = self.open.get(axis)
+        if part is not None and part.step == step:
+            sums.merge(part.sums, more, self._warn)
+            part.time = time
             return
-        if share is not None:
+        if part is not None:
             self._on_complete(self.open.pop(axis))
         self.reach(axis, highest)
-        self.open[axis] = Share(time, axis, step, more, clear=highest)
+        self.open[axis] = Part(time, axis, step, more, highest=highest)
 
     def reach(self, axis: str, step: int) -> None:
         """`step` has been given, so those before it are complete."""

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from busylog.errors import EventError
-from busylog.events import Reduction
 
+Reduction = Literal["mean", "sum", "min", "max", "last", "rate"]
 Sum = tuple[str, float, float]
 """The reduction, the value so far, and its weight. For "last", the greater weight wins, or else the later."""
 Sums = dict[str, Sum]
@@ -15,11 +15,13 @@ How = Reduction | Mapping[str, Reduction]
 _REDUCTIONS = get_args(Reduction)
 
 
-def checked_how(how: Any) -> How:
+def checked_how(how: Any, prefix: str = "") -> How:
     for reduction in how.values() if isinstance(how, Mapping) else [how]:
-        if reduction not in _REDUCTIONS:
+        if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
             raise EventError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduction!r:.80}")
-    checked: How = dict(how) if isinstance(how, Mapping) else how
+    checked: How = (
+        {f"{prefix}{name}": each for name, each in how.items()} if isinstance(how, Mapping) else how
+    )
     return checked
 
 

@@ -1,1 +1,1 @@
-"""The cold side: the bus thread, its workers, and how they end."""
+"""The cold side: the life of a session, the bus's loop, and exits, signals and forks."""

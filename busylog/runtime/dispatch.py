@@ -1,214 +1,177 @@
-"""Moves what is ready from the queue to the journal.
+"""Moves what is ready from the queue to the journal, on the bus's thread.
 
 Entries leave the queue strictly in turn, so one that waits for its device holds back those behind it.
 """
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
-from busylog.capture.inbox import Inbox
-from busylog.capture.pending import MediaJob, Message, Pending
+from busylog.capture.entries import Item, Line, Media, Numbers, Pending
+from busylog.capture.queue import Queue
 from busylog.capture.scalars import as_stored
-from busylog.capture.weighted import Weighted, WindowEnd
+from busylog.delivery.live_journal import LiveJournal
+from busylog.failures import Failure
 from busylog.journal.history import position_of
 from busylog.journal.records import Data, Marked, Record, Rewound, Scalars
-from busylog.reduce.ranks import Ranks
-from busylog.runtime.barriers import Closing
-from busylog.runtime.encoder import Encoder
-from busylog.runtime.failures import Failure
-from busylog.runtime.rank_exchanges import exchange_for
-from busylog.runtime.rewinds import BackwardSteps, Restore
-from busylog.runtime.tail import Tail
-from busylog.warner import Warner
+from busylog.reduce.ranks.combining import CombiningReducer
+from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.ranks.sending import SendingReducer
+from busylog.reduce.reducer import TRAINER, Reducer
+from busylog.reduce.windows import Update, WindowEnd
+from busylog.runtime.backward_steps import BackwardSteps
+from busylog.runtime.media_writer import MediaWriter
 
 _FRAME_BYTES = 1 << 19  # As the queue counts them. Encoding a frame holds the GIL for under a millisecond.
 _TICK_BYTES = 32 << 20
-_MESSAGE_PATIENCE_SECONDS = 1.0
-
-
-class StepsGiven(NamedTuple):
-    steps: dict[str, int]
-    completes: bool = False
-    is_flush: bool = False
+_LINE_PATIENCE_SECONDS = 1.0
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        inbox: Inbox,
-        tail: Tail,
-        encoder: Encoder,
-        ranks: Ranks,
-        job: str,
-        warn: Warner,
-        on_order: Callable[[object], None],
-    ) -> None:
-        """`on_order` gets the entries that are for the runtime: barriers and subscriptions."""
-        self.inbox, self.tail, self.encoder, self.warn = inbox, tail, encoder, warn
-        self.exchange = exchange_for(ranks, self._add_record, warn, job, inbox.wake)
+    def __init__(self, queue: Queue, journal: LiveJournal, media: MediaWriter, ranks: Ranks) -> None:
+        self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
+        linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
+        shared = (ranks, self._add_record, queue.warn)
+        self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self.latest: dict[str, int | float] = {}
-        self.emitted = self.lost = 0
-        self.closing: Closing | None = None
-        self.is_sealed = False
-        """Nothing more is taken, as the subscribers have been told where the run ends."""
-        self._ranks, self._on_order = ranks, on_order
-        self._backward = BackwardSteps(tail.writer, warn)
+        self.emitted = self.lost = self.from_subscribers = 0
+        self._backward = BackwardSteps(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
-        self._steps_sent: dict[str, int] = {}
-        self._steps_completed: dict[str, int] = {}
         self._stuck_since = math.inf
 
-    def tick(self, is_urgent: bool) -> None:
-        self._drain()
-        inbox = self.inbox
-        self.exchange.tick(is_urgent)
-        if not inbox.entries or not isinstance(inbox.entries[0][0], Pending | MediaJob):
-            self._stuck_since = math.inf
-        is_stuck = time.monotonic() - self._stuck_since > _MESSAGE_PATIENCE_SECONDS
-        while inbox.messages and (inbox.messages[0].record is None or is_stuck):
-            self._take_message(inbox.messages.popleft())
-        self.end_frame()
-        # `set_step` queues nothing, so the steps that it gives are sent along now, behind all before them.
-        if (
-            (self.exchange.steps.open or self._ranks.world > 1)
-            and inbox.steps != self._steps_sent
-            and not self.closing
+    def tick(self, is_urgent: bool, abandon_devices: bool = False) -> None:
+        self._drain(abandon_devices)
+        self.reducer.tick(is_urgent)
+        for entry in self._queue.lines(
+            out_of_turn=time.monotonic() - self._stuck_since > _LINE_PATIENCE_SECONDS
         ):
-            self._steps_sent = inbox.steps.copy()
-            inbox.entries.append((StepsGiven(self._steps_sent), 0))
+            self._take(entry)
+        self._end_frame()
 
-    def _drain(self) -> None:
-        entries, latest, batch, steps = self.inbox.entries, self.latest, self._batch, self.exchange.steps
+    def _drain(self, abandon_devices: bool) -> None:
+        latest, batch, steps = self.latest, self._batch, self.reducer.steps[TRAINER]
         taken = framed = 0
-        if self.is_sealed:
-            return  # Only another thread's late `emit` can be left, and the report counts it.
-        while entries and taken < _TICK_BYTES and (batch or self.tail.has_room):
-            item = entries[0]
-            entry, size = item[0], item[1]
-            if type(entry) is dict:
-                if steps.open:
-                    steps.reach("step", item[3])
-                if entry:
-                    latest.update(values := as_stored(entry))
-                    batch.append(Scalars(item[2], "step", item[3], values))
-            elif type(entry) is Scalars and not steps.open:
-                latest.update(entry.values)
-                batch.append(entry)
-            elif not self._take(entry):
-                break
-            entries.popleft()
-            taken += size
+        for entry in self._queue.drain():
             if taken - framed >= _FRAME_BYTES:
-                self.end_frame()
+                self._end_frame()
                 framed = taken
-        self.end_frame()
+            if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
+                break
+            if isinstance(entry, Numbers):
+                if steps.open:
+                    steps.reach("step", entry.step)
+                latest.update(values := as_stored(entry.values))
+                batch.append(Scalars(entry.time, "step", entry.step, values))
+            elif isinstance(entry, Pending):
+                if entry.copies is not None and not self._has_landed(entry, abandon_devices):
+                    break
+                self._take(entry)
+            else:
+                self._end_frame()
+                entry.call()
+            taken += entry.size
+        self._end_frame()
         if taken:
-            self.inbox.free(taken)
+            self._queue.free(taken)
 
-    def end_frame(self) -> None:
+    def _has_landed(self, entry: Pending, abandon_devices: bool) -> bool:
+        """True too if the device is given up on. Then the entry is dropped, unless it can do without."""
+        assert entry.copies is not None
+        self._stuck_since, stuck_since = math.inf, min(self._stuck_since, time.monotonic())
+        try:
+            if entry.copies.land():
+                return True
+            if not abandon_devices:
+                self._stuck_since = stuck_since
+                return False
+        except Exception as error:
+            self._queue.warn(
+                f"a device failed, and its values are lost ({Failure.of(error).message})", "device"
+            )
+        lost = entry.copies.abandon()
+        if isinstance(entry.item, Media) and self._queue.claim(entry.item):
+            self._queue.free(entry.item.size, media=True)
+            lost = 1
+        self.lost += lost
+        entry.item = entry.item if entry.copies.optional else None
+        return True
+
+    def _take(self, entry: Pending) -> None:
+        item: Item | None = entry.item() if callable(entry.item) else entry.item
+        self.from_subscribers += entry.source != TRAINER
+        if isinstance(item, Media):
+            if item.store is None:  # It was shed while it waited.
+                return
+            self._media.add(self._journal.end + len(self._batch), item)
+            item, entry.copies = item.record, None  # The media writer releases them.
+        if type(item) is Data or (type(item) is Scalars and item.values):
+            if item.axis in (steps := self.reducer.steps[entry.source]).open and item.step is not None:
+                steps.reach(item.axis, item.step)
+            self._add_record(item)
+        elif isinstance(item, Update):
+            self.reducer.add(entry.source, item)
+        elif isinstance(item, WindowEnd):
+            self.reducer.end_window(item)
+        elif isinstance(item, Line):
+            entry.item = None
+            self.reducer.add_line(item.record)
+        if entry.copies is not None:
+            entry.copies.release()
+
+    def _add_record(self, record: Record) -> None:
+        if isinstance(record, Scalars):
+            self.latest.update(record.values)
+        elif record.kind == "HParams":
+            self._hparams.append((self._journal.end + len(self._batch), record))
+        self._batch.append(record)
+
+    def _end_frame(self) -> None:
         if self._batch:
             if self._ranks.all_write:
                 for record in self._batch:
                     record.rank = self._ranks.rank
             if self._backward.last:
                 self._backward.check(self._batch)
-            self.tail.append_records(self._batch)
+            self._journal.append_records(self._batch)
             self.emitted += len(self._batch)
             self._batch.clear()
 
-    def _take(self, entry: Any) -> bool:
-        """False if the entry has to stay at the head of the queue."""
-        if isinstance(entry, Pending | MediaJob):
-            return self._take_from_device(entry)
-        if isinstance(entry, Scalars | Data):
-            if entry.axis in self.exchange.steps.open and entry.step is not None:
-                self.exchange.steps.reach(entry.axis, entry.step)
-            self._add_record(entry)
-        elif isinstance(entry, Weighted):
-            self.exchange.add(entry)
-        elif isinstance(entry, WindowEnd):
-            self.exchange.end_window(entry)
-        elif isinstance(entry, Message):
-            self._take_message(entry)
-        elif isinstance(entry, StepsGiven):
-            for axis, step in entry.steps.items():
-                self.exchange.steps.reach(axis, step)
-            if entry.completes:
-                self._steps_completed = entry.steps
-                self.exchange.steps.complete(entry.is_flush)
-        elif entry is not None:
-            self.end_frame()
-            self._take_order(entry)
-        return True
+    # Orders, which come through the queue.
 
-    def _take_message(self, message: Message) -> None:
-        record, message.record = message.record, None
-        if record is not None:
-            self.exchange.add_message(record)
+    def reach(self, steps: dict[str, int]) -> None:
+        for axis, step in steps.items():
+            self.reducer.steps[TRAINER].reach(axis, step)
 
-    def _take_order(self, entry: object) -> None:
-        if isinstance(entry, Restore):
-            self._restore(entry)
-        elif isinstance(entry, Rewound):
-            self._rewind(entry)
-        elif isinstance(entry, Marked):
-            self.tail.append_note(entry)
-            self.exchange.note_checkpoint(entry.time, self._steps_completed)
-        else:
-            self._on_order(entry)
+    def complete_steps(self, steps: dict[str, int], is_flush: bool = False) -> None:
+        self.reach(steps)
+        self.reducer.steps[TRAINER].complete(is_flush)
+        self.complete_subscribers_steps()
 
-    def _add_record(self, record: Record) -> None:
-        if isinstance(record, Scalars):
-            self.latest.update(record.values)
-        elif record.kind == "HParams":
-            self._hparams.append((self.tail.end + len(self._batch), record))
-        self._batch.append(record)
+    def complete_subscribers_steps(self) -> None:
+        for source in self.reducer.steps.keys() - {TRAINER}:
+            self.reducer.steps[source].complete(is_flush=True)
 
-    def _take_from_device(self, entry: Pending | MediaJob) -> bool:
-        try:
-            if entry.is_ready():
-                if isinstance(entry, MediaJob):
-                    if entry.store is not None:  # Else it was shed while it waited.
-                        self.encoder.add(self.tail.end + len(self._batch), entry)
-                        self._take(entry.record)
-                else:
-                    self._take(entry.resolve())
-                self._stuck_since = math.inf
-                return True
-            self._stuck_since = min(self._stuck_since, time.monotonic())
-            if self.closing is None or time.monotonic() < self.closing.abandon_fences_at:
-                return False
-        except Exception as error:
-            self.warn(f"a device failed, and its values are lost ({Failure.of(error).message})", "device")
-        if isinstance(entry, Pending):
-            rest, lost = entry.abandon()
-            self._take(rest)
-            self.lost += lost
-        elif self.inbox.claim(entry):
-            self.inbox.free(entry.size, media=True)
-            self.lost += 1
-        return True
+    def mark(self, mark: Marked, steps: dict[str, int]) -> None:
+        self._journal.append_note(mark)
+        self.reducer.note_checkpoint(mark.time, steps)
 
-    def _rewind(self, rewind: Rewound) -> None:
+    def rewind(self, rewind: Rewound) -> None:
         self._backward.last.pop(rewind.axis, None)
-        self.exchange.note_rewind(rewind)
-        if self.tail.end:
+        self.reducer.note_rewind(rewind)
+        if self._journal.end:
             self.latest.clear()
-            self.tail.append_note(rewind)
+            self._journal.append_note(rewind)
 
-    def _restore(self, restore: Restore) -> None:
+    def go_back(self, mark: Marked, now: float, step: int, is_from_this_session: bool) -> None:
         self._backward.last.clear()
-        position = position_of(restore.mark, self.tail.outline)
-        rewind = Rewound(restore.time, "step", restore.step, position, restore.mark.time)
-        if position is None or position == self.tail.end:
-            self.exchange.note_rewind(rewind)
+        position = position_of(mark, self._journal.outline)
+        rewind = Rewound(now, "step", step, position, mark.time)
+        if position is None or position == self._journal.end:
+            self.reducer.note_rewind(rewind)
             return
-        self._rewind(rewind)
+        self.rewind(rewind)
         # A restarted script logs its settings and then loads its checkpoint. They describe what comes next.
-        again = [] if restore.is_from_this_bus else [record for _, record in self._hparams]
+        again = [] if is_from_this_session else [record for _, record in self._hparams]
         self._hparams = [(at, record) for at, record in self._hparams if at < position]
         for record in again:
             self._add_record(record)

@@ -1,8 +1,7 @@
-"""The process's open buses, and what happens to them at exit, on SIGTERM and across a fork."""
+"""The process's open sessions, and what happens to them at exit, on SIGTERM and across a fork."""
 
 import atexit
 import ctypes
-import mmap
 import os
 import select
 import signal
@@ -10,11 +9,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from busylog.events import Status
-from busylog.warner import terminating
+from busylog.warner import logger, terminating
 
 CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
@@ -22,25 +22,25 @@ _LOOK_SECONDS = 0.25
 
 
 class Closable(Protocol):
-    def _begin_closing(self, status: Status) -> None: ...
-    def _finish_closing(self) -> object: ...
-    def _begin_flush(self) -> None: ...
-    def _disown(self) -> None: ...
+    run_dir: Path | None
+
+    def begin_flush(self) -> object: ...
+    def begin_closing(self, status: Status) -> None: ...
+    def finish_closing(self) -> object: ...
+    def disown(self) -> None: ...
 
 
-open_buses: list[Closable] = []
-"""Oldest first. A bus stays here until it has finished closing."""
+sessions: dict[Closable, Any] = {}
+"""Each with its bus, oldest first. A session stays here until it has finished closing."""
 
 _error_before: object = None
 _watcher: "_Watcher | None" = None
 _blocked = threading.local()
-fork_warning = mmap.mmap(-1, 1)
-"""Shared with forked children, so that between them they warn once."""
 
 
-def add(bus: Closable) -> None:
+def add(session: Closable, bus: object) -> None:
     global _error_before, _watcher
-    open_buses.append(bus)
+    sessions[session] = bus
     _error_before = getattr(sys, "last_value", None)
     close_first_at_exit()
     if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
@@ -51,11 +51,20 @@ def add(bus: Closable) -> None:
         _watcher.install()
 
 
-def remove(bus: Closable) -> None:
-    with suppress(ValueError):
-        open_buses.remove(bus)
-    if not open_buses and _watcher is not None and threading.current_thread() is threading.main_thread():
+def remove(session: Closable) -> bool:
+    """True for only one of the threads that close it."""
+    was_open = sessions.pop(session, None) is not None
+    if not sessions and _watcher is not None and threading.current_thread() is threading.main_thread():
         _watcher.uninstall()
+    return was_open
+
+
+def close_any_on(folder: Path) -> None:
+    for session in list(sessions):
+        if session.run_dir and session.run_dir.resolve() == folder.resolve():
+            logger.warning("busylog: closing the bus that was still open on %s", folder)
+            session.begin_closing("finished")
+            session.finish_closing()
 
 
 def close_first_at_exit() -> None:
@@ -75,11 +84,11 @@ def status_after(error: BaseException | None) -> Status:
 
 
 def _close_all(status: Status) -> None:
-    buses = list(open_buses)
-    for bus in buses:  # All at once, so that they share one deadline.
-        bus._begin_closing(status)
-    for bus in buses:
-        bus._finish_closing()
+    closing = list(sessions)
+    for session in closing:  # All at once, so that they share one deadline.
+        session.begin_closing(status)
+    for session in closing:
+        session.finish_closing()
 
 
 def _close_at_exit() -> None:
@@ -160,8 +169,8 @@ class _Watcher:
                 with suppress(OSError):
                     os.write(self._forward_to, numbers)
             if signal.SIGTERM in numbers and not self._is_terminating:
-                for bus in list(open_buses):
-                    bus._begin_flush()
+                for session in list(sessions):
+                    session.begin_flush()
                 time.sleep(_MAIN_THREAD_GRACE_SECONDS)
                 self._is_terminating |= self._was_ours and self._is_ours()
         try:
@@ -195,8 +204,8 @@ def _after_fork() -> None:
 def _after_fork_in_child() -> None:
     global _watcher
     try:
-        for bus in open_buses:
-            bus._disown()
+        for session in sessions:
+            session.disown()
         if _watcher is not None:
             _watcher.forget()
             _watcher = None

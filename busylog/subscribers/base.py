@@ -1,10 +1,10 @@
 """What a subscriber is, and what it is told about the run."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from busylog.events import Event, Status
 from busylog.report import Report
@@ -55,9 +55,14 @@ class Subscriber:
     """Seconds from a write to the `flush` that follows it unasked."""
     cursor_delay: float = 0.0
     """Seconds by which the stored cursor trails `flush`, for an SDK that buffers what it is given."""
-
     tick_interval: float = math.inf
     """Seconds between calls to `tick`, which come whether or not there are events."""
+    catches_up: bool = True
+    """If False it has no cursor, and starts at the present each time."""
+    wants_gifs: bool = False
+    """If True, each video that is made from frames also gets a GIF beside its file."""
+    sync_options: ClassVar[Mapping[str, type]] = {}
+    """The options that `busylog sync` may give it, each with its type."""
 
     def open(self, run: Run) -> Awaitable[None] | None:
         return None
@@ -74,21 +79,13 @@ class Subscriber:
     def close(self, status: Status) -> Awaitable[None] | None:
         return None
 
-    # What follows is for the built-in subscribers.
+    def declare_output(self) -> tuple[str, dict[str, Any]] | None:
+        """Its name in a config, and the options that say where it writes. They must hold no secret.
 
-    _shows_gifs = False
-    _emits = False
-    """If True, a barrier waits for it first, and then covers what it emitted."""
-    _catches_up = True
-    """If False it has no cursor, and starts at the present each time."""
-
-    def _check_folder(self, run_dir: Path | None) -> None:
-        """Raises if it has nowhere to write."""
-
-    def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]] | None:
-        """The backend and the options, none of them secret, from which `busylog sync` can build it again."""
+        One that writes files gives "dir", as None for the run's folder, and may give "filename".
+        """
         return None
 
-    def _output(self) -> object:
-        """Two subscribers with one output would spoil each other's files."""
-        return id(self)
+    def declare_companion(self) -> "Subscriber | None":
+        """A subscriber that joins a run with a folder at its first line of text, unless it has such a one."""
+        return None

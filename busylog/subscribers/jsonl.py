@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from busylog import files
 from busylog.events import Event
@@ -13,6 +14,7 @@ class Jsonl(NamedView):
     """The lines that `busylog export --format jsonl` gives, in `dir`, by default the run's folder."""
 
     _backend = "jsonl"
+    sync_options: ClassVar = {"dir": str, "filename": str}
     _size: int
 
     def __init__(self, filename: str = "events.jsonl", *, dir: str | os.PathLike[str] | None = None) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from busylog.errors import ConfigError
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
+from busylog.subscribers.console.text_log import TextLog
 from busylog.subscribers.csv import Csv
 from busylog.subscribers.jsonl import Jsonl
 from busylog.subscribers.mlflow import MLflow
 from busylog.subscribers.system import SystemMetrics
 from busylog.subscribers.tensorboard import TensorBoard
-from busylog.subscribers.text_log import TextLog
 from busylog.subscribers.wandb import INIT_OPTIONS, WandB
 from busylog.subscribers.watch import Watch
 from busylog.subscribers.webhook import Webhook
@@ -30,6 +30,10 @@ BUILT_IN: dict[str, type[Subscriber]] = {
     "watch": Watch,
     "webhook": Webhook,
 }
+
+
+def defaults(run_dir: object) -> list[Subscriber]:
+    return [Console()] if run_dir is None else [TensorBoard(), Csv(), Console()]
 
 
 def find(name: object) -> type[Subscriber]:

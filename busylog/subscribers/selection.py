@@ -1,6 +1,7 @@
 """Plain functions as subscribers, and subscribers that take only some names."""
 
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -9,27 +10,28 @@ from typing import Any
 import msgspec
 
 from busylog.events import Event, HParams, Metrics
-from busylog.subscribers.base import Subscriber
+from busylog.subscribers.base import Run, Subscriber
 
 
 class FunctionSubscriber(Subscriber):
     """Calls a function, which may be async, with each event."""
 
-    _catches_up = False  # Nothing tells this function from another of its name in an earlier job.
+    catches_up = False  # Nothing tells this function from another of its name in an earlier job.
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         self.function = function
 
-    def write(self, events: Sequence[Event]) -> Awaitable[None] | None:
-        if inspect.iscoroutinefunction(self.function):
-            return self._write_async(events)
-        for event in events:
-            self.function(event)
-        return None
+    async def open(self, run: Run) -> None:
+        """Async, so that a loop is ready: only a call can show whether the function needs one."""
 
-    async def _write_async(self, events: Sequence[Event]) -> None:
-        for event in events:
-            await self.function(event)  # type: ignore[misc]
+    def write(self, events: Sequence[Event]) -> Awaitable[None] | None:
+        results = (self.function(event) for event in events)
+        first = next(filter(inspect.isawaitable, results), None)
+        return None if first is None else self._await_each(itertools.chain([first], results))
+
+    async def _await_each(self, results: Iterable[object]) -> None:
+        for result in filter(inspect.isawaitable, results):
+            await result
 
 
 def selector(patterns: Iterable[str]) -> Callable[[list[Event]], list[Event]]:

@@ -33,7 +33,6 @@ class SystemMetrics(Subscriber):
     """
 
     accepts = ()
-    _emits = True
 
     def __init__(self, *, every: float = 10.0) -> None:
         if not every >= 1:

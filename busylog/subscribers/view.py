@@ -14,6 +14,7 @@ from busylog.errors import SubscriberError, needs_extra
 from busylog.events import Event, Rewind
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.mirror import Mirror
+from busylog.subscribers.subscription import stored_folder
 
 _REMOTE_FLUSH_SECONDS = 30.0
 
@@ -51,8 +52,6 @@ class InFolder(Subscriber):
                 raise SubscriberError(f"{error}. For S3, {needs_extra('this', 's3')}") from None
             # A client's own threads and executors are gone by the time of the last drain.
             self.process, self.flush_interval = True, _REMOTE_FLUSH_SECONDS
-        self._options: dict[str, Any] = {}
-        """Those besides `dir` that say what its files are."""
 
     def open(self, run: Run) -> None:
         folder = self._given_folder or run.dir
@@ -68,27 +67,12 @@ class InFolder(Subscriber):
         if self._mirror is not None:
             self._mirror.push(self._folder, keeps_last=keeps_last)
 
-    def _check_folder(self, run_dir: Path | None) -> None:
-        if run_dir is None and self._given_folder is None:
-            kind = type(self).__name__
-            raise SubscriberError(f"{kind} needs a folder: give the bus a run_dir, or pass {kind}(dir=...)")
-        self._intended_folder = self._url or self._given_folder or run_dir
-
-    def _output(self) -> object:
-        return self._backend, self._intended_folder, self._options.get("filename")
-
-    def _stored_options(self, run_dir: Path | None) -> tuple[str, dict[str, Any]]:
-        folder = self._given_folder
-        if self._url:  # Less any password or token.
-            return self._backend, {
-                **self._options,
-                "dir": re.sub(r"//[^/]*@", "//", self._url).partition("?")[0],
-            }
-        if folder is None or folder == run_dir:
-            return self._backend, dict(self._options)
-        if run_dir is not None and folder.is_relative_to(run_dir):  # So that the run's folder can move.
-            folder = folder.relative_to(run_dir)
-        return self._backend, {**self._options, "dir": str(folder)}
+    def declare_output(self) -> tuple[str, dict[str, Any]]:
+        url = (
+            self._url and re.sub(r"//[^/]*@", "//", self._url).partition("?")[0]
+        )  # Less any password or token.
+        options = {name: getattr(self, f"_{name}") for name in self.sync_options if name != "dir"}
+        return self._backend, {**options, "dir": url or self._given_folder}
 
 
 class View(InFolder, ABC):
@@ -147,7 +131,7 @@ class NamedView(View, ABC):
 
     def __init__(self, filename: str, dir: str | os.PathLike[str] | None) -> None:
         super().__init__(dir)
-        self._options["filename"] = self._filename = checked_filename(filename)
+        self._filename = checked_filename(filename)
 
     def _claimed(self) -> list[str]:
         """The names of the files that are ours."""
@@ -180,7 +164,7 @@ class NamedView(View, ABC):
 
     @property
     def _place(self) -> str:
-        return str(self._stored_options(self._run.dir)[1].get("dir", ""))
+        return stored_folder(self._given_folder, self._run.dir)
 
     @property
     def _owner(self) -> Path:

@@ -40,8 +40,7 @@ class Watch(Subscriber):
         repeat_minutes: The least time between two alerts of one kind for one name.
     """
 
-    _catches_up = False
-    _emits = True
+    catches_up = False
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, Metrics, Text, Video
-from busylog.capture import inbox
+from busylog.capture import queue
 from busylog.testing import Recorder, RecordingBus
 
 
@@ -38,7 +38,7 @@ def test_a_backlog_behind_a_stalled_device_never_makes_emit_sleep(device, run_di
     device.paused = True
     with Bus(run_dir, [], strict=True) as bus, monkeypatch.context() as patch:
         bus.flush()
-        patch.setattr(inbox, "time", SimpleNamespace(monotonic=time.monotonic))
+        patch.setattr(queue, "time", SimpleNamespace(monotonic=time.monotonic))
         bus.emit(Metrics({"stuck": on_device(1.0)}))
         for step in range(60_000):
             bus.emit(Metrics({"loss": 1.0}, step))
@@ -81,7 +81,7 @@ def test_timers_use_the_devices_clock_and_nest(device):
 
 
 def test_a_full_queue_makes_emit_wait_and_lose_nothing(device, run_dir, monkeypatch):
-    monkeypatch.setattr(inbox, "STALL_SECONDS", 1000)
+    monkeypatch.setattr(queue, "STALL_SECONDS", 1000)
     device.paused = True
     with Bus(run_dir, [], max_bytes=100_000) as bus:
         bus.emit(Metrics({"stuck": on_device(1.0)}))
@@ -98,7 +98,7 @@ def test_a_full_queue_makes_emit_wait_and_lose_nothing(device, run_dir, monkeypa
 
 
 def test_a_stalled_bus_sheds_media_first_and_counts_each_loss(device, run_dir, monkeypatch, warned):
-    monkeypatch.setattr(inbox, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(queue, "STALL_SECONDS", 0.05)
     device.paused = True
     clip = np.zeros((10, 3, 32, 32), np.uint8)
     with Bus(run_dir, [], max_bytes=100_000) as bus:

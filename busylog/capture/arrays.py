@@ -1,0 +1,73 @@
+"""Checks whole arrays, and snapshots each in one copy."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from busylog.capture.copies import Copies
+from busylog.devices.finding import device_for, is_tensor, readable
+from busylog.errors import EventError
+
+if TYPE_CHECKING:
+    import torch
+
+    from busylog.devices.slots import Device
+
+
+class Array:
+    """A tensor, array or list of real numbers. After `snapshot`, NumPy reads it as a flat array."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self._device: Device | None = None
+        if is_tensor(data):
+            self._data: Any = readable(name, data)
+            self._device = device_for(self._data.device)
+        elif isinstance(data, list | tuple) and data and is_tensor(data[0]):
+            raise EventError(f"{name!r} is a list of tensors: torch.stack them")
+        else:
+            try:
+                self._data = np.asarray(data)
+            except (TypeError, ValueError, RuntimeError):
+                self._data = np.asarray(None)
+            if self._data.dtype.kind not in "buif":
+                raise EventError(f"{name!r} must hold real numbers, and {data!r:.60} doesn't")
+        self.shape: tuple[int, ...] = tuple(self._data.shape)
+        self.length = math.prod(self.shape)
+        self.size = 8 * self.length
+
+    @property
+    def has_negatives_on_the_host(self) -> bool:
+        return self._device is None and bool((self._data < 0).any())
+
+    @property
+    def full_scale(self) -> float:
+        """As audio: the loudest sample."""
+        return {"int16": 2.0**15, "int32": 2.0**31}.get(str(self._data.dtype).removeprefix("torch."), 1.0)
+
+    def as_tensor(self) -> torch.Tensor:
+        import torch
+
+        if self._device is not None:
+            with self._device.selected():
+                self._device.refuse_if_capturing()
+            return self._data  # type: ignore[no-any-return]
+        return self._data.cpu() if is_tensor(self._data) else torch.from_numpy(self._data.astype(np.float64))
+
+    def snapshot(self, copies: Copies) -> None:
+        data = self._data
+        if self._device is not None and self.length:
+            self._data = copies.start_array(self._device, data)
+            return
+        if not self.length:
+            data = []
+        elif is_tensor(data):
+            data = data.cpu()  # Its device may have no float64.
+            data = (data.double() if data.is_floating_point() else data).numpy(force=True)
+        self._data = np.array(data).reshape(-1)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._data, dtype)

@@ -1,0 +1,97 @@
+"""The one way to say that a record waits for a device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+    from busylog.devices.slots import Device, Slot, Stamp
+
+Values = dict[str, Any]
+DEVICE_VALUE_BYTES = 1000  # An estimate, for the budget, of what Python and torch spend on one.
+
+
+class Source(Protocol):
+    """An array, or frames, that have passed their checks. `snapshot` copies them and lets go of them."""
+
+    size: int
+
+    def snapshot(self, copies: Copies) -> None: ...
+
+
+class Copies(Struct, gc=False):
+    """Collects what a record needs copied. The queue starts the copies, once it has room for them."""
+
+    optional: bool = False
+    """If the device never answers, the record is still worth logging without them."""
+    size: int = 0
+    _stamps: list[Stamp] = []
+    seconds: float | None = None
+    """Once it has landed: the time between the stamps, by the device's clock."""
+    _scalars: dict[tuple[Device, torch.dtype, int], tuple[Values, list[str], list[torch.Tensor]]] = {}
+    _sources: list[Source] = []
+    _slots: list[Slot] = []
+    _array_length: int = 0
+
+    @classmethod
+    def since(cls, start: Stamp | None, *, optional: bool = False) -> Copies:
+        """Times the device from `start` until now."""
+        return cls(optional, DEVICE_VALUE_BYTES, [start, start.device.stamp()]) if start else cls(optional)
+
+    def add_scalar(self, device: Device, tensor: torch.Tensor, into: Values, name: str) -> None:
+        """`into[name]` is set when it lands. Those of one dtype are copied in one launch."""
+        _, names, tensors = self._scalars.setdefault((device, tensor.dtype, id(into)), (into, [], []))
+        names.append(name)
+        tensors.append(tensor)
+        self.size += DEVICE_VALUE_BYTES
+
+    def add(self, source: Source) -> None:
+        self._sources.append(source)
+        self.size += source.size + 1  # Never 0, which stands for nothing to copy.
+
+    def start(self) -> bool:
+        """Returns whether there is anything to wait for."""
+        for (device, _, _), (_, _, tensors) in self._scalars.items():
+            self._slots.append(device.snapshot_scalars(tensors))
+            tensors.clear()
+        for source in self._sources:
+            source.snapshot(self)
+        return bool(self._slots or self._stamps)
+
+    def start_array(self, device: Device, tensor: torch.Tensor) -> NDArray[Any]:
+        """For a source. The flat array that it returns holds the values from landing until `release`."""
+        self._slots.append(slot := device.snapshot_array(tensor))
+        self._array_length += tensor.numel()
+        return slot.read(tensor.numel())
+
+    # On the bus's thread.
+
+    def land(self) -> bool:
+        """Puts each scalar in its place, unless something has yet to arrive."""
+        if not (all(slot.passed() for slot in self._slots) and all(each.passed() for each in self._stamps)):
+            return False
+        for slot, (into, names, _) in zip(self._slots, self._scalars.values(), strict=False):
+            into.update(zip(names, slot.read(len(names)).tolist(), strict=True))
+        if self._stamps:
+            self.seconds = self._stamps[0].seconds_until(self._stamps[1])
+            self._stamps.clear()
+        return True
+
+    def release(self) -> None:
+        while self._slots:
+            self._slots.pop().release()
+
+    def abandon(self) -> int:
+        """Returns how many values are lost. Their slots are never used again, as the device may yet write."""
+        lost = self._array_length + bool(self._stamps)
+        for into, names, _ in self._scalars.values():
+            lost += len(names)
+            for name in names:
+                into.pop(name, None)
+        self._slots = []
+        return lost

@@ -1,0 +1,71 @@
+"""All that crosses the queue to the bus's thread. It has passed its checks, and is plain data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from busylog.capture.copies import Copies, Values
+from busylog.journal.records import Data, Record
+from busylog.reduce.windows import Update, WindowEnd
+
+
+class Destination(NamedTuple):
+    folder: Path
+    """The run's media folder."""
+    with_gif: bool
+    on_progress: Callable[[], None]
+
+
+@dataclass(slots=True, eq=False)
+class Media:
+    """A record, and the call that writes its files on the media thread. That call holds the snapshot."""
+
+    record: Data | None
+    what: str
+    store: Callable[[Destination], None] | None
+    size: int = 0
+    copies: Copies | None = None
+
+
+class Line(NamedTuple):
+    """A log line or an alert. It goes to the writer from any rank, and may pass a device that has hung."""
+
+    record: Data
+
+
+Item = Record | Update | WindowEnd | Media | Line
+LateItem = Callable[[], Item | None]
+"""Called on the bus's thread, once its copies have landed."""
+
+
+class Numbers(Struct, gc=False):
+    """The usual event, as cheaply as it can be queued: the trainer's Python numbers, on the axis "step"."""
+
+    size: int
+    values: Values
+    time: float
+    step: int
+
+
+class Pending(Struct, gc=False):
+    """Any other event."""
+
+    size: int
+    source: str
+    """The producer's name."""
+    item: Item | LateItem | None
+    copies: Copies | None
+    """What it waits for, if anything."""
+
+
+class Order(Struct):
+    """A call for the bus's thread to make in its turn, such as a rewind or a flush. It is never shed."""
+
+    call: Callable[[], None]
+    size: int = 0
+
+
+Entry = Numbers | Pending | Order

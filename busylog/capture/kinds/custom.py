@@ -1,0 +1,108 @@
+"""Users' own subclasses of `Event`."""
+
+import numbers
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from busylog.capture.kinds.base import Event, declare
+from busylog.capture.producer import Producer
+from busylog.capture.scalars import EVENT_BYTES
+from busylog.devices.finding import device_for, is_tensor
+from busylog.errors import EventError
+from busylog.journal.records import Data
+from busylog.text import utf8
+
+_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
+
+# A notebook can define a class twice, so the one that was last emitted wins.
+_emitted_classes: dict[str, type[Event]] = {}
+
+
+class GenericEvent(Event):
+    """An event whose class is not loaded in this process, or no longer fits the stored fields."""
+
+    kind: str
+    fields: Any
+
+
+@declare(Event)
+def take(producer: Producer, event: Any, now: float) -> None:
+    if isinstance(event, GenericEvent):
+        raise EventError("a GenericEvent can't be emitted: emit an event of its own class")
+    record = Data(now, None, None, _name_of(type(event)), msgspec.Raw())
+    given = event.step if "step" in event.__struct_fields__ else ""
+    if isinstance(given, numbers.Integral | None):  # It lies on an axis, and so a rewind can drop it.
+        record.axis = axis if isinstance(axis := getattr(event, "axis", None), str) else "step"
+        record.step = producer.step_for(given, record.axis)
+        event = msgspec.structs.replace(event, step=record.step)
+    try:  # It is also read back, so that a field of the wrong type raises here and not in a subscriber.
+        record.fields = msgspec.Raw(_encode(event))
+        _decode(type(event), record)
+    except (*_UNENCODABLE, NameError, msgspec.DecodeError) as error:
+        raise EventError(f"{type(event).__name__}{_field_at_fault(event)} can't be logged: {error}") from None
+    _emitted_classes[record.kind] = type(event)
+    producer.put(record, EVENT_BYTES + len(record.fields), None, type(event).__name__)
+    if record.axis is not None:
+        producer.set_step(given, record.axis)
+
+
+def restored(record: Data) -> Event:
+    """Looks only among classes that are loaded already: a journal never causes an import."""
+    event_class = _emitted_classes.get(record.kind) or next(
+        (loaded for loaded in _subclasses(Event) if _name_of(loaded) == record.kind), None
+    )
+    if event_class is not None and not event_class.__module__.startswith(str(__package__)):
+        with suppress(Exception):  # The class has changed since, and its own checks may raise anything.
+            event = _decode(event_class, record)
+            msgspec.structs.force_setattr(event, "wall_time", record.time)
+            msgspec.structs.force_setattr(event, "rank", record.rank)
+            return event
+    fields = msgspec.msgpack.decode(record.fields)
+    return GenericEvent(record.kind, fields, wall_time=record.time, rank=record.rank)
+
+
+def _name_of(event_class: type[Event]) -> str:
+    return f"{event_class.__module__}:{event_class.__qualname__}"
+
+
+def _subclasses(base: type[Event]) -> Iterator[type[Event]]:
+    for subclass in reversed(base.__subclasses__()):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _encode_other(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return utf8(os.fsdecode(value))
+    if is_tensor(value) and device_for(value.device) is not None:
+        raise TypeError("reading a device tensor would wait for the device, so log it with Metrics")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def _decode_other(wanted: type, value: Any) -> Any:
+    if issubclass(wanted, PurePath):
+        return wanted(value)
+    raise TypeError(f"{wanted.__name__} is not plain data")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
+
+
+def _decode(event_class: type[Event], record: Data) -> Event:
+    return msgspec.msgpack.decode(record.fields, type=event_class, dec_hook=_decode_other)
+
+
+def _field_at_fault(event: Event) -> str:
+    for name, value in msgspec.structs.asdict(event).items():
+        try:
+            _encode(value)
+        except _UNENCODABLE:
+            return f".{name}"
+    return ""

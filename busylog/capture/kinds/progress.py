@@ -1,0 +1,46 @@
+from collections.abc import Mapping
+from typing import Any
+
+from busylog.capture import scalars
+from busylog.capture.checks import checked_name, checked_step
+from busylog.capture.copies import Copies
+from busylog.capture.kinds.base import Event, Fields, declare, put
+from busylog.capture.producer import Producer
+from busylog.text import utf8
+
+
+class _Options(Event, kw_only=True):
+    epoch: int | None = None
+    values: Mapping[str, Any] | None = None
+    """Scalars or strings, which are shown and not charted."""
+    suffix: str = ""
+    done: bool = False
+    """Ends a phase that has no total, or stops short of it."""
+
+
+class Progress(_Options):
+    """How far a phase has got, for the console and the text log. Its step is the phase's own, on no axis."""
+
+    phase: str
+    step: int
+    total: int | None = None
+
+
+class _Stored(Fields):
+    phase: str
+    step: int
+    total: int | None
+    epoch: int | None
+    values: dict[str, int | float | str]
+    suffix: str
+    done: bool
+
+
+@declare(Progress, _Stored)
+def take(producer: Producer, event: Progress, now: float) -> None:
+    phase, step = checked_name(event.phase, "a phase"), checked_step(event.step)
+    total, epoch = (None if given is None else checked_step(given) for given in (event.total, event.epoch))
+    fields = _Stored(phase, step, total, epoch, {}, utf8(str(event.suffix)), bool(event.done))
+    scalars.gather(event.values or {}, "", fields.values, copies := Copies(optional=True), takes_text=True)
+    producer.on_line()
+    put(producer, event, now, fields, copies)

@@ -1,0 +1,20 @@
+from busylog.capture.kinds.base import Event, Fields, declare, put
+from busylog.capture.producer import Producer
+from busylog.errors import EventError
+
+
+class TensorBoardRecord(Event):
+    """A serialised `Event` of TensorBoard's own, written as it is: for a graph, a mesh or another plugin."""
+
+    data: bytes
+
+
+class _Stored(Fields):
+    data: bytes
+
+
+@declare(TensorBoardRecord, _Stored)
+def take(producer: Producer, event: TensorBoardRecord, now: float) -> None:
+    if not isinstance(event.data, bytes | bytearray | memoryview):
+        raise EventError(f"a TensorBoardRecord's data must be bytes, not {type(event.data).__name__}")
+    put(producer, event, now, _Stored(bytes(event.data)))

@@ -1,0 +1,89 @@
+"""A source of events: the trainer, or one subscriber. Each has current steps of its own."""
+
+import logging
+import mmap
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping
+from functools import partial
+from typing import Literal
+
+from busylog.capture.checks import MAX_STEP, checked_name, checked_step
+from busylog.capture.queue import Queue
+from busylog.errors import EventError
+from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.reducer import TRAINER
+from busylog.warner import Warner, logger
+
+MAX_AXIS_BYTES = 64
+_fork_warning = mmap.mmap(-1, 1)
+"""Shared with forked children, so that between them they warn once."""
+
+
+class Producer:
+    def __init__(
+        self,
+        queue: Queue,
+        ranks: Ranks,
+        session: str,
+        steps: MutableMapping[str, int],
+        on_line: Callable[[], None],
+        name: str = TRAINER,
+    ) -> None:
+        self.queue, self.ranks, self.session, self.steps, self.name = queue, ranks, session, steps, name
+        self.put = partial(queue.put, name)
+        self.on_line = on_line
+        """Called before each event that becomes a line of text."""
+        self.state: Literal["open", "closed", "forked", "disabled"] = "open"
+        self.plain_names: set[str] = set()
+        """Names that have passed their checks, and last came with a Python number."""
+        self.lowest_level_sent = logging.WARNING
+        """Of the log lines that a rank sends to the writer."""
+        self._peaks: dict[str, int] = {}
+        """Where steps stood before they went back."""
+
+    def beside(self, name: str) -> "Producer":
+        """Another producer. On an axis where it has given no step, it reads this one's."""
+        return Producer(self.queue, self.ranks, self.session, ChainMap({}, self.steps), self.on_line, name)
+
+    def admits(self) -> bool:
+        """Asked before each event. One that comes too late is counted, and warned of."""
+        if self.state == "closed":
+            self.queue.shed += 1
+            self.queue.warn("an event was emitted after the bus closed, and was not logged")
+        elif self.state == "forked" and not _fork_warning[0]:
+            _fork_warning[0] = 1
+            logger.warning(
+                "busylog: events emitted in a forked process, such as a DataLoader worker, are not logged. "
+                "Return the values to the main process, or build a Bus with its own folder in the child"
+            )
+        return self.state == "open"
+
+    def step_for(self, given: object, axis: str) -> int:
+        """Checks an event's step and axis. Call `set_step` once nothing else can refuse the event."""
+        if axis != "step" and not (type(axis) is str and axis in self.steps):
+            if checked_name(axis, "an axis") != axis or len(axis.encode()) > MAX_AXIS_BYTES:
+                raise EventError(
+                    f"an axis needs a name of at most {MAX_AXIS_BYTES} bytes of UTF-8, not {axis!r:.80}"
+                )
+            self.steps.setdefault(str.__str__(axis), 0)
+        if given is None:
+            return self.steps[axis]
+        return given if type(given) is int and 0 <= given <= MAX_STEP else checked_step(given)
+
+    def set_step(self, given: object, axis: str) -> int:
+        step = self.step_for(given, axis)
+        if given is not None:
+            if step < self.steps[axis]:
+                self._peaks[axis] = self.highest_step(axis)
+            self.steps[axis] = step
+        return step
+
+    def highest_step(self, axis: str) -> int:
+        return max(self.steps[axis], self._peaks.get(axis, 0))
+
+
+GetProducer = Callable[[], Producer]
+"""Gives the calling thread's: a subscriber's own on its threads, and the trainer's on all others."""
+
+DISABLED = Producer(Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None)
+DISABLED.state = "disabled"

@@ -1,0 +1,1 @@
+"""From the journal to each subscriber: a worker for each, which reads after its cursor."""

@@ -1,0 +1,42 @@
+"""Where a subscriber's `Host` runs. This file has the interface and the thread; child.py has the process."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from busylog.delivery.host import Host, Outcome, Services
+from busylog.subscribers.base import Subscriber
+
+
+class Endpoint(Protocol):
+    poll_seconds: float = math.inf
+    """How often to call `Host.poll` while idle, to hear of a death or of what the subscriber has emitted."""
+
+    def call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        """Calls a method of the `Host`, from the worker's thread. It never raises."""
+
+    def release(self) -> object:
+        """After the last call, from the worker's thread."""
+
+    def abandon(self) -> None:
+        """From any thread, even in the middle of a call."""
+
+    def disown(self) -> None:
+        """In a forked copy of the process."""
+
+
+class InThread(Endpoint):
+    def __init__(self, subscriber: Subscriber, services: Services) -> None:
+        self._host = Host(subscriber, services)
+
+    def call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        return method(self._host, *arguments)
+
+    def release(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        self._host.abandon()
+
+    def disown(self) -> None:
+        pass

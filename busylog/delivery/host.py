@@ -1,0 +1,229 @@
+"""Calls a subscriber's own code, on its thread or in its child process, and keeps its cursor."""
+
+import errno
+import inspect
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from busylog.events import Event, Metrics, Rewind, Status
+from busylog.failures import Failure
+from busylog.journal import cursors, format
+from busylog.journal.format import Frame
+from busylog.journal.history import NO_LIMITS, Cuts, kept_records
+from busylog.journal.reader import Outline
+from busylog.journal.records import Rewound, Scalars
+from busylog.reading.restore import is_whole, records_in, to_event, to_metrics
+from busylog.report import Report
+from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.selection import selector
+from busylog.threads import OwnLoop
+
+
+class Setting(NamedTuple):
+    """What a host knows of the run."""
+
+    run_dir: Path | None
+    media: Path
+    run_id: str
+    rank: int
+    group: str | None
+    cuts: Cuts | None
+    """For a replay: what later rewinds dropped, and so need not be sent."""
+    name: str = ""
+    first: int = 0
+
+
+class Services(NamedTuple):
+    """What a host may ask of the bus."""
+
+    emit: Callable[[Event], None]
+    stats: Callable[[], Report]
+    warn: Callable[..., None]
+
+
+class Outcome(NamedTuple):
+    """The result of one call. After `write`, `position` is the end of what it tried."""
+
+    position: int
+    events: int = 0
+    missing: int = 0
+    failure: Failure | None = None
+    url: str | None = None
+
+
+class Host:
+    """No method raises: a failure is part of the outcome."""
+
+    def __init__(self, subscriber: Subscriber, services: Services) -> None:
+        self._subscriber, self._services = subscriber, services
+        self._loop: OwnLoop | None = None
+        methods = (subscriber.open, subscriber.write, subscriber.tick, subscriber.flush, subscriber.close)
+        if any(map(inspect.iscoroutinefunction, methods)):
+            self._loop = OwnLoop(type(subscriber).__name__)
+        self._select = (lambda events: events) if subscriber.only is None else selector(subscriber.only)
+        self.position = 0
+        self._history_end = 0
+        self._is_rewinding = self._is_abandoned = False
+        self._flushes: deque[tuple[float, int]] = deque()
+
+    def open(self, setting: Setting, position: int) -> Outcome:
+        """Starts from the stored cursor or, where no cursors are kept, from `position`."""
+        self._setting = setting
+        self._cursor_path = None
+        if setting.run_dir and self._subscriber.catches_up:
+            self._cursor_path = cursors.path_of(setting.run_dir, setting.name)
+        cursor = cursors.Cursor(position)
+        if self._cursor_path:
+            cursor = cursors.load(self._cursor_path) or cursors.Cursor(setting.first)
+        self.position = self._history_end = self._stored = self._opened_at = cursor.position
+        self._closed_at = cursor.position if cursor.closed else None
+        self._run = Run(
+            dir=setting.run_dir,
+            id=setting.run_id,
+            name=setting.name,
+            rank=setting.rank,
+            group=setting.group,
+            state=cursor.state,
+            emit=self._services.emit,
+            stats=self._services.stats,
+            warn=lambda message: self._services.warn(f"{setting.name}: {message}"),
+            history=self._history,
+            save_state=self._store,
+        )
+        return self._outcome(self.position, self._call(self._subscriber.open, self._run))
+
+    def write(self, frames: Sequence[Frame], start: int, stop: int, limit: int) -> Outcome:
+        """Writes up to `limit` of the events from `start` to `stop`."""
+        events, end, missing = self._batch(frames, start, stop, limit)
+        self._is_rewinding = bool(events) and isinstance(events[0], Rewind)
+        self._history_end = end if self._is_rewinding else start
+        events = self._select(events)
+        count = len(events)
+        failure = self._call(self._subscriber.write, events) if events else None
+        if failure is None and start == self.position:
+            self.position = end
+        return Outcome(end, count, missing, failure, self._run.url)
+
+    def write_nothing(self) -> Outcome:
+        """Shows whether the subscriber fails whatever it is given."""
+        return self._outcome(self.position, self._call(self._subscriber.write, []))
+
+    def flush(self, position: int) -> Outcome:
+        """The outcome's position is the stored cursor, which may trail."""
+        self.position = self._history_end = position
+        self._is_rewinding = False
+        failure = self._call(self._subscriber.flush)
+        if failure is None:
+            now = time.monotonic()
+            self._flushes.append((now, position))
+            while self._flushes and now - self._flushes[0][0] >= self._subscriber.cursor_delay:
+                self._stored = self._flushes.popleft()[1]
+            self._store_if_possible()
+        return self._outcome(self._stored, failure)
+
+    def close(self, status: Status, flushed: int) -> Outcome:
+        failure = self._call(self._subscriber.close, status)
+        if failure is None and flushed == self.position:  # Else its state would be ahead of its cursor.
+            self._stored = self._closed_at = flushed
+            self._store_if_possible()
+        return self._outcome(self._stored, failure)
+
+    def tick(self) -> Outcome:
+        return self._outcome(self.position, self._call(self._subscriber.tick))
+
+    def poll(self) -> Outcome:
+        return self._outcome(self.position, None)
+
+    def abandon(self) -> None:
+        """Called from another thread. A call that is stuck may yet return, into a folder that is not ours."""
+        self._is_abandoned = True
+        if self._loop is not None:
+            self._loop.stop()
+
+    def _outcome(self, position: int, failure: Failure | None) -> Outcome:
+        return Outcome(position, failure=failure, url=self._run.url)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Failure | None:
+        try:
+            result = method(*arguments)
+            if result is not None and inspect.isawaitable(result):
+                self._loop = self._loop or OwnLoop(self._setting.name)
+                self._loop.wait_for(result)
+        except BaseException as error:  # Even `sys.exit` in a subscriber is only its own failure.
+            return Failure.of(error)
+        return None
+
+    def _batch(
+        self, frames: Sequence[Frame], start: int, stop: int, limit: int
+    ) -> tuple[list[Event], int, int]:
+        """The events, the position after them, and how many could not be had.
+
+        A rewind is always alone, and a batch of one always begins at `start`, so a failure has a position.
+        """
+        events: list[Event] = []
+        accepts, media, cuts = self._subscriber.accepts, self._setting.media, self._setting.cuts
+        # Who has seen nothing before a replay has nothing to rewind.
+        skips_rewinds = cuts is not None and self._opened_at == self._setting.first
+        takes_all_metrics = cuts is None and issubclass(Metrics, accepts)
+        end, missing = start, 0
+        for frame in frames:
+            limits = cuts.limits_at(frame.first) if cuts else NO_LIMITS
+            first = max(frame.first, start)
+            records = (records_in(frame) or [])[first - frame.first : max(stop - frame.first, 0)]
+            if (
+                takes_all_metrics
+                and first == end
+                and len(events) + len(records) < limit
+                and set(map(type, records)) == {Scalars}
+            ):
+                events += to_metrics(records)  # The usual frame, in one go.
+                end += len(records)
+                continue
+            for position, record in enumerate(records, first):
+                is_rewind = isinstance(record, Rewound)
+                event = to_event(record, media)
+                if event is None:
+                    continue
+                wanted = isinstance(event, accepts)
+                if cuts:
+                    wanted &= not skips_rewinds if isinstance(record, Rewound) else limits.keep(record)
+                if wanted and not is_whole(event):
+                    continue
+                missing += position - end
+                if wanted and ((is_rewind and events) or (limit == 1 and position > start)):
+                    return events, position, missing
+                end = position + 1
+                if wanted:
+                    events.append(event)
+                    if is_rewind or len(events) == limit:
+                        return events, end, missing
+        return events, stop, missing + stop - end
+
+    def _history(self) -> Iterator[list[Event]]:
+        setting = self._setting
+        if setting.run_dir is None:
+            return
+        path, end = setting.run_dir / format.FILE_NAME, self._history_end
+        outline = Outline.of(path)
+        if self._is_rewinding and outline.end < end:
+            raise OSError(errno.ENOSPC, "the journal could not be written as far as the rewind")
+        for records in kept_records(path, outline, setting.first, end):
+            events = (to_event(record, setting.media) for record in records)
+            accepts = self._subscriber.accepts
+            yield self._select([event for event in events if isinstance(event, accepts) and is_whole(event)])
+
+    def _store(self) -> None:
+        if self._cursor_path and not self._is_abandoned:
+            closed = self._stored == self._closed_at
+            cursors.store(self._cursor_path, cursors.Cursor(self._stored, closed, self._run.state))
+
+    def _store_if_possible(self) -> None:
+        try:
+            with suppress(OSError):  # An old cursor only means that events come again after a crash.
+                self._store()
+        except (TypeError, ValueError, OverflowError) as error:
+            self._run.warn(f"run.state must be plain data, so the cursor was not stored ({error})")

@@ -1,0 +1,208 @@
+"""The journal as the bus sees it: recent frames in memory, all of them on disk."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import anyio
+
+from busylog.delivery.retry import Retries
+from busylog.failures import Failure
+from busylog.journal import cursors, format
+from busylog.journal.format import Frame
+from busylog.journal.reader import Outline, scan
+from busylog.journal.records import Note, Record
+from busylog.journal.writer import JournalWriter
+from busylog.threads import Lane, Wakeup
+from busylog.warner import Warner
+
+_READ_BYTES = 1 << 19
+_WRITE_BYTES = 4 << 20
+_CACHE_BYTES = 8 << 20
+_STUCK_SECONDS = 4.0
+
+
+def _weight(frame: Frame) -> int:
+    return len(frame.payload) + 200
+
+
+class LiveJournal:
+    def __init__(
+        self, writer: JournalWriter | None, max_bytes: int, warn: Warner, on_change: Callable[[], None]
+    ) -> None:
+        self.writer = writer
+        self.outline = writer.outline if writer else Outline()
+        # A subscriber can be ahead of a journal that lost its end, and no position is used twice.
+        self.end = max(self.outline.end, cursors.furthest(writer.path.parent)) if writer else 0
+        self.retries = Retries()
+        self.unstored = 0
+        """Events that fell off before the disk took them."""
+        self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
+        self._lane = Lane("journal") if writer else None
+        self._wakeup = Wakeup()
+        self._recent: deque[Frame] = deque()
+        self._unwritten: deque[Frame] = deque()
+        self._recent_bytes = self._unwritten_bytes = 0
+        self._written = self._released = self.end
+        self._writing_since: float | None = None
+        self._syncs: list[anyio.Event] = []
+
+    @property
+    def held(self) -> int:
+        return max(self._recent_bytes, self._unwritten_bytes)
+
+    def held_after(self, position: int) -> int:
+        return sum(_weight(frame) for frame in self._recent.copy() if frame.end > position)
+
+    @property
+    def trouble(self) -> str | None:
+        if (since := self._writing_since) is not None and time.monotonic() - since > _STUCK_SECONDS:
+            return "the disk is not answering"
+        return failure.message if (failure := self.retries.failure) else None
+
+    @property
+    def _disk_works(self) -> bool:
+        return self.writer is not None and self.trouble is None
+
+    @property
+    def has_room(self) -> bool:
+        """A disk that is only slow holds the queue back. One that has failed holds nothing back."""
+        return self._unwritten_bytes < self._max_bytes or not self._disk_works
+
+    @property
+    def released(self) -> int:
+        """Subscribers may read this far. They stay behind a working disk, so none holds what it doesn't."""
+        self._released = max(self._released, self._written if self._disk_works else self.end)
+        return self._released
+
+    def append_records(self, records: list[Record]) -> None:
+        self._append(format.records_frame(self.end, records))
+
+    def append_note(self, note: Note) -> None:
+        self.outline.notes.append((self.end, note))
+        self._append(format.note_frame(self.end, note))
+
+    def _append(self, frame: Frame) -> None:
+        if frame.end > frame.first:
+            self.end = frame.end
+            self._recent.append(frame)
+            self._recent_bytes += _weight(frame)
+        if self.writer:
+            self._unwritten.append(frame)
+            self._unwritten_bytes += _weight(frame)
+            if self.retries.failure is None:
+                self._wakeup.set()
+
+    def trim(self, needed_from: int) -> None:
+        while self._recent:
+            oldest = self._recent[0]
+            if oldest.end <= self._written:
+                is_surplus = self._recent_bytes > min(_CACHE_BYTES, self._max_bytes)
+            else:
+                is_surplus = self._recent_bytes > self._max_bytes and not self._disk_works
+            if oldest.end > needed_from and not is_surplus:
+                break
+            self._recent_bytes -= _weight(self._recent.popleft())
+        notes = []
+        while self._unwritten and self._unwritten_bytes > self._max_bytes and not self._disk_works:
+            frame = self._unwritten.popleft()
+            if frame.is_note:
+                notes.append(frame)
+            else:
+                self._unwritten_bytes -= _weight(frame)
+                self.unstored += frame.end - frame.first
+                self._warn("the journal can't be written and its buffer is full, so it is losing events")
+        self._unwritten.extendleft(reversed(notes))
+
+    def reader(self, start: int, stop: int) -> Callable[[], tuple[list[Frame], int]]:
+        """A call for another thread. It gives frames from `start` on, and the position that they reach."""
+        in_memory = self._recent[0].first if self._recent else self.end
+        if start >= in_memory:
+            frames = [frame for frame in self._recent if frame.end > start]
+            return lambda: _batch(frames, start, stop)
+        stop, offset, writer = min(stop, in_memory), self.outline.offset_before(start), self.writer
+        if writer is None:
+            return lambda: ([], stop)
+        return lambda: _batch((frame for _, _, frame in scan(writer.path, offset)), start, stop)
+
+    async def sync(self) -> None:
+        """Returns when all so far is on disk, or the disk has failed for too long."""
+        if self.writer:
+            self._syncs.append(done := anyio.Event())
+            self._wakeup.set()
+            await done.wait()
+
+    async def keep_writing(self) -> None:
+        while self.writer and self._lane:
+            if not self._unwritten and not self._syncs:
+                await self._wakeup.wait()
+                continue
+            waiting = len(self._syncs)
+            try:
+                await self._write(self.writer, self._lane, sync=waiting > 0)
+            except OSError as error:
+                failure = Failure.of(error)
+                self.retries.failed(failure)
+                self._warn(
+                    f"can't write to {self.writer.path.parent} ({failure.message}). Training goes on, "
+                    "and logs are kept in memory and retried",
+                    failure.cause("journal"),
+                )
+            if self.retries.failure is None or self.retries.is_hopeless:
+                for _ in range(waiting):
+                    self._syncs.pop(0).set()
+            if self.retries.failure is not None:
+                self._on_change()
+                await self._wakeup.wait(min(self.retries.delay(awaited=bool(self._syncs)), 1))
+
+    async def _write(self, writer: JournalWriter, lane: Lane, sync: bool) -> None:
+        goal = self.end
+        while self._unwritten and self._unwritten[0].first <= goal:
+            frames, size = [], 0
+            while self._unwritten and size < _WRITE_BYTES:
+                frames.append(self._unwritten.popleft())
+                size += _weight(frames[-1])
+            try:
+                await self._on_disk(lane, writer.append, frames)
+            except OSError:
+                self._unwritten.extendleft(reversed(frames))
+                raise
+            self._unwritten_bytes -= size
+            self._written = frames[-1].end
+            self._on_change()
+        if sync:
+            await self._on_disk(lane, writer.sync)
+        self.retries.succeeded()
+
+    async def _on_disk(self, lane: Lane, call: Callable[..., None], *arguments: object) -> None:
+        def timed() -> None:
+            try:
+                call(*arguments)
+            finally:
+                self._writing_since = None
+
+        self._writing_since = time.monotonic()
+        await lane.run(timed)
+
+    @property
+    def unwritten(self) -> int:
+        return sum(frame.end - frame.first for frame in self._unwritten.copy())
+
+    def stop(self) -> None:
+        if self.writer and self._lane:
+            if self._writing_since is None:
+                self.writer.close()
+            self._lane.stop(self.writer.close)  # A write that is stuck keeps the lock.
+
+
+def _batch(frames: Iterable[Frame], start: int, stop: int) -> tuple[list[Frame], int]:
+    batch, size = [], 0
+    for frame in frames:
+        if frame.first >= stop:
+            break
+        if frame.end > start:
+            batch.append(frame)
+            size += _weight(frame)
+            if size >= _READ_BYTES:
+                return batch, min(frame.end, stop)
+    return batch, stop

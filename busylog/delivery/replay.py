@@ -1,0 +1,76 @@
+"""Chooses the subscribers that finish or replay a run. Its folder may be a stranger's."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+from busylog.journal import cursors
+from busylog.journal.records import Subscribed
+from busylog.subscribers.registry import BUILT_IN, build, find
+from busylog.subscribers.subscription import Subscription
+
+REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind.sync_options}
+"""The backends that a journal alone may call for, with their options. A plugin has to be asked for."""
+
+
+def unfinished(run_dir: Path, known: dict[str, Subscribed], say: Callable[[str], None]) -> list[Subscription]:
+    found = []
+    for note in known.values():
+        if note.backend not in REPLAYABLE:
+            continue
+        options = _stored(note, note.backend)
+        if "dir" in options:
+            if "://" not in options["dir"]:
+                options["dir"] = os.path.normpath(run_dir / options["dir"])
+            if not Path(options["dir"]).is_relative_to(run_dir):
+                advice = f"--to {note.backend} -o dir={options['dir']}"
+                say(f"{note.name}: skipped, as it writes outside the folder. Ask for it with {advice}")
+                continue
+        if note.backend == "wandb":
+            os.environ["WANDB_DIR"] = str(run_dir)
+        found.append(replace(_built(run_dir, note.backend, options), name=note.name))
+    return found
+
+
+def from_the_start(
+    run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
+) -> Subscription:
+    """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
+    new = replace(_built(run_dir, backend, options), first=0)
+    if new.backend is None:  # Its options may be secret, so only a hash is kept.
+        is_plain = not options and (new.name not in known or known[new.name].first == 0)
+        return new if is_plain else replace(new, name=f"{new.name}-{_hash(options)}")
+    wanted = new.stored_options(run_dir)
+    for note in known.values():
+        if note.backend != new.backend:
+            continue
+        if new.is_in_folder and all(wanted.get(key) == note.options.get(key) for key in ("dir", "filename")):
+            path = cursors.path_of(run_dir, note.name)
+            if note.first and (cursor := cursors.load(path)):  # It joined late, so have it rebuild.
+                cursor.state.pop("files", None)
+                cursors.store(path, cursor)
+            return replace(
+                _built(run_dir, backend, _stored(note, backend) | options), name=note.name, first=0
+            )
+        if not new.is_in_folder and note.first == 0 and wanted.items() <= note.options.items():
+            return replace(_built(run_dir, backend, _stored(note, backend)), name=note.name)
+    return replace(new, name=f"{new.name}-{_hash(wanted)}") if new.name in known or "dir" in wanted else new
+
+
+def _built(run_dir: Path, backend: str, options: dict[str, Any]) -> Subscription:
+    return Subscription.checked(build(backend, options), run_dir, [])
+
+
+def _stored(note: Subscribed, backend: str) -> dict[str, Any]:
+    allowed = {**find(backend).sync_options, "only": list}
+    options = {name: value for name, value in note.options.items() if name in allowed}
+    return options | {name: str(v) for name, v in options.items() if allowed[name] is str and v is not None}
+
+
+def _hash(options: dict[str, Any]) -> str:
+    return f"{crc32(msgspec.json.encode(options, order='sorted')):08x}"

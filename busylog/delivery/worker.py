@@ -1,0 +1,281 @@
+"""One task for each subscriber: read after my cursor, write, advance."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from busylog.capture.kinds.base import KINDS
+from busylog.delivery.child import InChild
+from busylog.delivery.endpoint import Endpoint, InThread
+from busylog.delivery.host import Host, Outcome, Services, Setting
+from busylog.delivery.live_journal import LiveJournal
+from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
+from busylog.failures import Failure
+from busylog.journal.records import Status
+from busylog.report import SubscriberReport
+from busylog.subscribers.subscription import Subscription
+from busylog.threads import Lane, Wakeup
+
+
+class Worker:
+    """Built on the caller's thread, with its own threads. From `run` on, it belongs to the bus's."""
+
+    def __init__(
+        self,
+        subscription: Subscription,
+        services: Services,
+        journal: LiveJournal,
+        files_end: Callable[[], float],
+    ) -> None:
+        """`files_end` gives the position of the first event whose files are not written yet."""
+        self.subscription, self.name, subscriber = subscription, subscription.name, subscription.subscriber
+        self.endpoint: Endpoint = (InChild if subscriber.process else InThread)(subscriber, services)
+        self.position = sys.maxsize
+        """The first event that the subscriber has not had. It lags by nothing until it is started."""
+        self.had_all = False
+        """Whether it had been given all that there was when it was told to close."""
+        self.wakeup = Wakeup()
+        self.tick_due = time.monotonic() + subscriber.tick_interval
+        with_files = (kind.event for kind in KINDS.values() if kind.fields and kind.fields.has_files)
+        takes_files = any(issubclass(event, subscriber.accepts) for event in with_files)
+        self._files_end = files_end if takes_files else lambda: math.inf
+        self._subscriber, self._journal, self._warn = subscriber, journal, services.warn
+        self._lane, self._retries = Lane(self.name), WriteRetries()
+        self._delivered = self._failed = self._shed = self._probed = 0
+        self._url: str | None = None
+        self._is_open = False
+        self._flushed, self._flush_due = 0, math.inf
+        self._barriers: list[tuple[int, anyio.Event]] = []
+        self._ending: tuple[Status, anyio.Event] | None = None
+
+    def report(self) -> SubscriberReport:
+        return SubscriberReport(
+            delivered=self._delivered,
+            lag=max(self._journal.end - self.position, 0),
+            bytes_held=self._journal.held_after(self.position),
+            failed=self._failed,
+            shed=self._shed,
+            errors=self._retries.total,
+            error=failure.message if (failure := self._retries.failure) else None,
+            url=self._url,
+        )
+
+    async def flush(self, position: int) -> None:
+        """Returns once all before `position` is written and flushed, or has failed for too long."""
+        self._barriers.append(barrier := (position, anyio.Event()))
+        self.wakeup.set()
+        try:
+            await barrier[1].wait()
+        finally:
+            self._barriers.remove(barrier)
+
+    async def close(self, position: int, status: Status, stop_writing_at: float) -> None:
+        """A subscriber that is too far behind still gets time to flush what it has, and to close."""
+        if not self._is_open or self._flushed < position:
+            with anyio.move_on_after(stop_writing_at - time.monotonic()):
+                await self.flush(position)
+        self.had_all, self._ending = self.position >= position, (status, closed := anyio.Event())
+        self.wakeup.set()
+        await closed.wait()
+
+    def stop(self) -> None:
+        """Safe from any thread."""
+        self.endpoint.abandon()
+        self._lane.stop(self.endpoint.release)
+
+    async def run(self, setting: Setting) -> None:
+        self._setting = setting
+        while self._ending is None:
+            waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
+            try:
+                failure = await self._step([done for position, done in waiting if position <= self.position])
+            except Exception as error:  # Whatever goes wrong, it is this subscriber's trouble alone.
+                failure = Failure.of(error)
+            if failure is not None:
+                await self._back_off(failure, [done for _, done in waiting])
+        await self._finish(self._ending[0])
+        self._ending[1].set()
+
+    async def _step(self, reached: list[anyio.Event]) -> Failure | None:
+        if not self._is_open:
+            return await self._open()
+        if reached or time.monotonic() >= self._flush_due:
+            failure = await self._flush()
+            for done in reached if failure is None else ():
+                done.set()
+            return failure
+        if time.monotonic() >= self.tick_due:
+            self.tick_due = time.monotonic() + self._subscriber.tick_interval
+            if (
+                failure := (await self._call(Host.tick)).failure
+            ) is None and self.position >= self._available:
+                self._retries.succeeded()
+            if failure is not None or not self._is_open:
+                return failure
+        return await (self._deliver() if self.position < self._available else self._idle())
+
+    @property
+    def _available(self) -> int:
+        return int(min(self._journal.released, self._files_end()))
+
+    async def _call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        return self._noted(await self._lane.run(self.endpoint.call, method, *arguments))
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        self._url = outcome.url or self._url
+        if outcome.failure is not None and outcome.failure.is_death:
+            self._is_open = False
+        return outcome
+
+    async def _open(self) -> Failure | None:
+        outcome = await self._call(Host.open, self._setting, self.position)
+        if outcome.failure is None:
+            self._is_open = True
+            self.position = self._flushed = outcome.position
+            if not self._retries.deaths:  # A process that opens and then dies again is not on the mend.
+                self._retries.succeeded()
+        return outcome.failure
+
+    async def _flush(self) -> Failure | None:
+        position = self.position
+        outcome = await self._call(Host.flush, position)
+        is_stored = outcome.failure is None and outcome.position == position
+        self._flush_due = math.inf if is_stored else time.monotonic() + self._subscriber.flush_interval
+        if outcome.failure is None:
+            self._flushed = position
+            if position >= self._available:
+                self._retries.succeeded()
+        return outcome.failure
+
+    async def _idle(self) -> Failure | None:
+        poll_due = (now := time.monotonic()) + self.endpoint.poll_seconds
+        await self.wakeup.wait(min(self._flush_due, self.tick_due, poll_due) - now)
+        is_polled = poll_due < math.inf and self.position >= self._available
+        return (await self._call(Host.poll)).failure if is_polled else None
+
+    async def _write(self, start: int, limit: int, stop: int | None = None) -> Outcome:
+        read = self._journal.reader(start, self._available if stop is None else stop)
+
+        def read_and_write() -> Outcome:
+            try:
+                frames, reach = read()
+            except Exception as error:
+                return Outcome(start, failure=Failure.of(error)._replace(is_outage=True))
+            return self.endpoint.call(Host.write, frames, start, reach, limit)
+
+        outcome = self._noted(await self._lane.run(read_and_write))
+        if outcome.failure is None:
+            self._delivered += outcome.events
+            self._flush_due = min(self._flush_due, time.monotonic() + self._subscriber.flush_interval)
+        return outcome
+
+    def _advance(self, outcome: Outcome) -> None:
+        self.position = outcome.position
+        if outcome.missing:
+            self._shed += outcome.missing
+            if self._journal.writer is None:
+                self._warn(f"{self.name} missed events, as there is no journal for it to catch up from")
+
+    async def _deliver(self) -> Failure | None:
+        retries = self._retries
+        works_otherwise = retries.suspects_event and await self._takes_an_empty_batch()
+        if not self._is_open:
+            return None
+        outcome = await self._write(self.position, retries.batch)
+        if (failure := outcome.failure) is None:
+            self._advance(outcome)
+            if outcome.events:
+                if retries.deaths and retries.batch < MAX_BATCH:
+                    self._flush_due = 0  # So that the next death costs no progress.
+                retries.wrote()
+            return None
+        retries.write_failed(failure, self.position)
+        if failure.is_death:
+            return await self._skip_killer(failure) if retries.deaths[self.position] >= TRIES else failure
+        is_suspect = works_otherwise and not failure.is_outage
+        return None if is_suspect and await self._set_aside_if_at_fault() else failure
+
+    async def _skip_killer(self, failure: Failure) -> Failure | None:
+        killer = self.position
+        if (reopening := await self._open()) or self.position != killer:
+            return reopening
+        self._set_aside(failure)
+        return await self._flush()
+
+    async def _takes_an_empty_batch(self) -> bool:
+        """Asked only after repeated failures. If it fails even so, and alike, no event is to blame."""
+        last, failure = self._retries.failure, (await self._call(Host.write_nothing)).failure
+        return failure is None or last is None or failure.kind != last.kind
+
+    async def _set_aside_if_at_fault(self) -> bool:
+        """An event takes the blame only once the subscriber has shown that it can write a later one."""
+        self._probed = max(self._probed, self.position + 1)
+        probes = min(self._retries.in_a_row, 8) ** 2
+        while probes and self._is_open and self._probed < self._available:
+            start = self._probed
+            probe = await self._write(start, 1)
+            if probe.failure is not None and (probe.failure.is_outage or probe.failure.is_death):
+                break
+            self._probed = probe.position
+            probes -= probe.events
+            if probe.events and probe.failure is None:
+                await self._settle_all_before(start)
+                self._advance(probe)
+                self._retries.succeeded()
+                return True
+        return False
+
+    async def _settle_all_before(self, stop: int) -> None:
+        tries = 0
+        while self._is_open and self.position < stop:
+            outcome = await self._write(self.position, 1, stop)
+            tries += 1
+            if outcome.failure is None:
+                self._advance(outcome)
+            elif tries < TRIES or outcome.failure.is_outage:
+                await anyio.sleep(0.002 * 2 ** min(tries, 10))
+                continue
+            else:
+                self._set_aside(outcome.failure)
+            tries = 0
+
+    def _set_aside(self, failure: Failure) -> None:
+        self._failed += 1
+        self._retries.set_aside(failure)
+        self._warn(
+            f"{self.name} always fails on event {self.position:,} of the run ({failure.message}), so it was "
+            "set aside. bus.stats() counts such events",
+            (self.name, failure.kind, "set aside"),
+        )
+        self.position += 1
+
+    async def _back_off(self, failure: Failure, barriers: list[anyio.Event]) -> None:
+        retries = self._retries
+        retries.failed(failure)
+        # Until then it may prove to be a blip, or one bad event.
+        if retries.in_a_row > 2 * TRIES or failure.is_outage or not self._is_open:
+            self._warn(
+                f"{self.name} is failing ({failure.message}). Training goes on, and it will be retried",
+                failure.cause(self.name),
+            )
+        if retries.is_hopeless:
+            for done in barriers:
+                done.set()
+        started = time.monotonic()
+        while self._ending is None:  # New events wake this task too, but are no reason to try sooner.
+            awaited = any(not done.is_set() for _, done in self._barriers)
+            if (left := started + retries.delay(awaited=awaited) - time.monotonic()) <= 0:
+                return
+            await self.wakeup.wait(left)
+
+    async def _finish(self, status: Status) -> None:
+        failure = await self._flush() if self._is_open and self._flushed < self.position else None
+        if self._is_open:
+            failure = (await self._call(Host.close, status, self._flushed)).failure or failure
+        if failure is not None:
+            self._retries.failed(failure)
+        await self._lane.run(self.endpoint.release)

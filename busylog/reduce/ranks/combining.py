@@ -1,0 +1,132 @@
+"""The side of the rank that combines."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+
+from busylog.journal.records import Record, Rewound
+from busylog.reduce import sums
+from busylog.reduce.parts import Part, Result
+from busylog.reduce.ranks.combiner import Combiner
+from busylog.reduce.ranks.identity import Ranks, Store
+from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer
+from busylog.reduce.ranks.protocol import Message, Receiver
+from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
+from busylog.text import counted
+from busylog.warner import Warner
+
+
+class _ReceivingLink(Link):
+    def __init__(self, ranks: Ranks, on_news: Callable[[], None]) -> None:
+        self.messages: deque[Message] = deque()
+        self.results: deque[list[Result]] = deque()
+        self.read_by_all = 0
+        super().__init__(ranks, on_news)
+
+    def _serve(self, store: Store) -> None:
+        receiver = Receiver(store, self._ranks)
+        while self._pause(COLLECT_SECONDS, has_news=self.messages):
+            while self.results:
+                receiver.publish(self.results.popleft())
+            receiver.forget_results(self.read_by_all)
+            self.messages.extend(receiver.collect())
+        receiver.close()
+
+
+class CombiningReducer(LinkedReducer):
+    def __init__(
+        self, ranks: Ranks, log: Callable[[Record], None], warn: Warner, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(ranks, log, warn)
+        self._combiner, self._link = Combiner(ranks, warn), _ReceivingLink(ranks, wake)
+        self._own = Message(ranks.rank, 0)
+        self._numbers = itertools.count(1)
+        self._published_at: deque[float] = deque()
+        self._published = 0
+        self._began = time.monotonic()
+
+    def _send(self, part: Part) -> None:
+        part.sums = sums.ranked(part.sums, self._ranks.rank)
+        self._own.parts.append(part)
+
+    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
+        self._combiner.checkpoints.append((at, steps))
+
+    def note_rewind(self, rewind: Rewound) -> None:
+        super().note_rewind(rewind)
+        self._combiner.checkpoints.clear()
+
+    def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
+        now, link, own = time.monotonic(), self._link, self._own
+        link.hurry(is_urgent)
+        message = Message(
+            own.rank, next(self._numbers), own.parts, self.steps[TRAINER].reached, state=own.state
+        )
+        own.parts = []
+        self._combiner.receive(message, now)
+        for _ in range(len(link.messages)):
+            if self._combiner.receive(message := link.messages.popleft(), now):
+                for record in message.lines:
+                    self._log(record)
+        results = self._combiner.decide(now, everything=everything)
+        for result in results:
+            self._log_result(result)
+        self._fail_overdue_futures()
+        wanted = [result for result in results if result.key is not None or self._ranks.all_write]
+        if link.is_connected and link.ended is None:
+            for start in range(0, len(wanted), 100):
+                link.results.append(wanted[start : start + 100])
+                self._published_at.append(now)
+                self._published += 1
+        if self._published_at:
+            self._forget_results(now)
+        if results and not link.is_connected:
+            self._warn(
+                "values can't be combined over ranks before torch.distributed.init_process_group is called"
+            )
+
+    def _others(self) -> list[Message | None]:
+        return [peer.last for rank, peer in enumerate(self._combiner.peers) if rank != self._ranks.rank]
+
+    def _forget_results(self, now: float) -> None:
+        read = (last.results_read if last else 0 for last in self._others() if not (last and last.is_gone))
+        read_by_all = min(read, default=self._published)
+        while self._published_at and (
+            self._link.read_by_all < read_by_all or now - self._published_at[0] > 2 * self._ranks.timeout
+        ):
+            self._published_at.popleft()
+            self._link.read_by_all += 1
+
+    async def flush(self, until: float) -> None:
+        await self._wait(until, lambda: not self._combiner.waiting)
+
+    async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+        self._own.state = "failed" if has_failed else "finished"
+        combiner, latecomers_until = self._combiner, time.monotonic() + GRACE_SECONDS
+
+        def present() -> list[Message]:
+            now, others = time.monotonic(), self._others() if self._link.ended is None else []
+            return [
+                last for last in others if last and not (last.is_gone or combiner.is_absent(last.rank, now))
+            ]
+
+        def has_heard_all() -> bool:
+            # A rank that has built its bus may need a moment more to announce itself.
+            is_young = time.monotonic() < self._began + GRACE_SECONDS and not all(self._others())
+            may_come = is_young or (combiner.waiting and time.monotonic() < latecomers_until)
+            return not may_come and all(last.state != "open" for last in present())
+
+        await self._wait(until, has_heard_all)
+        self.tick(True, everything=True)
+        until = min(time.monotonic() + GRACE_SECONDS, leave_by)
+        await self._wait(until, lambda: all(last.results_read >= self._published for last in present()))
+
+    def problems(self, after_barrier: bool) -> list[str]:
+        waiting = self._combiner.waiting if after_barrier else 0
+        late = [f"values for {counted(waiting, 'step')} are still waiting for other ranks"] if waiting else []
+        return [*super().problems(after_barrier), *late]
+
+    def stop(self) -> None:
+        self._link.stop()
+        super().stop()

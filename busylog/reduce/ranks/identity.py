@@ -1,0 +1,121 @@
+"""Which rank this is, and how to reach the job's store."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, Protocol
+
+_LAUNCHERS = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+]
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    world: int = 1
+    """1 for a rank that combines with no others."""
+    combiner: int = 0
+    all_write: bool = False
+    timeout: float = 30.0
+    line: str = ""
+    """Where the script built the bus."""
+    folder: str = ""
+    """As the script gave it. The ranks' buses find each other by this, or else by the line."""
+
+    @property
+    def writes(self) -> bool:
+        return self.all_write or self.rank == self.combiner
+
+
+def is_local(ranks: str) -> bool:
+    if ranks not in ("all", "local"):
+        raise ValueError(f'ranks must be "all" or "local", not {ranks!r}')
+    return ranks == "local"
+
+
+def _process_group() -> Any:
+    distributed: Any = sys.modules.get("torch.distributed")
+    return distributed if getattr(distributed, "is_initialized", bool)() else None
+
+
+def _launched_as() -> tuple[int, int]:
+    if distributed := _process_group():
+        return distributed.get_rank(), distributed.get_world_size()
+    for rank_variable, world_variable in _LAUNCHERS:
+        rank, world = os.environ.get(rank_variable, ""), os.environ.get(world_variable, "")
+        if rank.isdecimal() and world.isdecimal() and int(rank) < int(world):
+            # A batch script has its job's variables too, but is one process unless srun starts it.
+            is_batch = world_variable == "SLURM_NTASKS" and "SLURM_JOB_ID" in os.environ and rank == "0"
+            return (0, 1) if is_batch and "SLURM_STEP_ID" not in os.environ else (int(rank), int(world))
+    return 0, 1
+
+
+def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Ranks:
+    if rank is not None and not (isinstance(rank, int) and rank >= 0):
+        raise ValueError(f"rank must be a whole number from 0 up, not {rank!r}")
+    if writer != "all" and not (isinstance(writer, int) and writer >= 0):
+        raise ValueError(f'writer must be a rank or "all", not {writer!r}')
+    if not timeout > 0:
+        raise ValueError(f"rank_timeout must be a number of seconds above 0, not {timeout!r}")
+    launched, world = _launched_as()
+    combiner = 0 if writer == "all" else writer
+    if rank is not None and rank != launched:
+        return Ranks(rank, 1, combiner, writer == "all", timeout)
+    if world == 1 and rank is None:
+        combiner = 0  # The same script runs alone.
+    elif combiner >= world:
+        raise ValueError(f"writer={writer} is not one of the job's {world} ranks")
+    return Ranks(launched, world, combiner, writer == "all", timeout, _callers_line() if world > 1 else "")
+
+
+def _callers_line() -> str:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith("busylog."):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
+
+
+class Store(Protocol):
+    def set(self, key: str, value: Any, /) -> None: ...
+    def append(self, key: str, value: Any, /) -> None: ...
+    def compare_set(self, key: str, expected: Any, desired: Any, /) -> bytes: ...
+    def delete_key(self, key: str, /) -> bool: ...
+
+
+class StoreFinder:
+    """Gives a connection of our own, so that none of our calls waits behind the job's."""
+
+    def __init__(self) -> None:
+        self._connect: Callable[[], Store] | None = None
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            import torch.distributed  # noqa: F401  On the caller's thread, where a fork can't interrupt it.
+
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            self._connect = lambda: _tcp_client(host, port)
+        self._look_at_process_group()
+
+    def _look_at_process_group(self) -> None:
+        if self._connect is None and (distributed := _process_group()):
+            store = distributed.distributed_c10d._get_default_store()
+            while hasattr(store, "underlying_store"):
+                store = store.underlying_store
+            # Holding `store` keeps a server in this process alive past `destroy_process_group`.
+            is_tcp = isinstance(store, distributed.TCPStore)
+            self._connect = lambda: _tcp_client(store.host, store.port) if is_tcp else store
+
+    def connect(self) -> Store | None:
+        """None until there is a store: the process group may come later than the bus."""
+        self._look_at_process_group()
+        return self._connect() if self._connect else None
+
+
+def _tcp_client(host: str, port: int) -> Store:
+    client: Store = sys.modules["torch.distributed"].TCPStore(
+        host, port, is_master=False, timeout=timedelta(minutes=5), wait_for_workers=False
+    )
+    return client

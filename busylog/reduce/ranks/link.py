@@ -1,0 +1,82 @@
+"""What both sides share: a thread that talks to the store, and a reducer that keeps every deadline."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import anyio
+
+from busylog.failures import Failure
+from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder
+from busylog.reduce.ranks.protocol import WriterClosed
+from busylog.reduce.reducer import GRACE_SECONDS, Reducer
+from busylog.threads import BusThread
+
+COLLECT_SECONDS, SEND_SECONDS = 0.1, 0.25
+
+
+class Link(ABC):
+    """A frozen store blocks its thread, so nothing may wait on it without a deadline."""
+
+    def __init__(self, ranks: Ranks, on_news: Callable[[], None]) -> None:
+        self.is_connected = False
+        self.ended: str | None = None
+        """Why nothing more can pass."""
+        self._ranks, self._on_news = ranks, on_news
+        self._nudge = threading.Event()
+        self._is_urgent = self._is_stopping = False
+        self._thread = BusThread("ranks", self._run, StoreFinder())
+
+    def hurry(self, is_urgent: bool) -> None:
+        if is_urgent and not self._is_urgent:
+            self._nudge.set()
+        self._is_urgent = is_urgent
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._nudge.set()
+        self._thread.join(0.4)
+
+    def _pause(self, seconds: float, has_news: object = False) -> bool:
+        if has_news and self._is_urgent:
+            self._on_news()
+        # Many ranks in a hurry could swamp the store.
+        self._nudge.wait(min(seconds, max(0.01, self._ranks.world / 5000)) if self._is_urgent else seconds)
+        self._nudge.clear()
+        return not self._is_stopping
+
+    def _run(self, finder: StoreFinder) -> None:
+        try:
+            while (store := finder.connect()) is None:
+                if not self._pause(COLLECT_SECONDS):
+                    return
+            self.is_connected = True
+            self._serve(store)
+        except WriterClosed:
+            self.ended = "the writer has closed its bus"
+        except Exception as error:
+            self.ended = f"the job's store failed ({Failure.of(error).message.splitlines()[0]})"
+        self._on_news()
+
+    @abstractmethod
+    def _serve(self, store: Store) -> None: ...
+
+
+class LinkedReducer(Reducer):
+    async def _wait(self, until: float, is_done: Callable[[], bool]) -> None:
+        self.tick(True)
+        while not is_done() and time.monotonic() < until:
+            await anyio.sleep(0.005)
+            self.tick(True)
+
+    def _fail_overdue_futures(self, ended: str | None = None) -> None:
+        # The combiner's own wait may have begun a whole timeout after this rank's.
+        oldest = time.monotonic() - 2 * self._ranks.timeout - GRACE_SECONDS
+        for key, (_, since) in list(self._awaiting.items()):
+            if ended is None and since > oldest:
+                break
+            why = (
+                ended or f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
+            )
+            self._answer(key, f"there are no averages over the ranks: {why}")

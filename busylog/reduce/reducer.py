@@ -1,0 +1,127 @@
+"""Turns updates into records, on the bus's thread."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.reduce.futures import Averages, Futures
+from busylog.reduce.parts import Part, Result
+from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.steps import StepSums
+from busylog.reduce.windows import Update, WindowEnd, WindowKeys
+from busylog.text import counted
+from busylog.warner import Warner
+
+TRAINER = ""
+"""The name of the one producer whose steps are combined over ranks."""
+GRACE_SECONDS = 3.0
+"""How long to wait for a rank that may not exist."""
+_MOST_EARLY_RESULTS = 1000
+
+
+class Reducer:
+    """For a process with no other ranks, whose part of a value is the whole of it."""
+
+    def __init__(self, ranks: Ranks, log: Callable[[Record], None], warn: Warner) -> None:
+        self.steps = defaultdict(
+            lambda: StepSums(self._log_alone, warn), {TRAINER: StepSums(self._send, warn)}
+        )
+        """By producer."""
+        self.futures = Futures()
+        self.partial = self.shed = 0
+        self._ranks, self._log, self._warn = ranks, log, warn
+        self._keys: defaultdict[tuple[str, str, bool, bool], WindowKeys] = defaultdict(WindowKeys)
+        self._awaiting: dict[str, tuple[WindowEnd, float]] = {}
+        self._early: dict[str, Result] = {}
+        """Results that came before this rank asked."""
+        self._rewinds: deque[Rewound] = deque(maxlen=16)
+
+    def add(self, source: str, update: Update) -> None:
+        if update.window is None:
+            self.steps[source].add(update.time, update.axis, update.step, update.highest, update.sums())
+        else:
+            update.window.apply(update, self._warn)
+
+    def end_window(self, end: WindowEnd) -> None:
+        window, totals = end.window, end.window.totals
+        window.apply(end, self._warn)
+        series = (window.prefix, end.axis, end.has_step, window.is_local)
+        key = repr((*series, *self._keys[series].next(end.step if end.has_step else -1)))
+        timing = (end.seconds(), max(totals.counts.values(), default=0))
+        part = Part(end.time, end.axis, end.step, totals.sums, 0, key, window.prefix, *timing)
+        self._awaiting[key] = (end, time.monotonic())
+        if window.is_local:
+            if not self._ranks.writes:
+                self._warn(
+                    "a local tracker's averages are logged only on the writer; elsewhere, use its future"
+                )
+            self._log_alone(part)
+        elif result := self._early.pop(key, None):
+            self._warn(
+                "this rank emitted a tracker after its deadline, and gets the other ranks' averages. "
+                "If ranks can skip an emit, give each emit its step"
+            )
+            self._answer(key, Averages(result.values, partial=result.partial))
+        else:
+            self._send(part)
+
+    def add_line(self, record: Data) -> None:
+        self._log(record)
+
+    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
+        pass
+
+    def note_rewind(self, rewind: Rewound) -> None:
+        """Values from before it may still be on their way."""
+        self._rewinds.append(rewind)
+
+    def tick(self, is_urgent: bool) -> None:
+        pass
+
+    async def flush(self, until: float) -> None:
+        """Waits, for a while, for what other ranks have yet to give or take."""
+
+    async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+        """As `flush`, and tells the other ranks. Handing out the last results may take until `leave_by`."""
+
+    def problems(self, after_barrier: bool) -> list[str]:
+        return [f"{counted(self.partial, 'event')} had to be logged without some ranks"] * bool(self.partial)
+
+    def stop(self) -> None:
+        self.futures.stop()
+
+    def _send(self, part: Part) -> None:
+        self._log_alone(part)
+
+    def _log_alone(self, part: Part) -> None:
+        self._log_result(Result.of(part))
+
+    def _log_result(self, result: Result) -> None:
+        values = {result.prefix + name: value for name, value in result.values.items()}
+        if result.iterations:
+            values.setdefault(result.prefix + "iteration_seconds", result.seconds / result.iterations)
+            values.setdefault(result.prefix + "window_seconds", result.seconds)
+        note = None if result.key is None else ""
+        if result.key in self._awaiting:
+            end, _ = self._awaiting[result.key]
+            note, values = end.note, values | end.extras
+            self._answer(result.key, Averages(result.values, partial=result.partial))
+        elif result.key is not None:
+            self._early[result.key] = result
+            if len(self._early) > _MOST_EARLY_RESULTS:
+                del self._early[next(iter(self._early))]
+        self.partial += result.partial
+        if values and not any(_drops(rewind, result) for rewind in self._rewinds):
+            self._log(
+                Scalars(result.time, result.axis, result.step, values, None, 0, result.partial, True, note)
+            )
+
+    def _answer(self, key: str, outcome: Averages | str) -> None:
+        self.futures.settle(self._awaiting.pop(key)[0].future, outcome)
+
+
+def _drops(rewind: Rewound, result: Result) -> bool:
+    if rewind.after is not None:
+        return rewind.after < result.time < rewind.time
+    return result.time < rewind.time and result.axis == rewind.axis and result.step >= rewind.step

@@ -1,0 +1,109 @@
+"""A tracker's window: its updates since the last reset. The queue's order decides which those are."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from busylog.reduce import sums
+from busylog.reduce.futures import FutureAverages
+
+_MOST_REPEATED_STEPS = 1000
+
+
+class _Totals(NamedTuple):
+    applied: int
+    """The number of the last update or end that these include."""
+    sums: sums.Sums
+    counts: dict[str, int]
+
+
+@dataclass(slots=True, eq=False)
+class Window:
+    prefix: str
+    how: sums.How
+    is_local: bool
+    totals: _Totals = field(default_factory=lambda: _Totals(0, {}, {}))
+    """Only the bus's thread writes it, and replaces it whole, so that `peek` needs no lock."""
+
+    def apply(self, change: "Update | WindowEnd", warn: Callable[[str], None]) -> None:
+        applied, merged, counts = self.totals
+        if isinstance(change, Update):
+            sums.merge(merged := merged.copy(), change.sums(), warn)
+            counts = counts | {name: counts.get(name, 0) + 1 for name in change.values}
+        elif change.reset:
+            merged, counts = {}, {}
+        change.number = applied + 1
+        self.totals = _Totals(change.number, merged, counts)
+
+    def peek(self, queued: Iterable[object], warn: Callable[[str], None]) -> sums.Sums:
+        """The sums as they will be after `queued`, which is a copy of the queue from just before."""
+        applied, so_far, _ = self.totals
+        so_far = so_far.copy()
+        for change in queued:
+            if (
+                isinstance(change, Update | WindowEnd)
+                and change.window is self
+                and not 0 < change.number <= applied
+            ):
+                if isinstance(change, Update):
+                    sums.merge(so_far, change.sums(), warn)
+                elif change.reset:
+                    so_far = {}
+        return so_far
+
+
+@dataclass(slots=True)
+class Update:
+    """Values to add to a tracker's `window`, or else to a step."""
+
+    how: sums.How
+    window: Window | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    weights: Any = 1
+    """A number, or a dict by name, in which "weight" is for all names if `shares_weight`."""
+    shares_weight: bool = False
+    time: float = 0.0
+    axis: str = "step"
+    step: int = 0
+    highest: int = 0
+    """The highest step given on the axis so far."""
+    number: int = 0
+
+    def sums(self) -> sums.Sums:
+        weights = self.weights.get("weight", 1) if self.shares_weight else self.weights
+        return sums.of_update(self.values, weights, self.how)
+
+
+@dataclass(slots=True)
+class WindowEnd:
+    window: Window
+    time: float
+    axis: str
+    step: int
+    has_step: bool
+    reset: bool
+    seconds: Callable[[], float]
+    future: FutureAverages
+    note: str
+    extras: dict[str, float]
+    number: int = 0
+
+
+class WindowKeys:
+    """Names the windows of one prefix and axis alike on every rank: by step, and how often that has come."""
+
+    def __init__(self) -> None:
+        self._highest = -1
+        self._repeats: dict[int, int] = {}
+        self._forgotten = 0
+        """A forgotten step's count goes on from here, so that no name is ever given twice."""
+
+    def next(self, step: int) -> tuple[int, int]:
+        """`step` is -1 for a window that was given none."""
+        if step > self._highest:
+            self._highest = step
+            return step, 0
+        self._repeats[step] = count = self._repeats.pop(step, self._forgotten) + 1
+        if len(self._repeats) > _MOST_REPEATED_STEPS:
+            self._forgotten = max(self._forgotten, self._repeats.pop(next(iter(self._repeats))))
+        return step, count

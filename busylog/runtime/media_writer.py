@@ -1,0 +1,80 @@
+"""Encodes media on a thread of their own, so that the scalars behind them reach the journal at once."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+
+from busylog.capture.entries import Destination, Media
+from busylog.capture.queue import Queue
+from busylog.delivery.retry import Retries
+from busylog.failures import Failure
+from busylog.threads import Lane, Wakeup
+
+
+class MediaWriter:
+    def __init__(self, folder: Path, queue: Queue, on_change: Callable[[], None]) -> None:
+        self.with_gif = self._is_stopped = False
+        self.dropped = 0
+        self._folder, self._queue, self._on_change = folder, queue, on_change
+        self._jobs: deque[tuple[int, Media]] = deque()
+        self._lane, self._wakeup, self._retries = Lane("media"), Wakeup(), Retries()
+
+    def first_unwritten(self) -> float:
+        """The position of the first event whose file is yet to come."""
+        return self._jobs[0][0] if self._jobs else math.inf
+
+    def add(self, position: int, job: Media) -> None:
+        self._jobs.append((position, job))
+        self._wakeup.set()
+
+    async def finish(self, position: int) -> None:
+        while self.first_unwritten() < position:
+            await anyio.sleep(0.01)
+
+    async def keep_writing(self) -> None:
+        while True:
+            if not self._jobs:
+                await self._wakeup.wait()
+                continue
+            job = self._jobs[0][1]
+            if self._queue.claim(job):
+                await self._encode(job)
+                if job.copies:
+                    job.copies.release()
+                job.store = job.copies = None
+                self._queue.free(job.size, media=True)
+            self._jobs.popleft()
+            self._on_change()
+
+    async def _encode(self, job: Media) -> None:
+        while failure := await self._lane.run(self._store, job):
+            self._retries.failed(failure)
+            # Subscribers wait behind it, so even a full disk gets only so long.
+            if not failure.is_outage or self._retries.is_hopeless:
+                self.dropped += 1
+                self._queue.warn(f"{job.what} was dropped: {failure.message}", failure.cause(job.what))
+                if not failure.is_outage:
+                    self._retries.succeeded()
+                return
+            await anyio.sleep(self._retries.delay(awaited=True))
+        self._retries.succeeded()
+
+    def _store(self, job: Media) -> Failure | None:
+        assert job.store is not None
+        try:
+            job.store(Destination(self._folder, self.with_gif, self._on_frame))
+        except Exception as error:
+            return Failure.of(error)
+        return None
+
+    def _on_frame(self) -> None:
+        if self._is_stopped:
+            raise InterruptedError("the bus has closed")
+        self._queue.note_progress()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._lane.stop()

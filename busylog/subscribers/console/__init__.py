@@ -1,0 +1,130 @@
+"""Prints a run's progress: throttled lines, and in a terminal a live bar."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+from busylog import hparams
+from busylog.events import (
+    Alert,
+    Audio,
+    Event,
+    File,
+    HParams,
+    Image,
+    Log,
+    Metrics,
+    Progress,
+    Rewind,
+    Status,
+    Table,
+    Text,
+    Video,
+)
+from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.console.screen import Screen
+from busylog.subscribers.console.text_log import TextLog
+from busylog.subscribers.console.wording import Line, Wording, log_text
+from busylog.text import printable
+
+
+class Console(Subscriber):
+    """Prints the newest values on each axis at most once in `every` seconds, and at a flush.
+
+    `names` maps a name to another, or to None to hide it, and `hide` takes patterns such as "time/*".
+    `file` is standard output by default.
+    """
+
+    accepts: tuple[type[Event], ...] = (
+        Alert,
+        Metrics,
+        Text,
+        Video,
+        Image,
+        Audio,
+        Table,
+        File,
+        HParams,
+        Log,
+        Progress,
+        Rewind,
+    )
+    catches_up = False  # What a killed job never printed is old news.
+
+    def __init__(
+        self,
+        *,
+        every: float = 2.0,
+        names: Mapping[str, str | None] | None = None,
+        hide: Iterable[str] = (),
+        file: TextIO | None = None,
+    ) -> None:
+        self.flush_interval = every
+        self._wording, self._screen = Wording(every, names, hide), Screen(file)
+        self._newest: dict[str, tuple[int, dict[str, float | str]]] = {}
+        self._printed_at = -math.inf
+        self._rank = 0
+
+    def declare_companion(self) -> Subscriber:
+        """log.txt keeps what the console says."""
+        return TextLog(every=self._wording.every, names=self._wording.names, hide=self._wording.hide)
+
+    def open(self, run: Run) -> None:
+        self._rank = run.rank
+
+    def write(self, events: Sequence[Any]) -> None:
+        wording, screen = self._wording, self._screen
+        for event in events:
+            if isinstance(event, Metrics) and event.note is not None:
+                screen.show_line(wording.averages(event))
+            elif isinstance(event, Progress):
+                for line in wording.progress(event, with_steps=not screen.is_live):
+                    screen.show_line(line)
+            elif isinstance(event, Log | Alert):
+                if (text := log_text(event, self._rank)) is not None:
+                    screen.show(text)
+            elif isinstance(event, HParams):
+                settings = hparams.flattened(hparams.merged({}, event))
+                self._print("hparams", {name: str(value) for name, value in settings.items()})
+                self._print("final", event.metrics or {})
+            elif isinstance(event, Rewind):
+                self._newest.clear()
+                self._print("rewound", {"to": f"{event.axis} {event.step:,}"})
+            elif isinstance(event, self.accepts):
+                self._note(event)
+        if time.monotonic() - self._printed_at >= wording.every:
+            self._print_newest()
+        screen.draw_bar(wording.newest())
+
+    def flush(self) -> None:
+        self._print_newest()
+        self._screen.draw_bar(self._wording.newest())
+
+    def close(self, status: Status) -> None:
+        for line in self._wording.end_all(with_steps=not self._screen.is_live):
+            self._screen.show_line(line)
+        self._screen.draw_bar(None)
+
+    def _note(self, event: Any) -> None:
+        values = self._newest[event.axis][1] if event.axis in self._newest else {}
+        if isinstance(event, Metrics):
+            values.update(event.values)
+        elif isinstance(event, Text):
+            line, _, rest = event.data.strip().partition("\n")
+            values[event.name] = repr(line + " ..." * bool(rest))
+        else:
+            values[event.name] = f"({type(event).__name__.lower()})"
+        self._newest[event.axis] = (event.step, values)
+        if not self._wording.every:
+            self._print_newest()
+
+    def _print_newest(self) -> None:
+        for axis, (step, values) in list(self._newest.items()):
+            self._print(f"{axis} {step:,}", values)
+            self._printed_at = time.monotonic()
+            del self._newest[axis]
+
+    def _print(self, heading: str, values: Mapping[str, Any]) -> None:
+        if fields := self._wording.fields(values):
+            self._screen.show_line(Line(printable(heading), fields))

@@ -1,0 +1,85 @@
+"""Keeps log lines, progress and trackers' averages in a text file."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from busylog import files
+from busylog.events import Alert, Log, Metrics, Progress, Status
+from busylog.subscribers.base import Run
+from busylog.subscribers.console.wording import Wording, log_text, stamped
+from busylog.subscribers.view import InFolder, checked_filename
+
+
+class TextLog(InFolder):
+    """Appends to `filename` in `dir`, by default the run's folder. The other options are `Console`'s.
+
+    A rewind drops nothing from it: it tells what happened.
+    """
+
+    accepts = (Log, Alert, Progress, Metrics)
+    _backend = "text_log"
+    sync_options: ClassVar = {"dir": str, "filename": str}
+    _may_be_remote = True
+
+    def __init__(
+        self,
+        filename: str = "log.txt",
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        every: float = 2.0,
+        names: Mapping[str, str | None] | None = None,
+        hide: Iterable[str] = (),
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(dir, storage_options)
+        self._filename = checked_filename(filename)
+        self._wording = Wording(every, names, hide)
+
+    def open(self, run: Run) -> None:
+        super().open(run)
+        self._path = self._folder / self._filename
+        self._path.touch()
+        # Lines written after the last flush of a job that died are about to come again.
+        flushed = run.state.get("flushed")
+        if isinstance(flushed, int) and flushed < self._path.stat().st_size:
+            os.truncate(self._path, flushed)
+        self._is_noted = False
+        self._push()
+
+    def write(self, events: Sequence[Any]) -> None:
+        self._append([text for event in events for text in self._texts(event)])
+
+    def flush(self) -> None:
+        files.sync_path(self._path)
+        self._push()
+        if self._is_noted:
+            self._run.state["flushed"] = self._path.stat().st_size
+
+    def close(self, status: Status) -> None:
+        self._append([stamped(time.time(), line) for line in self._wording.end_all(with_steps=True)])
+        self._push()
+        self._run.state.pop("flushed", None)
+
+    def _texts(self, event: Log | Alert | Progress | Metrics) -> Iterator[str]:
+        if isinstance(event, Metrics):
+            if event.note is not None:
+                yield stamped(event.wall_time, self._wording.averages(event))
+        elif isinstance(event, Progress):
+            yield from (
+                stamped(event.wall_time, line) for line in self._wording.progress(event, with_steps=True)
+            )
+        elif (text := log_text(event, self._run.rank)) is not None:
+            yield text
+
+    def _append(self, texts: list[str]) -> None:
+        if not texts:
+            return
+        self._path.touch()
+        size = self._path.stat().st_size
+        if not self._is_noted:
+            self._run.state["flushed"] = size
+            self._run.save_state()
+            self._is_noted = True
+        files.append(self._path, size, "".join(f"{text}\n" for text in texts).encode())

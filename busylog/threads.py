@@ -1,0 +1,141 @@
+"""The threads beside the bus's loop, and the ways between them.
+
+All are daemons, so that none can hang an exit, and all start up front, as `atexit` is too late for that.
+"""
+
+import asyncio
+import math
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+class BusThread(threading.Thread):
+    """It makes room in a queue, so it must never wait for room. It starts at once, in its maker's context."""
+
+    def __init__(self, name: str, target: Callable[..., object], *arguments: Any) -> None:
+        super().__init__(None, copy_context().run, f"busylog {name}", (target, *arguments), daemon=True)
+        self.start()
+
+
+class Wakeup:
+    """Wakes one task. A call that comes before the task waits is not lost."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._event: anyio.Event | None = None
+        self._due = False
+
+    def set(self) -> None:
+        self._due = True
+        if self._event is not None:
+            self._event.set()
+
+    def set_from_thread(self) -> None:
+        self._due = True
+        if self._loop is not None:
+            with suppress(RuntimeError):  # The loop has ended.
+                self._loop.call_soon_threadsafe(self.set)  # anyio's own ways in wait for the loop.
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        self._loop, self._event = asyncio.get_running_loop(), anyio.Event()
+        if not self._due:
+            with anyio.move_on_after(seconds):
+                await self._event.wait()
+        self._due = False
+
+
+class Lane:
+    """One thread that makes blocking calls for a task, in order."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], Any] | None] = SimpleQueue()
+        self.join = BusThread(name, self._serve).join
+
+    def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, function, arguments))
+        return future
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self.start(function, *arguments))
+
+    def stop(self, last: Callable[[], object] = lambda: None) -> None:
+        self._jobs.put((Future(), last, ()))
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._do(*job)
+            del job  # Its arguments may be large.
+
+    @staticmethod
+    def _do(future: Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread` and name look-ups. Python ends its own executors before the last drain."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        self._lanes: dict[Lane, Future[Any] | None] = {Lane(name): None}
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        idle = (lane for lane, job in self._lanes.items() if job is None or job.done())
+        lane = next(idle, None) or Lane(self._name)
+        self._lanes[lane] = job = lane.start(partial(function, *arguments, **options))
+        return job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for lane in self._lanes:
+            lane.stop()
+
+
+class OwnLoop:
+    """A loop for an async subscriber. One task awaits all its calls, so `open` can enter a task group."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Awaitable[Any]] | None] = SimpleQueue()
+        self._wakeup, self._executor = Wakeup(), _DaemonExecutor(name)
+        BusThread(f"{name} loop", self._main)
+
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((future, awaitable))
+        self._wakeup.set_from_thread()
+        return future.result()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+        self._wakeup.set_from_thread()
+
+    def _main(self) -> None:
+        with suppress(RuntimeError):  # asyncio starts a thread to end its executor, which it can't at exit.
+            anyio.run(self._serve)
+
+    async def _serve(self) -> None:
+        asyncio.get_running_loop().set_default_executor(self._executor)
+        while True:
+            while self._jobs.empty():
+                await self._wakeup.wait()
+            if (job := self._jobs.get()) is None:
+                return
+            try:
+                job[0].set_result(await job[1])
+            except BaseException as error:
+                job[0].set_exception(error)
