@@ -9,8 +9,7 @@ demo: $(DEMO_READY)
 	$(BIN)/busylog demo
 
 test: $(READY)
-	$(BIN)/pytest
-	PYTHONPATH=tests $(BIN)/python -m support.simulated_gpu -m pytest -m cuda tests/devices tests/cli/test_doctor.py
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

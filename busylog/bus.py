@@ -21,7 +21,7 @@ from busylog.config.tree import plain
 from busylog.errors import BusylogError, ConfigError, DeliveryError
 from busylog.events import Event, Reduction, Status
 from busylog.journal.writer import claim_new
-from busylog.reduce.ranks import identity
+from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings
 from busylog.runtime.endings import CLOSE_SECONDS
@@ -76,9 +76,7 @@ class Bus:
         if not max_bytes >= _SMALLEST_MAX_BYTES:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        self._ranks = (
-            identity.Ranks() if identity.is_local(ranks) else identity.find(rank, writer, rank_timeout)
-        )
+        self._ranks = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
         self._strict, self._is_compiling = strict, quickest_is_compiling()
         self._session: Session | None = None
         self._producer: GetProducer = lambda: DISABLED
@@ -210,13 +208,10 @@ class Bus:
         `level` is the lowest that is shown from this rank, and `other_ranks` from those that don't write.
         `format` is a %-style format of `logging`, which may also use `%(rank)d`.
         """
-        own, others = checked_level(level), checked_level(other_ranks)
+        levels = checked_level(level), checked_level(other_ranks)
         check_format(format)
         if session := self._open("capture_logging"):
-            target = logger if isinstance(logger, logging.Logger) else logging.getLogger(logger)
-            text_logging.capture_logging(
-                session, target, own if self._ranks.writes else others, format, self.emit
-            )
+            text_logging.capture(session, logger, *levels, format)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""

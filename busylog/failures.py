@@ -2,7 +2,7 @@
 
 import errno
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from busylog.errors import DISK_FULL
@@ -35,6 +35,14 @@ class Failure(NamedTuple):
             or not codes.isdisjoint(_OUTAGE_CODES),
             is_disk_full=not codes.isdisjoint(DISK_FULL),
         )
+
+    @classmethod
+    def of_call(cls, function: Callable[..., object], *arguments: object) -> "Failure | None":
+        try:
+            function(*arguments)
+        except BaseException as error:  # Even `sys.exit` in a subscriber is only its own failure.
+            return cls.of(error)
+        return None
 
     def cause(self, who: str) -> Hashable:
         """One full disk fails everything on it, and is worth one warning."""

@@ -4,7 +4,8 @@ import logging
 import sys
 from collections.abc import Callable
 
-from busylog.events import Event, Log
+from busylog.capture.emit import emit
+from busylog.events import Log
 from busylog.runtime.session import Session
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.wording import DEFAULT_FORMAT
@@ -13,9 +14,9 @@ from busylog.text import printable
 
 
 class _BusHandler(logging.Handler):
-    def __init__(self, emit: Callable[[Event], None], level: int, shown_from: int, form: str) -> None:
+    def __init__(self, session: Session, level: int, shown_from: int, form: str) -> None:
         super().__init__(level)
-        self._emit, self._shown_from, self._form = emit, shown_from, "" if form == DEFAULT_FORMAT else form
+        self._session, self._shown_from, self._form = session, shown_from, form
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Takes no lock, as the bus needs none, and `emit` may wait for room."""
@@ -24,19 +25,18 @@ class _BusHandler(logging.Handler):
             if record.name == "busylog":  # It may be saying that the bus is stuck.
                 print(printable(text, keep="\n"), file=sys.stderr)
             else:
-                self._emit(
-                    Log(
-                        text,
-                        level=record.levelno,
-                        logger=record.name,
-                        file=record.pathname,
-                        line=record.lineno or 0,
-                        function=record.funcName or "",
-                        shown=record.levelno >= self._shown_from,
-                        format=self._form,
-                        wall_time=record.created,
-                    )
+                line = Log(
+                    text,
+                    level=record.levelno,
+                    logger=record.name,
+                    file=record.pathname,
+                    line=record.lineno or 0,
+                    function=record.funcName or "",
+                    shown=record.levelno >= self._shown_from,
+                    format="" if self._form == DEFAULT_FORMAT else self._form,
+                    wall_time=record.created,
                 )
+                emit(self._session.producer.get(), line)
         except Exception:
             self.handleError(record)
         return True
@@ -72,11 +72,9 @@ def _reaches(source: logging.Logger | None, logger: logging.Logger) -> bool:
     return source is logger
 
 
-def _capture(
-    logger: logging.Logger, level: int, shown_from: int, form: str, emit: Callable[[Event], None]
-) -> Callable[[], None]:
+def _capture(logger: logging.Logger, to_bus: _BusHandler) -> Callable[[], None]:
     """Takes the place of the console handlers on a line's way, and returns the call that puts them back."""
-    ours = [_BusHandler(emit, level, shown_from, form), _PassingOn(logger)]
+    ours, level = [to_bus, _PassingOn(logger)], to_bus.level
     everyone = [logging.root, *logging.root.manager.loggerDict.values()]
     before = {
         each: list(each.handlers)
@@ -92,28 +90,25 @@ def _capture(
 
     def restore() -> None:
         for each, handlers in before.items():
-            kept = [
-                handler for handler in handlers if handler in each.handlers or _prints_to_console(handler)
-            ]
-            each.handlers = [
-                *kept,
-                *(handler for handler in each.handlers if handler not in (*ours, *handlers)),
-            ]
+            kept = [one for one in handlers if one in each.handlers or _prints_to_console(one)]
+            each.handlers = kept + [one for one in each.handlers if one not in (*ours, *handlers)]
         logger.propagate = propagates
         logger.setLevel(own_level)
 
     return restore
 
 
-def capture_logging(
-    session: Session, logger: logging.Logger, shown_from: int, form: str, emit: Callable[[Event], None]
-) -> None:
-    trainer, others = session.trainer, session.subscriptions
-    if not any(isinstance(each.subscriber, Console) for each in others):
+def capture(session: Session, given: logging.Logger | str | None, own: int, others: int, form: str) -> None:
+    """`own` is the lowest level that is shown from the writer, and `others` from other ranks."""
+    logger, trainer = (
+        given if isinstance(given, logging.Logger) else logging.getLogger(given),
+        session.trainer,
+    )
+    if not any(isinstance(each.subscriber, Console) for each in session.subscriptions):
         (console := Console()).accepts = (Log,)
-        session.subscribe(Subscription.checked(console, session.run_dir, others))
+        session.subscribe(Subscription.checked(console, session.run_dir, session.subscriptions))
     trainer.on_line()
-    trainer.lowest_level_sent = sent_from = min(shown_from, logging.WARNING)
+    trainer.lowest_level_sent = min(others, logging.WARNING)
+    lowest, shown_from = (own, own) if trainer.ranks.writes else (trainer.lowest_level_sent, others)
     session.undo_at_close.pop(logger, lambda: None)()
-    lowest = shown_from if trainer.ranks.writes else sent_from
-    session.undo_at_close[logger] = _capture(logger, lowest, shown_from, form, emit)
+    session.undo_at_close[logger] = _capture(logger, _BusHandler(session, lowest, shown_from, form))

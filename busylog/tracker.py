@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from concurrent.futures import Future
+from time import perf_counter, time
 from typing import Any, Literal
 
 from busylog.capture.checks import checked_prefix
@@ -18,6 +18,7 @@ from busylog.capture.weighted import put_update
 from busylog.devices.finding import device_to_time, peak_memory
 from busylog.reduce import sums
 from busylog.reduce.futures import Averages, FutureAverages, Futures
+from busylog.reduce.parts import Part
 from busylog.reduce.ranks.identity import is_local
 from busylog.reduce.windows import Update, Window, WindowEnd
 from busylog.text import utf8
@@ -40,7 +41,7 @@ class Tracker:
 
     def _start_clocks(self) -> None:
         device = device_to_time(None) if self._producer().state == "open" else None
-        self._stamp, self._started = device.stamp() if device else None, time.perf_counter()
+        self._stamp, self._started = device.stamp() if device else None, perf_counter()
 
     def update(self, values: Mapping[str, Any], weight: Any = 1) -> None:
         """Adds scalars or vectors, on any device. `weight` is one of those too, or a mapping by name."""
@@ -58,9 +59,7 @@ class Tracker:
         queue = self._producer().queue
         entries = (entry for entry in queue.events() if isinstance(entry, Pending))
         queued = [entry.item for entry in entries if not entry.copies or isinstance(entry.item, WindowEnd)]
-        return Averages(
-            sums.finish(self._window.peek(queued, queue.warn), time.perf_counter() - self._started)
-        )
+        return Averages(sums.finish(self._window.peek(queued, queue.warn), perf_counter() - self._started))
 
     def emit(
         self,
@@ -84,21 +83,17 @@ class Tracker:
             future.settle(Averages() if self._futures is None else "the bus is closed")
             return future
         number, copies = producer.set_step(step, axis), Copies.since(self._stamp, optional=True)
-        on_host = time.perf_counter() - self._started
-        extras = (
-            {window.prefix + "gpu_memory_gib": peak / 2**30} if memory and (peak := peak_memory()) else {}
-        )
+        on_host = perf_counter() - self._started
+        peak = peak_memory() if memory else None
         end = WindowEnd(
             window,
-            time.time(),
-            axis,
-            number,
+            Part(time(), axis, number, {}, prefix=window.prefix),
             has_step=step is not None,
             reset=bool(reset),
             seconds=lambda: on_host if copies.seconds is None else copies.seconds,
             future=future,
             note=utf8(str(note or "")),
-            extras=extras,
+            extras={window.prefix + "gpu_memory_gib": peak / 2**30} if peak else {},
         )
         if reset:
             self._start_clocks()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Array:
-    """A tensor, array or list of real numbers. After `snapshot`, NumPy reads it as a flat array."""
+    """A tensor, array or list of real numbers. Nothing is copied until `snapshot`."""
 
     def __init__(self, name: str, data: Any) -> None:
         self._device: Device | None = None
@@ -69,5 +69,8 @@ class Array:
             data = (data.double() if data.is_floating_point() else data).numpy(force=True)
         self._data = np.array(data).reshape(-1)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def flat(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """Its values, once the snapshot has landed."""
         return np.asarray(self._data, dtype)
+
+    __array__ = flat

@@ -7,8 +7,9 @@ from time import time
 from typing import Any
 
 from busylog.capture.checks import MAX_STEP
+from busylog.capture.copies import Copies
 from busylog.capture.entries import Numbers
-from busylog.capture.kinds.base import Event, kind_of
+from busylog.capture.kinds.base import Capture, Event, kind_of
 from busylog.capture.kinds.metrics import UNWEIGHTED, Metrics
 from busylog.capture.producer import Producer
 from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES
@@ -53,7 +54,7 @@ def emit(producer: Producer, event: Event) -> None:
     if (type(given) is not float and not isinstance(given, numbers.Real)) or not math.isfinite(given):
         raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
     try:
-        kind_of(type(event)).take(producer, event, float(given) or time())
+        kind_of(type(event)).take(event, Capture(producer, event, float(given) or time(), Copies()))
     except RuntimeError as error:
         blame_transform(error)
         raise

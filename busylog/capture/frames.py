@@ -146,9 +146,7 @@ class Frames:
             return frames
         pixels = torch.empty_like(frames, dtype=torch.uint8, memory_format=torch.contiguous_format)
         scale, count = 255 / (self._high - self._low), max(len(frames) * _CHUNK_VALUES // self.size, 1)
-        for start in range(
-            0, len(frames), count
-        ):  # A float copy of it all could run the device out of memory.
+        for start in range(0, len(frames), count):  # A float copy of it all might not fit on the device.
             scaled = frames[start : start + count].to(torch.float32, copy=True).sub_(self._low).mul_(scale)
             pixels[start : start + count] = scaled.nan_to_num_(0).clamp_(0, 255).add_(0.5)
         return pixels

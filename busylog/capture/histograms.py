@@ -30,9 +30,9 @@ class Binned:
         self._array, self._scale = Array("the bins", pack(tensor, self._bins)), scale_of(tensor)
         self._array.snapshot(copies)
 
-    def figures(self) -> dict[str, Any] | None:
-        """The fields of `Bins`, or None before the snapshot."""
-        return unpack(np.asarray(self._array), self._bins, self._scale) if self._scale else None
+    def figures(self) -> dict[str, Any]:
+        """The fields of `Bins`."""
+        return unpack(self._array.flat(), self._bins, self._scale)
 
 
 def scale_of(tensor: torch.Tensor) -> float:

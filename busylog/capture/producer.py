@@ -4,10 +4,12 @@ import logging
 import mmap
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Literal
 
 from busylog.capture.checks import MAX_STEP, checked_name, checked_step
+from busylog.capture.copies import Copies
+from busylog.capture.entries import Item, LateItem, Pending
 from busylog.capture.queue import Queue
 from busylog.errors import EventError
 from busylog.reduce.ranks.identity import Ranks
@@ -19,27 +21,25 @@ _fork_warning = mmap.mmap(-1, 1)
 """Shared with forked children, so that between them they warn once."""
 
 
+@dataclass(slots=True, eq=False)
 class Producer:
-    def __init__(
-        self,
-        queue: Queue,
-        ranks: Ranks,
-        session: str,
-        steps: MutableMapping[str, int],
-        on_line: Callable[[], None],
-        name: str = TRAINER,
-    ) -> None:
-        self.queue, self.ranks, self.session, self.steps, self.name = queue, ranks, session, steps, name
-        self.put = partial(queue.put, name)
-        self.on_line = on_line
-        """Called before each event that becomes a line of text."""
-        self.state: Literal["open", "closed", "forked", "disabled"] = "open"
-        self.plain_names: set[str] = set()
-        """Names that have passed their checks, and last came with a Python number."""
-        self.lowest_level_sent = logging.WARNING
-        """Of the log lines that a rank sends to the writer."""
-        self._peaks: dict[str, int] = {}
-        """Where steps stood before they went back."""
+    queue: Queue
+    ranks: Ranks
+    session: str
+    steps: MutableMapping[str, int]
+    on_line: Callable[[], None]
+    """Called before each event that becomes a line of text."""
+    name: str = TRAINER
+    state: Literal["open", "closed", "forked", "disabled"] = "open"
+    plain_names: set[str] = field(default_factory=set)
+    """Names that have passed their checks, and last came with a Python number."""
+    lowest_level_sent: int = logging.WARNING
+    """Of the log lines that a rank sends to the writer."""
+    _peaks: dict[str, int] = field(default_factory=dict)
+    """Where steps stood before they went back."""
+
+    def put(self, item: Item | LateItem, size: int, copies: Copies | None = None, what: str = "") -> bool:
+        return self.queue.put(Pending(size, self.name, item, copies), what)
 
     def beside(self, name: str) -> "Producer":
         """Another producer. On an axis where it has given no step, it reads this one's."""
@@ -85,5 +85,6 @@ class Producer:
 GetProducer = Callable[[], Producer]
 """Gives the calling thread's: a subscriber's own on its threads, and the trainer's on all others."""
 
-DISABLED = Producer(Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None)
-DISABLED.state = "disabled"
+DISABLED = Producer(
+    Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None, state="disabled"
+)

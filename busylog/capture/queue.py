@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from busylog.capture.copies import Copies
-from busylog.capture.entries import Entry, Item, LateItem, Line, Media, Numbers, Order, Pending
+from busylog.capture.entries import Entry, Line, Media, Numbers, Order, Pending
 from busylog.errors import EventError
 from busylog.journal.records import Scalars
 from busylog.reduce.windows import WindowEnd
@@ -48,24 +47,16 @@ class Queue:
         self._entries.append(numbers)
         return True
 
-    def put(
-        self,
-        source: str,
-        item: Item | LateItem,
-        size: int,
-        copies: Copies | None = None,
-        what: str = "the event",
-    ) -> bool:
+    def put(self, entry: Pending, what: str) -> bool:
         """Waits for room, and only then starts the copies. False if the bus has stalled, and it was shed."""
-        if copies is not None:
-            size += copies.size
-        if self._added + size > self._attention and not self._make_room(item, size, what):
+        item, copies = entry.item, entry.copies
+        size = entry.size = entry.size + (copies.size if copies else 0)
+        if self._added + size > self._attention and not self._make_room(item, size, what or "the event"):
             return False
-        if copies is not None and not (copies.size and copies.start()):
-            copies = None
-        entry = Pending(size, source, item, copies)
+        if copies and not (copies.size and copies.start()):
+            entry.copies = None
         if type(item) is Media:  # Its bytes are freed once its files are written.
-            item.size, item.copies, entry.size = size, copies, 0
+            item.size, item.copies, entry.size = size, entry.copies, 0
             self._media_added += size
             self._unclaimed[item] = True
         self._added += size
@@ -77,12 +68,15 @@ class Queue:
     def order(self, function: Callable[..., None], *arguments: Any) -> None:
         self._entries.append(Order(partial(function, *arguments)))
 
-    def _make_room(self, item: Item | LateItem, size: int, what: str) -> bool:
+    def check_size(self, size: int, what: str) -> None:
         if size > self._media_limit:
             raise EventError(
                 f"{what} takes {size:,} bytes, and one event may take {self._media_limit:,}, which is "
                 "5/8 of the bus's max_bytes: log less at once, or raise max_bytes"
             )
+
+    def _make_room(self, item: object, size: int, what: str) -> bool:
+        self.check_size(size, what)
         is_media = isinstance(item, Media)
         if self._attention < self._freed + self._limit // 2:
             self._move_attention()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import sys
 from collections.abc import Mapping
 from decimal import Decimal
+from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
 from busylog.capture.checks import checked_name
@@ -63,9 +63,7 @@ def gather(
                 continue
             elif takes_text and isinstance(value, str):
                 value = utf8(value)
-            elif vectors is not None and (
-                kind in (list, tuple) or math.prod(getattr(value, "shape", ())) != 1
-            ):
+            elif vectors is not None and (kind in (list, tuple) or prod(getattr(value, "shape", ())) != 1):
                 vectors[name], value = value, None
             elif kind in _tensor_types or is_tensor(value):
                 value = tensor_value(name, value, values, copies)
@@ -108,12 +106,12 @@ def _integer(value: int) -> int | float:
     if SMALLEST_INT <= value <= LARGEST_INT:
         return value
     # A count of FLOPs soon passes 64 bits, and the nearest float serves.
-    return float(value) if abs(value) <= sys.float_info.max else math.inf if value > 0 else -math.inf
+    return float(value) if abs(value) <= sys.float_info.max else inf if value > 0 else -inf
 
 
 def _host_number(name: str, value: Any) -> int | float:
     if hasattr(value, "__array__") and hasattr(value, "shape") and not isinstance(value, str | bytes):
-        if math.prod(value.shape) != 1:
+        if prod(value.shape) != 1:
             raise _not_a_scalar(name, tuple(value.shape))
         value = value.__array__().item()
     if isinstance(value, numbers.Integral):

@@ -116,7 +116,7 @@ def _refuse_links_out(run_dir: Path) -> None:
 
 
 def _show_progress(session: Session) -> None:
-    closing = session.closing
+    closing = session.loop.closing
     assert closing is not None
     if not sys.stderr.isatty():
         closing.wait(closing.deadline)

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
@@ -50,20 +50,17 @@ class InChild(Endpoint):
         try:
             pipe = self._pipe or self._start()
             pipe.send((method, arguments))
-            reply: tuple[Outcome, list[tuple[str, Any]]] = pickle.loads(self._receive(pipe))
+            reply: tuple[Outcome, list[str | bytes]] = pickle.loads(self._receive(pipe))
         except (OSError, EOFError) as error:
             code = self.release()
             how = f"ended with exit code {code}" if code is not None else f"could not start: {error}"
             return Outcome(0, failure=Failure("death", f"its process {how}", is_death=True))
         outcome, notices = reply
-        for kind, notice in notices:
-            if kind == "warn":
-                self._warn(notice)
-            else:
-                try:
-                    self._emit(pickle.loads(notice))
-                except Exception as error:
-                    self._warn(f"a subscriber's event was refused: {error}")
+        for notice in notices:  # Each is a warning, or a pickled event.
+            try:
+                self._warn(notice) if isinstance(notice, str) else self._emit(pickle.loads(notice))
+            except Exception as error:
+                self._warn(f"a subscriber's event was refused: {error}")
         return outcome
 
     def _receive(self, pipe: Connection) -> bytes:
@@ -73,9 +70,8 @@ class InChild(Endpoint):
         return pipe.recv_bytes()
 
     def _start(self) -> Connection:
-        with _spawning, ExitStack() as stack:
-            self._pipe, theirs = Pipe()
-            stack.enter_context(theirs)
+        with _spawning, (ends := Pipe())[1] as theirs:
+            self._pipe = ends[0]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *self._path],
                 stdin=subprocess.DEVNULL,
@@ -127,18 +123,18 @@ def main(descriptor: str) -> None:
     os.set_inheritable(int(descriptor), False)
     pipe = Connection(int(descriptor))
     requests: SimpleQueue[Any] = SimpleQueue()
-    notices: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+    notices: SimpleQueue[str | bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
 
     def emit(event: Event) -> None:
         if not isinstance(event, Event):
             raise EventError(f"emit takes an event, not {type(event).__name__}")
-        notices.put(("emit", pickle.dumps(event)))
+        notices.put(pickle.dumps(event))
 
     if (greeting := requests.get()) is None:
         return
     pickled, sys.argv = greeting
-    host = Host(pickle.loads(pickled), Services(emit, Report, lambda text: notices.put(("warn", text))))
+    host = Host(pickle.loads(pickled), Services(emit, Report, notices.put))
     is_open = False
     while request := requests.get():
         method, arguments = request

@@ -1,17 +1,19 @@
 """Where a subscriber's `Host` runs. This file has the interface and the thread; child.py has the process."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from busylog.delivery.host import Host, Outcome, Services
 from busylog.subscribers.base import Subscriber
 
 
-class Endpoint(Protocol):
+class Endpoint(ABC):
     poll_seconds: float = math.inf
     """How often to call `Host.poll` while idle, to hear of a death or of what the subscriber has emitted."""
 
+    @abstractmethod
     def call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
         """Calls a method of the `Host`, from the worker's thread. It never raises."""
 
@@ -32,11 +34,5 @@ class InThread(Endpoint):
     def call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
         return method(self._host, *arguments)
 
-    def release(self) -> None:
-        pass
-
     def abandon(self) -> None:
         self._host.abandon()
-
-    def disown(self) -> None:
-        pass

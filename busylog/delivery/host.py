@@ -1,11 +1,11 @@
 """Calls a subscriber's own code, on its thread or in its child process, and keeps its cursor."""
 
 import errno
-import inspect
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,24 +60,19 @@ class Host:
 
     def __init__(self, subscriber: Subscriber, services: Services) -> None:
         self._subscriber, self._services = subscriber, services
-        self._loop: OwnLoop | None = None
         methods = (subscriber.open, subscriber.write, subscriber.tick, subscriber.flush, subscriber.close)
-        if any(map(inspect.iscoroutinefunction, methods)):
-            self._loop = OwnLoop(type(subscriber).__name__)
+        self._loop = OwnLoop(type(subscriber).__name__) if any(map(iscoroutinefunction, methods)) else None
         self._select = (lambda events: events) if subscriber.only is None else selector(subscriber.only)
-        self.position = 0
-        self._history_end = 0
+        self.position = self._history_end = 0
         self._is_rewinding = self._is_abandoned = False
+        self._cursor_path: Path | None = None
         self._flushes: deque[tuple[float, int]] = deque()
 
     def open(self, setting: Setting, position: int) -> Outcome:
         """Starts from the stored cursor or, where no cursors are kept, from `position`."""
-        self._setting = setting
-        self._cursor_path = None
+        self._setting, cursor = setting, cursors.Cursor(position)
         if setting.run_dir and self._subscriber.catches_up:
             self._cursor_path = cursors.path_of(setting.run_dir, setting.name)
-        cursor = cursors.Cursor(position)
-        if self._cursor_path:
             cursor = cursors.load(self._cursor_path) or cursors.Cursor(setting.first)
         self.position = self._history_end = self._stored = self._opened_at = cursor.position
         self._closed_at = cursor.position if cursor.closed else None
@@ -94,49 +89,49 @@ class Host:
             history=self._history,
             save_state=self._store,
         )
-        return self._outcome(self.position, self._call(self._subscriber.open, self._run))
+        return self._call(self._subscriber.open, self._run)
 
     def write(self, frames: Sequence[Frame], start: int, stop: int, limit: int) -> Outcome:
         """Writes up to `limit` of the events from `start` to `stop`."""
         events, end, missing = self._batch(frames, start, stop, limit)
         self._is_rewinding = bool(events) and isinstance(events[0], Rewind)
         self._history_end = end if self._is_rewinding else start
-        events = self._select(events)
-        count = len(events)
-        failure = self._call(self._subscriber.write, events) if events else None
-        if failure is None and start == self.position:
+        count = len(events := self._select(events))
+        outcome = self._call(self._subscriber.write, events) if events else self.poll()
+        if outcome.failure is None and start == self.position:
             self.position = end
-        return Outcome(end, count, missing, failure, self._run.url)
+        return outcome._replace(position=end, events=count, missing=missing)
 
     def write_nothing(self) -> Outcome:
         """Shows whether the subscriber fails whatever it is given."""
-        return self._outcome(self.position, self._call(self._subscriber.write, []))
+        return self._call(self._subscriber.write, [])
 
     def flush(self, position: int) -> Outcome:
         """The outcome's position is the stored cursor, which may trail."""
         self.position = self._history_end = position
         self._is_rewinding = False
-        failure = self._call(self._subscriber.flush)
-        if failure is None:
+        if (outcome := self._call(self._subscriber.flush)).failure is None:
             now = time.monotonic()
             self._flushes.append((now, position))
             while self._flushes and now - self._flushes[0][0] >= self._subscriber.cursor_delay:
                 self._stored = self._flushes.popleft()[1]
             self._store_if_possible()
-        return self._outcome(self._stored, failure)
+        return outcome._replace(position=self._stored)
 
     def close(self, status: Status, flushed: int) -> Outcome:
-        failure = self._call(self._subscriber.close, status)
-        if failure is None and flushed == self.position:  # Else its state would be ahead of its cursor.
+        """Stores no cursor unless all was flushed, as the state would be ahead of it."""
+        if (
+            outcome := self._call(self._subscriber.close, status)
+        ).failure is None and flushed == self.position:
             self._stored = self._closed_at = flushed
             self._store_if_possible()
-        return self._outcome(self._stored, failure)
+        return outcome._replace(position=self._stored)
 
     def tick(self) -> Outcome:
-        return self._outcome(self.position, self._call(self._subscriber.tick))
+        return self._call(self._subscriber.tick)
 
     def poll(self) -> Outcome:
-        return self._outcome(self.position, None)
+        return Outcome(self.position, url=self._run.url)
 
     def abandon(self) -> None:
         """Called from another thread. A call that is stuck may yet return, into a folder that is not ours."""
@@ -144,18 +139,13 @@ class Host:
         if self._loop is not None:
             self._loop.stop()
 
-    def _outcome(self, position: int, failure: Failure | None) -> Outcome:
-        return Outcome(position, failure=failure, url=self._run.url)
-
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Failure | None:
-        try:
-            result = method(*arguments)
-            if result is not None and inspect.isawaitable(result):
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Outcome:
+        def call() -> None:
+            if isawaitable(result := method(*arguments)):
                 self._loop = self._loop or OwnLoop(self._setting.name)
                 self._loop.wait_for(result)
-        except BaseException as error:  # Even `sys.exit` in a subscriber is only its own failure.
-            return Failure.of(error)
-        return None
+
+        return Outcome(self.position, failure=Failure.of_call(call), url=self._run.url)
 
     def _batch(
         self, frames: Sequence[Frame], start: int, stop: int, limit: int

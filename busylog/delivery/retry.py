@@ -61,7 +61,10 @@ class WriteRetries(Retries):
         """Whether the next event has failed alone so often that it may be at fault."""
         if (last := self.failure) is None or last.is_outage or last.is_death:
             return False
-        return self._failures_alone >= (1 if last.kind in self._poisonous else TRIES)
+        return self._failures_alone >= self._tries(last)
+
+    def _tries(self, failure: Failure) -> int:
+        return 1 if failure.kind in self._poisonous else TRIES
 
     def wrote(self) -> None:
         if self._is_same_batch and self.failure:
@@ -72,13 +75,7 @@ class WriteRetries(Retries):
 
     def write_failed(self, failure: Failure, position: int) -> None:
         was_alone, self._is_same_batch = self.batch == 1, True
-        tries = (
-            _TRIES_IF_TRANSIENT
-            if failure.kind in self._transient
-            else 1
-            if failure.kind in self._poisonous
-            else TRIES
-        )
+        tries = _TRIES_IF_TRANSIENT if failure.kind in self._transient else self._tries(failure)
         if failure.is_death:
             self.deaths[position] += was_alone
         if failure.is_death or (not failure.is_outage and self.in_a_row + 1 >= tries):

@@ -25,14 +25,10 @@ class Worker:
     """Built on the caller's thread, with its own threads. From `run` on, it belongs to the bus's."""
 
     def __init__(
-        self,
-        subscription: Subscription,
-        services: Services,
-        journal: LiveJournal,
-        files_end: Callable[[], float],
+        self, wanted: Subscription, services: Services, journal: LiveJournal, files_end: Callable[[], float]
     ) -> None:
         """`files_end` gives the position of the first event whose files are not written yet."""
-        self.subscription, self.name, subscriber = subscription, subscription.name, subscription.subscriber
+        self.subscription, self.name, subscriber = wanted, wanted.name, wanted.subscriber
         self.endpoint: Endpoint = (InChild if subscriber.process else InThread)(subscriber, services)
         self.position = sys.maxsize
         """The first event that the subscriber has not had. It lags by nothing until it is started."""
@@ -47,8 +43,7 @@ class Worker:
         self._lane, self._retries = Lane(self.name), WriteRetries()
         self._delivered = self._failed = self._shed = self._probed = 0
         self._url: str | None = None
-        self._is_open = False
-        self._flushed, self._flush_due = 0, math.inf
+        self._is_open, self._flushed, self._flush_due = False, 0, math.inf
         self._barriers: list[tuple[int, anyio.Event]] = []
         self._ending: tuple[Status, anyio.Event] | None = None
 
@@ -110,9 +105,8 @@ class Worker:
             return failure
         if time.monotonic() >= self.tick_due:
             self.tick_due = time.monotonic() + self._subscriber.tick_interval
-            if (
-                failure := (await self._call(Host.tick)).failure
-            ) is None and self.position >= self._available:
+            failure = (await self._call(Host.tick)).failure
+            if failure is None and self.position >= self._available:
                 self._retries.succeeded()
             if failure is not None or not self._is_open:
                 return failure

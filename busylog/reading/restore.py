@@ -44,11 +44,10 @@ def to_metrics(records: Iterable[Any]) -> list[Metrics]:
 
 def to_event(record: Record | Rewound, media: Path) -> Event | None:
     """None stands for a record that can't be read."""
-    if type(record) is Scalars:
+    if isinstance(record, Scalars):
         return to_metrics([record])[0]
     if isinstance(record, Rewound):
         return Rewind(record.step, axis=record.axis, after=record.after, wall_time=record.time)
-    assert isinstance(record, Data)
     try:
         return _data_event(record, media)
     except UNREADABLE:

@@ -16,11 +16,7 @@ class Averages(dict[str, float]):
         self.partial = partial
 
     def __missing__(self, name: str) -> float:
-        found = (
-            f"only of {sorted(self)}"
-            if self
-            else "nor any other: the window is empty, or the bus is disabled"
-        )
+        found = f"only of {sorted(self)}" if self else "nor any: the window is empty, or the bus is disabled"
         raise KeyError(f"there is no average of {name!r}, {found}")
 
 
@@ -41,9 +37,10 @@ class FutureAverages(Future[Averages]):
     def settle(self, outcome: Averages | str) -> None:
         """A string says why there are no averages."""
         with suppress(InvalidStateError):
-            self.set_exception(ReductionError(outcome)) if isinstance(outcome, str) else self.set_result(
-                outcome
-            )
+            if isinstance(outcome, str):
+                self.set_exception(ReductionError(outcome))
+            else:
+                self.set_result(outcome)
 
 
 class Futures:

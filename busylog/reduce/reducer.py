@@ -18,16 +18,15 @@ TRAINER = ""
 GRACE_SECONDS = 3.0
 """How long to wait for a rank that may not exist."""
 _MOST_EARLY_RESULTS = 1000
+AddRecord = Callable[[Record], None]
 
 
 class Reducer:
     """For a process with no other ranks, whose part of a value is the whole of it."""
 
-    def __init__(self, ranks: Ranks, log: Callable[[Record], None], warn: Warner) -> None:
-        self.steps = defaultdict(
-            lambda: StepSums(self._log_alone, warn), {TRAINER: StepSums(self._send, warn)}
-        )
-        """By producer."""
+    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner) -> None:
+        self.steps: dict[str, StepSums] = defaultdict(lambda: StepSums(self._log_alone, warn))
+        self.steps[TRAINER] = StepSums(self._send, warn)
         self.futures = Futures()
         self.partial = self.shed = 0
         self._ranks, self._log, self._warn = ranks, log, warn
@@ -44,18 +43,16 @@ class Reducer:
             update.window.apply(update, self._warn)
 
     def end_window(self, end: WindowEnd) -> None:
-        window, totals = end.window, end.window.totals
+        window, part = end.window, end.part
+        series = (window.prefix, part.axis, end.has_step, window.is_local)
+        part.key = key = repr((*series, *self._keys[series].next(part.step if end.has_step else -1)))
+        part.sums, part.seconds = window.totals.sums.copy(), end.seconds()
+        part.iterations = max(window.totals.counts.values(), default=0)
         window.apply(end, self._warn)
-        series = (window.prefix, end.axis, end.has_step, window.is_local)
-        key = repr((*series, *self._keys[series].next(end.step if end.has_step else -1)))
-        timing = (end.seconds(), max(totals.counts.values(), default=0))
-        part = Part(end.time, end.axis, end.step, totals.sums, 0, key, window.prefix, *timing)
         self._awaiting[key] = (end, time.monotonic())
         if window.is_local:
             if not self._ranks.writes:
-                self._warn(
-                    "a local tracker's averages are logged only on the writer; elsewhere, use its future"
-                )
+                self._warn("a local tracker is logged only on the writer; elsewhere, use its future")
             self._log_alone(part)
         elif result := self._early.pop(key, None):
             self._warn(

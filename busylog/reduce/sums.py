@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from busylog.errors import EventError
 
@@ -19,10 +19,7 @@ def checked_how(how: Any, prefix: str = "") -> How:
     for reduction in how.values() if isinstance(how, Mapping) else [how]:
         if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
             raise EventError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduction!r:.80}")
-    checked: How = (
-        {f"{prefix}{name}": each for name, each in how.items()} if isinstance(how, Mapping) else how
-    )
-    return checked
+    return {f"{prefix}{name}": how[name] for name in how} if isinstance(how, Mapping) else cast(How, how)
 
 
 def of_update(values: Mapping[str, Any], weights: Any, how: How) -> Sums:
@@ -34,13 +31,10 @@ def of_update(values: Mapping[str, Any], weights: Any, how: How) -> Sums:
         if not (isinstance(value, int | float) and isinstance(weight, int | float)):
             if found := _of_vector(reduction, value, weight):
                 sums[name] = found
+        elif weight and reduction == "mean":
+            sums[name] = (reduction, float(value) * weight, float(weight))
         elif weight:
-            is_mean = reduction == "mean"
-            sums[name] = (
-                (reduction, float(value) * weight, float(weight))
-                if is_mean
-                else (reduction, float(value), 0.0)
-            )
+            sums[name] = (reduction, float(value), 0.0)
     return sums
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from busylog.reduce import sums
 from busylog.reduce.futures import FutureAverages
+from busylog.reduce.parts import Part
 
 _MOST_REPEATED_STEPS = 1000
 
@@ -35,20 +36,17 @@ class Window:
         change.number = applied + 1
         self.totals = _Totals(change.number, merged, counts)
 
-    def peek(self, queued: Iterable[object], warn: Callable[[str], None]) -> sums.Sums:
+    def peek(self, queued: Iterable[Any], warn: Callable[[str], None]) -> sums.Sums:
         """The sums as they will be after `queued`, which is a copy of the queue from just before."""
         applied, so_far, _ = self.totals
         so_far = so_far.copy()
         for change in queued:
-            if (
-                isinstance(change, Update | WindowEnd)
-                and change.window is self
-                and not 0 < change.number <= applied
-            ):
-                if isinstance(change, Update):
-                    sums.merge(so_far, change.sums(), warn)
-                elif change.reset:
-                    so_far = {}
+            if getattr(change, "window", None) is not self or 0 < change.number <= applied:
+                continue
+            if isinstance(change, Update):
+                sums.merge(so_far, change.sums(), warn)
+            elif change.reset:
+                so_far = {}
         return so_far
 
 
@@ -77,9 +75,8 @@ class Update:
 @dataclass(slots=True)
 class WindowEnd:
     window: Window
-    time: float
-    axis: str
-    step: int
+    part: Part
+    """The reducer fills in its sums, key and timing."""
     has_step: bool
     reset: bool
     seconds: Callable[[], float]

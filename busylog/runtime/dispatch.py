@@ -39,12 +39,11 @@ class Dispatcher:
         self._batch: list[Record] = []
         self._stuck_since = math.inf
 
-    def tick(self, is_urgent: bool, abandon_devices: bool = False) -> None:
-        self._drain(abandon_devices)
+    def tick(self, is_urgent: bool, abandon_devices_at: float) -> None:
+        self._drain(time.monotonic() >= abandon_devices_at)
         self.reducer.tick(is_urgent)
-        for entry in self._queue.lines(
-            out_of_turn=time.monotonic() - self._stuck_since > _LINE_PATIENCE_SECONDS
-        ):
+        is_stuck = time.monotonic() - self._stuck_since > _LINE_PATIENCE_SECONDS
+        for entry in self._queue.lines(out_of_turn=is_stuck):
             self._take(entry)
         self._end_frame()
 
@@ -85,9 +84,8 @@ class Dispatcher:
                 self._stuck_since = stuck_since
                 return False
         except Exception as error:
-            self._queue.warn(
-                f"a device failed, and its values are lost ({Failure.of(error).message})", "device"
-            )
+            cause = Failure.of(error).message
+            self._queue.warn(f"a device failed, and its values are lost ({cause})", "device")
         lost = entry.copies.abandon()
         if isinstance(entry.item, Media) and self._queue.claim(entry.item):
             self._queue.free(entry.item.size, media=True)
@@ -152,6 +150,8 @@ class Dispatcher:
             self.reducer.steps[source].complete(is_flush=True)
 
     def mark(self, mark: Marked, steps: dict[str, int]) -> None:
+        self.complete_steps(steps)
+        self._end_frame()
         self._journal.append_note(mark)
         self.reducer.note_checkpoint(mark.time, steps)
 

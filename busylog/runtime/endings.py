@@ -24,7 +24,7 @@ _LOOK_SECONDS = 0.25
 class Closable(Protocol):
     run_dir: Path | None
 
-    def begin_flush(self) -> object: ...
+    def flush(self, *, wait: bool) -> object: ...
     def begin_closing(self, status: Status) -> None: ...
     def finish_closing(self) -> object: ...
     def disown(self) -> None: ...
@@ -170,7 +170,7 @@ class _Watcher:
                     os.write(self._forward_to, numbers)
             if signal.SIGTERM in numbers and not self._is_terminating:
                 for session in list(sessions):
-                    session.begin_flush()
+                    session.flush(wait=False)
                 time.sleep(_MAIN_THREAD_GRACE_SECONDS)
                 self._is_terminating |= self._was_ours and self._is_ours()
         try:

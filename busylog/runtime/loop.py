@@ -5,10 +5,13 @@ No user code runs on this loop, and no call that can block.
 
 import math
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import anyio
@@ -20,7 +23,9 @@ from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.worker import Worker
 from busylog.failures import Failure
 from busylog.journal.cursors import Cursor
-from busylog.journal.records import Closed, Opened, Subscribed
+from busylog.journal.format import MEDIA_FOLDER
+from busylog.journal.history import Cuts
+from busylog.journal.records import Closed, Opened, Rewound, Subscribed
 from busylog.journal.writer import JournalWriter
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
@@ -41,51 +46,51 @@ class Loop:
     _tasks: TaskGroup
     _thread: int | None = None
 
-    def __init__(
-        self,
-        writer: JournalWriter | None,
-        setting: Setting,
-        opened: Opened | None,
-        ranks: Ranks,
-        max_bytes: int,
-        steps: dict[str, int],
-    ) -> None:
-        """`steps` are the trainer's. With no `opened` note this is a replay, which keeps the run's status."""
-        self._setting, self._opened, self._ranks, self._steps = setting, opened, ranks, steps
-        self._wakeup, self._warnings = Wakeup(), Lane("warnings")
+    def __init__(self, run_dir: Path | None, ranks: Ranks, max_bytes: int, is_replay: bool) -> None:
+        """A replay only delivers, and leaves the run's status as it is."""
+        self.run_dir, self.session, self._ranks, self._is_replay = run_dir, token_hex(8), ranks, is_replay
+        self.steps = {"step": 0}
+        """The trainer's, which only it writes."""
+        self._wakeup = Wakeup()
         self.queue = Queue(max_bytes, warn := Warner(self._call_aside), self._wakeup.set_from_thread)
+        writer = JournalWriter(run_dir, warn) if run_dir else None
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
-        self.media = MediaWriter(setting.media, self.queue, self._wake_workers)
+        self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
+        media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
+        cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
+        group = Path(ranks.folder).name if ranks.all_write else None
+        self._setting = Setting(run_dir, media, self.run_id, ranks.rank, group, cuts)
+        self.media = MediaWriter(media, self.queue, self._wake_workers)
         self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks)
         self.death: str | None = None
         self._workers: list[Worker] = []
         self._barriers: set[Barrier] = set()
-        self._closing: Barrier | None = None
+        self.closing: Barrier | None = None
         self._steps_sent: dict[str, int] = {}
-        self._has_ended, self._started = False, threading.Event()
-        if opened:
-            self.journal.append_note(opened)
+        self._has_ended, self._started, self._warnings = False, threading.Event(), Lane("warnings")
+        if not is_replay:
+            self.journal.append_note(Opened(time.time(), self.run_id, self.session))
         self.join = BusThread("loop", self._main).join
         # anyio imports its backend now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
         self._started.wait()
 
     # Called on other threads.
 
+    def order(self, call: Callable[..., None], *arguments: Any) -> None:
+        self.queue.order(call, *arguments)
+        self.queue.wake()
+
     def send(self, barrier: Barrier) -> None:
         self._barriers.add(barrier)
         if barrier.status:
-            self._closing = barrier
-        self.queue.order(self.dispatcher.complete_steps, self._steps.copy(), True)
-        self.queue.order(self._start_passing, barrier)
-        self.queue.wake()
+            self.closing = barrier
+        self.order(self.dispatcher.complete_steps, self.steps.copy(), True)
+        self.order(self._start_passing, barrier)
         if self._has_ended:
             barrier.finish()
 
     def _call_aside(self, give: Callable[[str], None], text: str) -> None:
-        if threading.get_ident() == self._thread:
-            self._warnings.start(give, text)
-        else:
-            give(text)
+        self._warnings.start(give, text) if threading.get_ident() == self._thread else give(text)
 
     # The bus's thread.
 
@@ -99,11 +104,11 @@ class Loop:
             self._warnings.start(partial(logger.error, "busylog: %s", self.death, exc_info=error))
         finally:
             self._started.set()
-            parts: list[Any] = [*self._workers, self.dispatcher.reducer, self.media, self.journal]
-            for part in (*parts, self._warnings):
+            part: Any
+            for part in (*self._workers, self.dispatcher.reducer, self.media, self.journal, self._warnings):
                 part.stop()
             self._warnings.join(0.1)
-            if self._setting.run_dir is None:
+            if self.run_dir is None:
                 shutil.rmtree(self._setting.media.parent, ignore_errors=True)
             self._has_ended = True
             for barrier in self._barriers.copy():
@@ -114,7 +119,7 @@ class Loop:
             self._started.set()
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
-            while self._closing is None or time.monotonic() < self._closing.deadline:
+            while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
                 self._send_steps()
                 is_urgent = self.queue.length and (is_awaited or self.queue.is_filling)
@@ -123,16 +128,13 @@ class Loop:
             self._tasks.cancel_scope.cancel()
 
     def _tick(self, is_urgent: bool) -> None:
-        closing = self._closing
-        self.dispatcher.tick(
-            is_urgent, closing is not None and time.monotonic() >= closing.abandon_devices_at
-        )
+        self.dispatcher.tick(is_urgent, self.closing.abandon_devices_at if self.closing else math.inf)
         self._wake_workers()
 
     def _send_steps(self) -> None:
         """`set_step` queues nothing, so the steps that it gives are sent now, behind all before them."""
         is_needed = self._ranks.world > 1 or self.dispatcher.reducer.steps[TRAINER].open
-        if is_needed and not self._closing and (steps := self._steps.copy()) != self._steps_sent:
+        if is_needed and not self.closing and (steps := self.steps.copy()) != self._steps_sent:
             self._steps_sent = steps
             self.queue.order(self.dispatcher.reach, steps)
 
@@ -151,7 +153,7 @@ class Loop:
         if first is None:
             is_known = notes and subscription.catches_up
             first = notes[-1].first if is_known else cursor.position if cursor else self.journal.end
-        stored = (first, subscription.backend, subscription.stored_options(self._setting.run_dir))
+        stored = (first, subscription.backend, subscription.stored_options(self.run_dir))
         if not notes or (notes[-1].first, notes[-1].backend, notes[-1].options) != stored:
             self.journal.append_note(Subscribed(time.time(), worker.name, *stored))
         self.media.with_gif |= subscription.wants_gifs
@@ -179,7 +181,7 @@ class Loop:
         for worker in self._workers:
             worker.tick_due = math.inf
         await self.dispatcher.reducer.close(has_failed, until, (until + barrier.stop_writing_at) / 2)
-        if self._opened:
+        if not self._is_replay:
             self.journal.append_note(Closed(time.time(), barrier.status))
         await self._flush_in_rounds(barrier)
         ending = (barrier.status, barrier.stop_writing_at)

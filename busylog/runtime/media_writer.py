@@ -50,7 +50,9 @@ class MediaWriter:
             self._on_change()
 
     async def _encode(self, job: Media) -> None:
-        while failure := await self._lane.run(self._store, job):
+        assert job.store is not None
+        to = Destination(self._folder, self.with_gif, self._on_frame)
+        while failure := await self._lane.run(Failure.of_call, job.store, to):
             self._retries.failed(failure)
             # Subscribers wait behind it, so even a full disk gets only so long.
             if not failure.is_outage or self._retries.is_hopeless:
@@ -61,14 +63,6 @@ class MediaWriter:
                 return
             await anyio.sleep(self._retries.delay(awaited=True))
         self._retries.succeeded()
-
-    def _store(self, job: Media) -> Failure | None:
-        assert job.store is not None
-        try:
-            job.store(Destination(self._folder, self.with_gif, self._on_frame))
-        except Exception as error:
-            return Failure.of(error)
-        return None
 
     def _on_frame(self) -> None:
         if self._is_stopped:

@@ -12,12 +12,12 @@ from busylog.runtime.loop import JOURNAL, MEDIA, Loop
 from busylog.text import counted
 
 
-def report(loop: Loop, workers: list[Worker], barrier: Barrier | None, run_dir: Path | None) -> Report:
+def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report:
     subscribers = {worker.name: worker.report() for worker in workers}
     shed = loop.queue.shed + loop.media.dropped + loop.journal.unstored + loop.dispatcher.reducer.shed
     problems = list(_bus_problems(loop, barrier, shed))
     for worker in workers:
-        problems += _subscriber_problems(worker, subscribers[worker.name], barrier, run_dir)
+        problems += _subscriber_problems(worker, subscribers[worker.name], barrier, loop.run_dir)
     return Report(
         emitted=loop.dispatcher.emitted,
         queued=loop.queue.length,
@@ -56,14 +56,13 @@ def _subscriber_problems(
         yield f"{worker.name} set aside {counted(figures.failed, 'event')} that it always fails on"
     if figures.shed:
         yield f"{worker.name} missed {counted(figures.shed, 'event')} that had been dropped"
+    is_left_behind = bool(barrier and barrier.status and figures.lag)
     if figures.error:
         problem = f"{worker.name} is failing ({figures.error})"
-    elif barrier and (
-        worker.name in barrier.unfinished or (barrier.status and figures.lag and not worker.had_all)
-    ):
-        problem = f"{worker.name} did not finish within {barrier.timeout:g} s"
-    elif barrier and barrier.status and figures.lag:
+    elif is_left_behind and worker.had_all:
         problem = f"{worker.name} closed while a subscriber was still emitting"
+    elif barrier and (is_left_behind or worker.name in barrier.unfinished):
+        problem = f"{worker.name} did not finish within {barrier.timeout:g} s"
     else:
         return
     if figures.lag:

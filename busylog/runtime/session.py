@@ -1,8 +1,6 @@
 """One opening of a run, from open to close. Its methods run on the callers' threads."""
 
 import itertools
-import secrets
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -16,21 +14,17 @@ import msgspec
 
 from busylog.capture.emit import emit
 from busylog.capture.producer import Producer
-from busylog.delivery.host import Services, Setting
+from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
-from busylog.journal import cursors, format
-from busylog.journal.history import Cuts
-from busylog.journal.reader import Outline
-from busylog.journal.records import Marked, Opened, Rewound, Status
-from busylog.journal.writer import JournalWriter
+from busylog.journal import cursors
+from busylog.journal.records import Marked, Rewound, Status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.loop import Loop
 from busylog.subscribers.subscription import Subscription
-from busylog.warner import Warner
 
 DEFAULT_MAX_BYTES = 256 << 20
 
@@ -46,32 +40,18 @@ class _Checkpoint(msgspec.Struct):
 class Session:
     """Its `state` goes from "open" through "closing" to "closed", or to "forked" in a child's copy."""
 
-    def __init__(
-        self, run_dir: Path | None, ranks: Ranks, max_bytes: int, *, is_replay: bool = False
-    ) -> None:
+    def __init__(self, run_dir: Path | None, ranks: Ranks, max_bytes: int, is_replay: bool = False) -> None:
         self.state: Literal["open", "closing", "closed", "forked"] = "open"
-        self.run_dir, self.id, self._is_replay = run_dir, secrets.token_hex(8), is_replay
-        writer = JournalWriter(run_dir, Warner()) if run_dir else None
-        outline = writer.outline if writer else Outline()
-        self.run_id = next((note.run_id for _, note in outline.all(Opened)), None) or secrets.token_hex(6)
-        media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.id}")) / format.MEDIA_FOLDER
-        group = Path(ranks.folder).name if ranks.all_write else None
-        cuts = Cuts(outline.all(Rewound)) if is_replay else None
-        setting = Setting(run_dir, media, self.run_id, ranks.rank, group, cuts)
-        opened = None if is_replay else Opened(time.time(), self.run_id, self.id)
-        steps = {"step": 0}
         # Threads take on the context that they start in, and the caller's may belong to another event loop.
-        self.loop = Context().run(Loop, writer, setting, opened, ranks, max_bytes, steps)
-        self.queue = self.loop.queue
-        self.trainer = Producer(self.queue, ranks, self.id, steps, self._start_companion)
+        self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, is_replay)
+        self.run_dir, self.queue, self._is_replay = run_dir, loop.queue, is_replay
+        self.trainer = Producer(loop.queue, ranks, loop.session, loop.steps, self._start_companion)
         self.producer = ContextVar("producer", default=self.trainer)
         """Each subscriber's threads have their own, so that its steps never move the trainer's."""
         self.workers: list[Worker] = []
         self.undo_at_close: dict[object, Callable[[], None]] = {}
-        self.closing: Barrier | None = None
         self._producers, self._marks = [self.trainer], itertools.count()
         self._companion: list[Worker] = []
-        self._last_checkpoint: dict[str, Any] = {}
         self._lock = threading.RLock()  # Reentrant, as a signal handler may close too.
 
     @property
@@ -85,10 +65,8 @@ class Session:
             if any(subscription.replaces(worker.subscription) for worker in self._companion):
                 self._companion.pop().stop()
             self._start(self._new_worker(subscription))
-        for subscription in subscriptions:
-            if not self._companion and (
-                companion := subscription.companion(self.run_dir, self.subscriptions)
-            ):
+        for each in subscriptions:
+            if not self._companion and (companion := each.companion(self.run_dir, self.subscriptions)):
                 self._companion.append(self._new_worker(companion))  # Now, as a thread can't start at exit.
         endings.close_first_at_exit()
 
@@ -103,65 +81,51 @@ class Session:
         folder = self.run_dir if worker.subscription.catches_up else None
         cursor = cursors.load(cursors.path_of(folder, worker.name)) if folder else None
         self.workers.append(worker)
-        self._order(self.loop.start_worker, worker, cursor)
+        self.loop.order(self.loop.start_worker, worker, cursor)
 
     def _start_companion(self) -> None:
         if self._companion:
             with suppress(IndexError):  # Another thread's line came first.
                 self._start(self._companion.pop())
 
-    def _order(self, call: Callable[..., None], *arguments: Any) -> None:
-        self.queue.order(call, *arguments)
-        self.queue.wake()
-
-    def report(self) -> Report:
-        return reporting.report(self.loop, self.workers.copy(), self.closing, self.run_dir)
+    def report(self, barrier: Barrier | None = None) -> Report:
+        return reporting.report(self.loop, self.workers.copy(), barrier or self.loop.closing)
 
     # Checkpoints and rewinds.
 
-    def _complete_steps(self) -> dict[str, int]:
-        self.queue.order(self.loop.dispatcher.complete_steps, steps := dict(self.trainer.steps))
-        return steps
-
     def rewind(self, step: int, axis: str) -> None:
-        self._complete_steps()
-        self._order(
-            self.loop.dispatcher.rewind, Rewound(time.time(), str(axis), self.trainer.set_step(step, axis))
-        )
+        self.loop.order(self.loop.dispatcher.complete_steps, self.loop.steps.copy())
+        rewind = Rewound(time.time(), axis, self.trainer.set_step(step, axis))
+        self.loop.order(self.loop.dispatcher.rewind, rewind)
 
     def checkpoint(self) -> dict[str, Any]:
         if self.state == "open":
-            steps, mark = self._complete_steps(), Marked(time.time(), self.id, next(self._marks))
-            self._order(self.loop.dispatcher.mark, mark, steps)
-            self._last_checkpoint = msgspec.to_builtins(
-                _Checkpoint(self.run_id, self.id, mark.number, mark.time, steps)
-            )
-        return self._last_checkpoint.copy()
+            loop, mark = self.loop, Marked(time.time(), self.loop.session, next(self._marks))
+            loop.order(loop.dispatcher.mark, mark, steps := loop.steps.copy())
+            self._last = _Checkpoint(loop.run_id, mark.session, mark.number, mark.time, steps)
+        return dict(msgspec.to_builtins(self._last))
 
     def go_back(self, checkpoint: Mapping[str, Any]) -> None:
         try:
-            to = msgspec.convert(checkpoint, _Checkpoint)
+            loop, to = self.loop, msgspec.convert(checkpoint, _Checkpoint)
         except msgspec.ValidationError as error:
             raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
-        for axis in {*self._complete_steps(), *to.steps}:
+        loop.order(loop.dispatcher.complete_steps, loop.steps.copy())
+        for axis in {*loop.steps, *to.steps}:
             self.trainer.set_step(to.steps.get(axis, 0), axis)
-        if to.run_id == self.run_id:  # Else this run only starts from another's checkpoint.
-            mark, step = Marked(to.time, to.session, to.number), self.trainer.steps["step"] + 1
-            self._order(self.loop.dispatcher.go_back, mark, time.time(), step, to.session == self.id)
+        if to.run_id == loop.run_id:  # Else this run only starts from another's checkpoint.
+            mark, step = Marked(to.time, to.session, to.number), loop.steps["step"] + 1
+            loop.order(loop.dispatcher.go_back, mark, time.time(), step, to.session == loop.session)
 
     # Flushing and closing.
 
-    def begin_flush(self, timeout: float | None = 60) -> Barrier:
+    def flush(self, timeout: float | None = 60, *, wait: bool = True) -> Report:
         barrier = Barrier(timeout)
-        if self.state == "open":
-            self.loop.send(barrier)
-        return barrier
-
-    def flush(self, timeout: float | None) -> Report:
         if self.state != "open":
             return self.report()
-        (barrier := self.begin_flush(timeout)).wait(barrier.deadline)
-        return reporting.report(self.loop, self.workers.copy(), barrier, self.run_dir)
+        self.loop.send(barrier)
+        barrier.wait(barrier.deadline if wait else 0)
+        return self.report(barrier)
 
     def begin_closing(self, status: Status, timeout: float | None = endings.CLOSE_SECONDS) -> None:
         """From here on the trainer's events are refused. Subscribers may emit until they have closed."""
@@ -171,20 +135,20 @@ class Session:
             if not self._is_replay:
                 self.checkpoint()  # One may be saved after the run has closed.
             if self.state == "open":
-                self.state, self.trainer.state, self.closing = "closing", "closed", barrier
+                self.state, self.trainer.state = "closing", "closed"
                 self.loop.send(barrier)
 
     def finish_closing(self) -> Report:
         """Waits for the loop to end. The first Ctrl-C is held back until then, and the second is not."""
-        if self.state == "forked" or self.closing is None:
+        if self.state == "forked" or (closing := self.loop.closing) is None:
             return Report()
         try:
             try:
-                self.closing.wait(self.closing.deadline + 0.5)
+                closing.wait(closing.deadline + 0.5)
             except KeyboardInterrupt:
-                if self.closing.status != "interrupted":
+                if closing.status != "interrupted":
                     self.queue.warn("finishing the logs. Press Ctrl-C again to stop at once")
-                    self.closing.wait(self.closing.deadline + 0.5)
+                    closing.wait(closing.deadline + 0.5)
                 raise
         finally:
             self.abort()
@@ -195,8 +159,8 @@ class Session:
 
     def abort(self) -> None:
         """Gives up on whatever closing is still waiting for."""
-        assert self.closing is not None
-        self.closing.deadline = 0
+        if closing := self.loop.closing:
+            closing.deadline = 0
         self.queue.wake()
         for worker in (*self.workers, *self._companion):
             worker.stop()

@@ -55,9 +55,8 @@ class Subscription:
 
     def stored_options(self, run_dir: Path | None) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if name != "dir"}
-        return options | (
-            {"dir": folder} if (folder := stored_folder(self.options.get("dir"), run_dir)) else {}
-        )
+        folder = stored_folder(self.options.get("dir"), run_dir)
+        return options | {"dir": folder} if folder else options
 
     def companion(self, run_dir: Path | None, others: Sequence["Subscription"]) -> Self | None:
         companion = self.subscriber.declare_companion() if run_dir else None

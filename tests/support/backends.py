@@ -169,3 +169,7 @@ def wandb_run(run_dir):
                 run.exit_code = record.exit.exit_code
     run.config.pop("_wandb", None)
     return run
+
+
+def records(run_dir):
+    return [record for path in run_dir.glob("wandb/*run-*/*.wandb") for record in wandb_records(path)]

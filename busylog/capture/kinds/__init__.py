@@ -1,7 +1,4 @@
-"""One file for each kind of event: its class, its stored fields, and how `emit` takes it.
-
-To add a kind, add a file like text.py. All files here are loaded, so there is no list to keep.
-"""
+"""One file for each kind of event, such as text.py. All are loaded, so there is no list to keep."""
 
 import importlib
 import pkgutil

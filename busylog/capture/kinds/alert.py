@@ -2,8 +2,7 @@ from logging import ERROR, WARNING
 from typing import Literal
 
 from busylog.capture.checks import checked_level, checked_name
-from busylog.capture.kinds.base import Event, Fields, declare, line_text, put_line
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
 
 AlertLevel = Literal["info", "warning", "error"]
 
@@ -26,7 +25,7 @@ class _Stored(Fields):
 
 
 @declare(Alert, _Stored)
-def take(producer: Producer, event: Alert, now: float) -> None:
+def take(event: Alert, capture: Capture) -> None:
     number, title = checked_level(event.level), checked_name(event.title, "an alert's title")
     level: AlertLevel = "error" if number >= ERROR else "warning" if number >= WARNING else "info"
-    put_line(producer, event, now, _Stored(line_text(title), line_text(str(event.text)), level))
+    capture.put_line(_Stored(line_text(title), line_text(str(event.text)), level))

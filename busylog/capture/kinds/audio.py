@@ -1,25 +1,16 @@
 import numbers
 from pathlib import Path
-from typing import Any
 
-from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Fields, OnAxis, declare, existing_file, full_name, put_media
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
 
 _MOST_CHANNELS = 8
 
 
-class _Options(OnAxis, kw_only=True):
-    sample_rate: int | None = None
-
-
-class Audio(_Options):
+class Audio(Named, kw_only=True):
     """Samples from -1 to 1, in one channel or several, or a WAV file. Subscribers get a `Path`."""
 
-    name: str
-    data: Any
-    step: int | None = None
+    sample_rate: int | None = None
 
 
 class _Stored(Fields):
@@ -29,21 +20,19 @@ class _Stored(Fields):
 
 
 @declare(Audio, _Stored)
-def take(producer: Producer, event: Audio, now: float) -> None:
+def take(event: Audio, capture: Capture) -> None:
     from busylog.capture.arrays import Array
     from busylog.media import audio
 
-    name, given_rate, copies = full_name(event), event.sample_rate, Copies()
+    name, given_rate = capture.name, event.sample_rate
     if path := existing_file(name, event.data):
         if path.suffix.lower() != ".wav":
             raise EventError(f"the audio {name!r} must be samples or a WAV file, and {path.name} is neither")
-        put_media(
-            producer, event, now, _Stored(name, None), copies, ".wav", lambda to, _: audio.copy(path, to)
-        )
+        capture.put_media(_Stored(name, None), ".wav", lambda to, _: audio.copy(path, to))
         return
     if not isinstance(given_rate, numbers.Integral) or not 0 < given_rate <= 10**6:
         raise EventError(f"the audio {name!r} needs a sample_rate, such as 16000, not {given_rate!r:.60}")
-    copies.add(samples := Array(name, event.data))
+    capture.copies.add(samples := Array(name, event.data))
     shape, full_scale, rate = samples.shape, samples.full_scale, int(given_rate)
     if not samples.length or len(shape) not in (1, 2) or min((*shape, 1)[:2]) > _MOST_CHANNELS:
         raise EventError(
@@ -51,6 +40,6 @@ def take(producer: Producer, event: Audio, now: float) -> None:
         )
 
     def store(target: Path, to: object) -> None:
-        audio.store(samples.__array__().reshape(shape), full_scale, rate, target)
+        audio.store(samples.flat().reshape(shape), full_scale, rate, target)
 
-    put_media(producer, event, now, _Stored(name, rate), copies, ".wav", store)
+    capture.put_media(_Stored(name, rate), ".wav", store)

@@ -1,18 +1,19 @@
 """What a kind of event is made of."""
 
 import os
-import secrets
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from secrets import token_hex
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
+from msgspec.msgpack import encode
 
 from busylog import masking
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.copies import Copies
-from busylog.capture.entries import Destination, Line, Media
+from busylog.capture.entries import Destination, Item, LateItem, Line, Media
 from busylog.capture.producer import Producer
 from busylog.capture.scalars import EVENT_BYTES
 from busylog.errors import EventError
@@ -30,12 +31,18 @@ class Event(msgspec.Struct, kw_only=True):
     rank: int = 0
 
 
-# msgspec makes all of a class's own fields keyword-only or none, so options sit in base classes.
+# msgspec makes all of a class's own fields keyword-only or none, so options have classes of their own.
 class OnAxis(Event, kw_only=True):
-    """The options of an event that has a `step`."""
-
     axis: str = "step"
     prefix: str | None = None
+
+
+class Named(OnAxis):
+    """The base of each kind that is one thing, under a name, at a step."""
+
+    name: str
+    data: Any
+    step: int | None = None
 
 
 class Fields(msgspec.Struct):
@@ -48,25 +55,73 @@ class Fields(msgspec.Struct):
         return msgspec.structs.asdict(self) | ({"data": file} if self.has_files else {})
 
 
+def _filled(record: Data, fields: Fields, has_landed: bool = True) -> Data:
+    record.fields = msgspec.Raw(encode(fields, enc_hook=lambda stand_in: stand_in() if has_landed else None))
+    return record
+
+
+class Capture(msgspec.Struct, gc=False):
+    """One call of `emit`. A kind adds to `copies` what has to be copied, and ends with one of the puts."""
+
+    producer: Producer
+    event: Any
+    time: float
+    copies: Copies
+
+    @property
+    def name(self) -> str:
+        return checked_prefix(self.event.prefix) + checked_name(self.event.name)
+
+    def put(self, fields: Fields, size: int = 0) -> bool:
+        """`fields` may hold calls that give a value once `copies` have landed. `size` is further memory."""
+        record = self._record(fields)
+        item = partial(_filled, record, fields) if self.copies.size else record
+        return self._put(item, record, size + len(record.fields))
+
+    def put_line(self, fields: Fields) -> None:
+        (record := self._record(fields)).rank = self.producer.ranks.rank
+        self.producer.on_line()
+        self.producer.put(Line(record), EVENT_BYTES + len(record.fields))
+
+    def put_media(self, fields: Fields, suffix: str, store: Callable[[Path, Destination], None]) -> None:
+        """`store` writes the file, on the media thread, once `copies` have landed."""
+        (record := self._record(fields)).file = file = f"{self.producer.session}-{token_hex(6)}{suffix}"
+        self._put(Media(record, self._what(record), lambda to: store(to.folder / file, to)), record, 0)
+
+    def _record(self, fields: Fields) -> Data:
+        event, kind = self.event, kind_of(type(self.event)).event
+        axis = event.axis if issubclass(kind, OnAxis) else None
+        step = self.producer.step_for(event.step, event.axis) if issubclass(kind, OnAxis) else None
+        return _filled(Data(self.time, axis, step, kind.__name__, msgspec.Raw()), fields, has_landed=False)
+
+    def _what(self, record: Data) -> str:
+        return f"the {record.kind.lower()}" + (f" {self.name!r}" if isinstance(self.event, Named) else "")
+
+    def _put(self, item: Item | LateItem, record: Data, size: int) -> bool:
+        producer, size = self.producer, EVENT_BYTES + size
+        producer.queue.check_size(size + self.copies.size, what := self._what(record))  # On every rank.
+        is_queued = producer.ranks.writes and producer.put(item, size, self.copies, what)
+        if record.axis is not None:
+            producer.set_step(self.event.step, record.axis)
+        return is_queued
+
+
+Take = Callable[[Any, Capture], None]
+
+
 class Kind(NamedTuple):
     event: type[Event]
     fields: type[Fields] | None
-    take: Callable[[Producer, Any, float], None]
+    take: Take
 
 
 KINDS: dict[str, Kind] = {}
 """By the name of the event's class, which is also its name in the journal."""
-Take = TypeVar("Take", bound=Callable[[Producer, Any, float], None])
 
 
-def declare(event: type[Event], fields: type[Fields] | None = None) -> Callable[[Take], Take]:
-    """Marks the function that checks such an event and queues it. Its last argument is the wall time."""
-
-    def register(take: Take) -> Take:
-        KINDS[event.__name__] = Kind(event, fields, take)
-        return take
-
-    return register
+def declare(event: type[Event], fields: type[Fields] | None = None) -> Callable[[Take], None]:
+    """Marks the function that checks such an event and queues it."""
+    return lambda take: KINDS.update({event.__name__: Kind(event, fields, take)})
 
 
 def _kind_of(event: type) -> Kind:
@@ -74,10 +129,6 @@ def _kind_of(event: type) -> Kind:
 
 
 kind_of: Callable[[type], Kind] = lru_cache(1024)(_kind_of)
-
-
-def full_name(event: Any) -> str:
-    return checked_prefix(event.prefix) + checked_name(event.name)
 
 
 def line_text(text: str) -> str:
@@ -91,59 +142,3 @@ def existing_file(name: str, data: object) -> Path | None:
     if not path.is_file():
         raise EventError(f"{name!r} names {path}, which is not a file")
     return path
-
-
-_encode = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: stand_in()).encode
-
-
-def _filled(record: Data, fields: Fields) -> Data:
-    record.fields = msgspec.Raw(_encode(fields))
-    return record
-
-
-def _record(producer: Producer, event: Any, now: float, fields: Fields) -> tuple[Data, str]:
-    """With the words for it in a message."""
-    record = Data(now, None, None, kind_of(type(event)).event.__name__, msgspec.Raw())
-    if not isinstance(event, OnAxis):
-        return _filled(record, fields), f"the {record.kind.lower()}"
-    record.axis, record.step = event.axis, producer.step_for(event.step, event.axis)  # type: ignore[attr-defined]
-    return _filled(record, fields), f"the {record.kind.lower()} {getattr(fields, 'name', '')!r}"
-
-
-def put(
-    producer: Producer, event: Any, now: float, fields: Fields, copies: Copies | None = None, size: int = 0
-) -> bool:
-    """Queues an event. Its `fields` may hold calls that stand in for what `copies` will bring.
-
-    `size` is the memory that it holds besides its encoded fields. False means that it was shed.
-    """
-    record, what = _record(producer, event, now, fields)
-    item = partial(_filled, record, fields) if copies and copies.size else record
-    is_queued = producer.put(item, EVENT_BYTES + len(record.fields) + size, copies, what)
-    if record.axis is not None:
-        producer.set_step(event.step, record.axis)
-    return is_queued
-
-
-def put_line(producer: Producer, event: Event, now: float, fields: Fields) -> None:
-    record, what = _record(producer, event, now, fields)
-    record.rank = producer.ranks.rank
-    producer.on_line()
-    producer.put(Line(record), EVENT_BYTES + len(record.fields), None, what)
-
-
-def put_media(
-    producer: Producer,
-    event: Any,
-    now: float,
-    fields: Fields,
-    copies: Copies,
-    suffix: str,
-    store: Callable[[Path, Destination], None],
-) -> None:
-    """`store` writes the file, on the media thread, once `copies` have landed."""
-    record, what = _record(producer, event, now, fields)
-    record.file = file = f"{producer.session}-{secrets.token_hex(6)}{suffix}"
-    if producer.ranks.writes:
-        producer.put(Media(record, what, lambda to: store(to.folder / file, to)), EVENT_BYTES, copies, what)
-    producer.set_step(event.step, event.axis)

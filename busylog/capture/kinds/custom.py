@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.capture.kinds.base import Event, declare
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, declare
 from busylog.capture.scalars import EVENT_BYTES
 from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
@@ -31,10 +30,10 @@ class GenericEvent(Event):
 
 
 @declare(Event)
-def take(producer: Producer, event: Any, now: float) -> None:
+def take(event: Any, capture: Capture) -> None:
     if isinstance(event, GenericEvent):
         raise EventError("a GenericEvent can't be emitted: emit an event of its own class")
-    record = Data(now, None, None, _name_of(type(event)), msgspec.Raw())
+    producer, record = capture.producer, Data(capture.time, None, None, _name_of(type(event)), msgspec.Raw())
     given = event.step if "step" in event.__struct_fields__ else ""
     if isinstance(given, numbers.Integral | None):  # It lies on an axis, and so a rewind can drop it.
         record.axis = axis if isinstance(axis := getattr(event, "axis", None), str) else "step"
@@ -53,9 +52,8 @@ def take(producer: Producer, event: Any, now: float) -> None:
 
 def restored(record: Data) -> Event:
     """Looks only among classes that are loaded already: a journal never causes an import."""
-    event_class = _emitted_classes.get(record.kind) or next(
-        (loaded for loaded in _subclasses(Event) if _name_of(loaded) == record.kind), None
-    )
+    loaded = (each for each in _subclasses(Event) if _name_of(each) == record.kind)
+    event_class = _emitted_classes.get(record.kind) or next(loaded, None)
     if event_class is not None and not event_class.__module__.startswith(str(__package__)):
         with suppress(Exception):  # The class has changed since, and its own checks may raise anything.
             event = _decode(event_class, record)

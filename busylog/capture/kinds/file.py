@@ -4,25 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from busylog.capture.checks import checked_name
-from busylog.capture.kinds.base import Fields, OnAxis, declare, existing_file, full_name, put
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
 
 
-class _Options(OnAxis, kw_only=True):
-    kind: str = "file"
-    aliases: Sequence[str] = ()
-
-
-class File(_Options):
+class File(Named, kw_only=True):
     """The path of a checkpoint or other file, for W&B to keep as an artifact.
 
     It is not copied. Subscribers get its `Path`, or None if it has changed since.
     """
 
-    name: str
-    data: Any
-    step: int | None = None
+    kind: str = "file"
+    aliases: Sequence[str] = ()
 
 
 class _Stored(Fields):
@@ -45,15 +38,10 @@ class _Stored(Fields):
 
 
 @declare(File, _Stored)
-def take(producer: Producer, event: File, now: float) -> None:
-    name, aliases = full_name(event), [event.aliases] if isinstance(event.aliases, str) else event.aliases
+def take(event: File, capture: Capture) -> None:
+    name, aliases = capture.name, [event.aliases] if isinstance(event.aliases, str) else event.aliases
     if (path := existing_file(name, event.data)) is None or not isinstance(aliases, Sequence):
         raise EventError(f"the file {name!r} needs a path, and aliases that are a list of names")
     found, kind = path.stat(), checked_name(event.kind, "a kind")
     aliases = [checked_name(alias, "an alias") for alias in aliases]
-    put(
-        producer,
-        event,
-        now,
-        _Stored(name, os.fsencode(path), found.st_size, found.st_mtime_ns, kind, aliases),
-    )
+    capture.put(_Stored(name, os.fsencode(path), found.st_size, found.st_mtime_ns, kind, aliases))

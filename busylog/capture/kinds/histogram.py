@@ -1,11 +1,9 @@
 import numbers
-from typing import Any, cast
+from typing import cast
 
 from msgspec import Struct
 
-from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Fields, OnAxis, declare, full_name, put
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
 
 MAX_BINS = 512  # W&B takes no more.
@@ -22,16 +20,10 @@ class Bins(Struct):
     inf: int
 
 
-class _Options(OnAxis, kw_only=True):
-    bins: int = 64
-
-
-class Histogram(_Options):
+class Histogram(Named, kw_only=True):
     """A tensor or array of any shape, binned where it is. Subscribers get `Bins`."""
 
-    name: str
-    data: Any
-    step: int | None = None
+    bins: int = 64
 
 
 class _Stored(Fields):
@@ -41,15 +33,13 @@ class _Stored(Fields):
 
 
 @declare(Histogram, _Stored)
-def take(producer: Producer, event: Histogram, now: float) -> None:
+def take(event: Histogram, capture: Capture) -> None:
     from busylog.capture.arrays import Array
     from busylog.capture.histograms import Binned
 
-    name, copies = full_name(event), Copies()
     if not isinstance(event.bins, numbers.Integral) or not 0 < event.bins <= MAX_BINS:
-        raise EventError(f"the histogram {name!r} may have 1 to {MAX_BINS} bins, not {event.bins!r:.60}")
-    copies.add(binned := Binned(Array(name, event.data), bins := int(event.bins)))
-    if producer.ranks.writes:
-        put(producer, event, now, _Stored(name, cast(Bins, binned.figures), bins), copies)
-    else:
-        producer.set_step(event.step, event.axis)
+        raise EventError(
+            f"the histogram {capture.name!r} may have 1 to {MAX_BINS} bins, not {event.bins!r:.60}"
+        )
+    capture.copies.add(binned := Binned(Array(capture.name, event.data), bins := int(event.bins)))
+    capture.put(_Stored(capture.name, cast(Bins, binned.figures), bins))

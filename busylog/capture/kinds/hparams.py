@@ -4,11 +4,9 @@ from typing import Any
 from busylog import masking
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name
-from busylog.capture.copies import Copies, Values
 from busylog.capture.entries import Media
-from busylog.capture.kinds.base import Event, Fields, declare, put
+from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.capture.plain import PlainCopier
-from busylog.capture.producer import Producer
 from busylog.config.saving import saver_for
 
 
@@ -33,11 +31,10 @@ class _Stored(Fields):
 
 
 @declare(HParams, _Stored)
-def take(producer: Producer, event: HParams, now: float) -> None:
-    name, copies = None if event.name is None else checked_name(event.name), Copies(optional=True)
-    values = masking.masked(PlainCopier(copies).mapping(event.values))
-    metrics: Values = {}
-    scalars.gather({} if event.metrics is None else event.metrics, "", metrics, copies)
-    is_queued = put(producer, event, now, _Stored(values, name, metrics or None), copies)
-    if is_queued and producer.ranks.writes and (save := saver_for(event.values, name)):
-        producer.put(Media(None, "the config's copy", lambda to: save(to.folder.parent)), scalars.EVENT_BYTES)
+def take(event: HParams, capture: Capture) -> None:
+    name, capture.copies.optional = None if event.name is None else checked_name(event.name), True
+    values = masking.masked(PlainCopier(capture.copies).mapping(event.values))
+    metrics: dict[str, Any] = {}
+    scalars.gather({} if event.metrics is None else event.metrics, "", metrics, capture.copies)
+    if capture.put(_Stored(values, name, metrics or None)) and (save := saver_for(event.values, name)):
+        capture.producer.put(Media(None, "the config's copy", lambda to: save(to.folder.parent)), 1)

@@ -3,29 +3,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Fields, OnAxis, declare, existing_file, full_name, put_media
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
 from busylog.text import utf8
 
 
-class _Options(OnAxis, kw_only=True):
-    caption: str | Sequence[str] | None = None
-    """One for the picture or the grid, or one for each of a batch, which then stays apart."""
-    layout: str | None = None
-    value_range: tuple[float, float] | None = None
-
-
-class Image(_Options):
+class Image(Named, kw_only=True):
     """A tensor, array, PIL image, Matplotlib figure or file; or a batch or list of them, shown as a grid.
 
     Subscribers get a list of PNG files in `data`, and in `caption` a list to match, or None.
     """
 
-    name: str
-    data: Any
-    step: int | None = None
+    caption: str | Sequence[str] | None = None
+    """One for the picture or the grid, or one for each of a batch, which then stays apart."""
+    layout: str | None = None
+    value_range: tuple[float, float] | None = None
 
 
 class _Stored(Fields):
@@ -41,11 +33,11 @@ class _Stored(Fields):
 
 
 @declare(Image, _Stored)
-def take(producer: Producer, event: Image, now: float) -> None:
+def take(event: Image, capture: Capture) -> None:
     from busylog.capture.frames import Frames
     from busylog.media import image
 
-    name, copies, count = full_name(event), Copies(), 0
+    name, copies, count = capture.name, capture.copies, 0
     sources: list[Any] = []
     for part in event.data if isinstance(event.data, list | tuple) else [event.data]:
         if hasattr(part, "savefig"):  # Drawn now: a figure can't be copied cheaply or shared with a thread.
@@ -70,4 +62,4 @@ def take(producer: Producer, event: Image, now: float) -> None:
     def store(target: Path, to: object) -> None:
         image.store([getattr(source, "pixels", source) for source in sources], fields.files(target))
 
-    put_media(producer, event, now, fields, copies, ".png", store)
+    capture.put_media(fields, ".png", store)

@@ -1,6 +1,5 @@
 from busylog.capture.checks import checked_level, checked_step
-from busylog.capture.kinds.base import Event, Fields, declare, line_text, put_line
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
 from busylog.errors import EventError
 from busylog.text import utf8
 
@@ -35,14 +34,12 @@ class _Stored(Fields):
 
 
 @declare(Log, _Stored)
-def take(producer: Producer, event: Log, now: float) -> None:
+def take(event: Log, capture: Capture) -> None:
     level = checked_level(event.level)
     if not isinstance(event.message, str):
         raise EventError(f"a Log's message must be a string, not {type(event.message).__name__}")
-    if producer.ranks.writes or level >= producer.lowest_level_sent:
-        message, line = line_text(event.message), checked_step(event.line)
+    if capture.producer.ranks.writes or level >= capture.producer.lowest_level_sent:
+        logger, file, function = (utf8(str(text)) for text in (event.logger, event.file, event.function))
+        place = (logger, file, checked_step(event.line), function)
         shown = None if event.shown is None else bool(event.shown)
-        logger, file, function, form = map(
-            utf8, map(str, (event.logger, event.file, event.function, event.format))
-        )
-        put_line(producer, event, now, _Stored(message, level, logger, file, line, function, shown, form))
+        capture.put_line(_Stored(line_text(event.message), level, *place, shown, utf8(str(event.format))))

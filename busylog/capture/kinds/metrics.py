@@ -3,9 +3,8 @@ from typing import Any
 
 from busylog.capture import scalars
 from busylog.capture.checks import checked_prefix
-from busylog.capture.copies import Copies, Values
-from busylog.capture.kinds.base import OnAxis, declare
-from busylog.capture.producer import Producer
+from busylog.capture.copies import Values
+from busylog.capture.kinds.base import Capture, OnAxis, declare
 from busylog.capture.weighted import put_update
 from busylog.errors import EventError
 from busylog.journal.records import Scalars, Span
@@ -44,20 +43,19 @@ class Metrics(_Options, gc=False):
 
 
 @declare(Metrics)
-def take(producer: Producer, event: Metrics, now: float) -> None:
-    axis, step = event.axis, producer.step_for(event.step, event.axis)
-    prefix = "" if event.prefix is None else checked_prefix(event.prefix)
-    if (event.reduce is not None or event.weight is not UNWEIGHTED) and (
-        update := update_for(producer, event, now, step)
-    ):
+def take(event: Metrics, capture: Capture) -> None:
+    producer, axis, copies = capture.producer, event.axis, capture.copies
+    step, prefix = producer.step_for(event.step, axis), checked_prefix(event.prefix)
+    is_simple = event.reduce is None and event.weight is UNWEIGHTED
+    if not is_simple and (update := update_for(event, capture, step)):
         put_update(producer, update, event.values, event.weight, prefix)
     else:
         values: Values = {}
-        is_plain = scalars.gather(event.values, prefix, values, copies := Copies(True))
+        is_plain, copies.optional = scalars.gather(event.values, prefix, values, copies), True
         if not prefix and producer.name == TRAINER:
             _remember(producer.plain_names, values, is_plain)
         if values:
-            producer.put(Scalars(now, axis, step, values), scalars.size_of(values), copies)
+            producer.put(Scalars(capture.time, axis, step, values), scalars.size_of(values), copies)
     producer.set_step(event.step, axis)
 
 
@@ -72,7 +70,7 @@ def _remember(plain_names: set[str], values: Values, is_plain: bool) -> None:
         plain_names.update(name for name in values if len(name) <= _LONGEST_PLAIN_NAME)
 
 
-def update_for(producer: Producer, event: Reducible, now: float, step: int) -> Update | None:
+def update_for(event: Reducible, capture: Capture, step: int) -> Update | None:
     """An update with no values yet, if the event asks for a reduction."""
     if event.reduce is None:
         if type(event.weight) is not int or event.weight != 1:
@@ -81,5 +79,5 @@ def update_for(producer: Producer, event: Reducible, now: float, step: int) -> U
     how = checked_how(event.reduce, checked_prefix(event.prefix))
     if "rate" in ([how] if isinstance(how, str) else how.values()):
         raise EventError('a step has no duration, so reduce="rate" needs a tracker')
-    highest = max(step, producer.highest_step(event.axis))
-    return Update(how, time=now, axis=event.axis, step=step, highest=highest)
+    highest = max(step, capture.producer.highest_step(event.axis))
+    return Update(how, time=capture.time, axis=event.axis, step=step, highest=highest)

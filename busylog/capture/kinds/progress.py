@@ -3,9 +3,7 @@ from typing import Any
 
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name, checked_step
-from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Event, Fields, declare, put
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.text import utf8
 
 
@@ -37,10 +35,11 @@ class _Stored(Fields):
 
 
 @declare(Progress, _Stored)
-def take(producer: Producer, event: Progress, now: float) -> None:
+def take(event: Progress, capture: Capture) -> None:
     phase, step = checked_name(event.phase, "a phase"), checked_step(event.step)
     total, epoch = (None if given is None else checked_step(given) for given in (event.total, event.epoch))
     fields = _Stored(phase, step, total, epoch, {}, utf8(str(event.suffix)), bool(event.done))
-    scalars.gather(event.values or {}, "", fields.values, copies := Copies(optional=True), takes_text=True)
-    producer.on_line()
-    put(producer, event, now, fields, copies)
+    scalars.gather(event.values or {}, "", fields.values, capture.copies, takes_text=True)
+    capture.copies.optional = True
+    capture.producer.on_line()
+    capture.put(fields)

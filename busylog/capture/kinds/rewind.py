@@ -1,5 +1,4 @@
-from busylog.capture.kinds.base import Event, declare
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, declare
 from busylog.errors import EventError
 
 
@@ -19,5 +18,5 @@ class Rewind(_Options):
 
 
 @declare(Rewind)
-def take(producer: Producer, event: Rewind, now: float) -> None:
+def take(event: Rewind, capture: Capture) -> None:
     raise EventError("a Rewind can't be emitted: call bus.rewind(step)")

@@ -1,10 +1,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Fields, OnAxis, declare, full_name, put
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.capture.plain import PlainCopier
-from busylog.capture.producer import Producer
 from busylog.capture.scalars import VALUE_BYTES
 from busylog.errors import EventError
 from busylog.text import utf8
@@ -12,16 +10,10 @@ from busylog.text import utf8
 MAX_CELLS = 200_000
 
 
-class _Options(OnAxis, kw_only=True):
-    columns: Sequence[str] | None = None
-
-
-class Table(_Options):
+class Table(Named, kw_only=True):
     """A list of rows or of dicts, a dict of columns, or a DataFrame. Subscribers get rows and `columns`."""
 
-    name: str
-    data: Any
-    step: int | None = None
+    columns: Sequence[str] | None = None
 
 
 class _Stored(Fields):
@@ -31,25 +23,22 @@ class _Stored(Fields):
 
 
 @declare(Table, _Stored)
-def take(producer: Producer, event: Table, now: float) -> None:
-    name, copies = full_name(event), Copies(optional=True)
+def take(event: Table, capture: Capture) -> None:
+    name, capture.copies.optional = capture.name, True
     given_columns, given_rows = _columns_and_rows(name, event.data, event.columns)
     if (cells := len(given_columns) * len(given_rows)) > MAX_CELLS:
         raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more")
     columns = [utf8(str(column)) for column in given_columns]
     if len(set(columns)) < len(columns):
         raise EventError(f"the table {name!r} has two columns of one name")
-    rows = PlainCopier(copies, 4 * MAX_CELLS).mapping({name: [list(row) for row in given_rows]})[name]
-    put(producer, event, now, _Stored(name, rows, columns), copies, VALUE_BYTES * cells)
+    rows = PlainCopier(capture.copies, 4 * MAX_CELLS).mapping({name: [list(row) for row in given_rows]})[name]
+    capture.put(_Stored(name, rows, columns), VALUE_BYTES * cells)
 
 
 def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], list[Sequence[Any]]]:
     def listed(value: Any) -> Sequence[Any]:
-        if (
-            isinstance(value, str | bytes | Mapping)
-            or not hasattr(value, "__len__")
-            or getattr(value, "ndim", 1) < 1
-        ):
+        is_sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) >= 1
+        if not is_sized or isinstance(value, str | bytes | Mapping):
             raise EventError(f"the table {name!r} needs rows or columns that are lists, not {value!r:.60}")
         if len(value) > MAX_CELLS:
             raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more")

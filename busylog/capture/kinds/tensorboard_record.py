@@ -1,5 +1,4 @@
-from busylog.capture.kinds.base import Event, Fields, declare, put
-from busylog.capture.producer import Producer
+from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.errors import EventError
 
 
@@ -14,7 +13,7 @@ class _Stored(Fields):
 
 
 @declare(TensorBoardRecord, _Stored)
-def take(producer: Producer, event: TensorBoardRecord, now: float) -> None:
+def take(event: TensorBoardRecord, capture: Capture) -> None:
     if not isinstance(event.data, bytes | bytearray | memoryview):
         raise EventError(f"a TensorBoardRecord's data must be bytes, not {type(event.data).__name__}")
-    put(producer, event, now, _Stored(bytes(event.data)))
+    capture.put(_Stored(bytes(event.data)))

@@ -5,11 +5,9 @@ from typing import Any
 
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name, checked_prefix
-from busylog.capture.copies import Copies
 from busylog.capture.entries import Item
-from busylog.capture.kinds.base import declare
+from busylog.capture.kinds.base import Capture, declare
 from busylog.capture.kinds.metrics import Reducible, update_for
-from busylog.capture.producer import Producer
 from busylog.errors import EventError
 from busylog.journal.records import Scalars
 
@@ -25,19 +23,20 @@ class Vector(Reducible):
 
 
 @declare(Vector)
-def take(producer: Producer, event: Vector, now: float) -> None:
+def take(event: Vector, capture: Capture) -> None:
     from busylog.capture.arrays import Array
 
-    names, axis, weight, copies = _names(event), event.axis, event.weight, Copies()
+    producer, now, axis, weight = capture.producer, capture.time, event.axis, event.weight
+    names, copies = _names(event), capture.copies
     copies.add(vector := Array(names[0] if names else "a vector", event.data))
     if vector.shape != (len(names),):
         raise EventError(f"a Vector with {len(names)} names has data of shape {vector.shape}")
-    update = update_for(producer, event, now, step := producer.step_for(event.step, axis))
+    update = update_for(event, capture, step := producer.step_for(event.step, axis))
     if update is not None and not (type(weight) in (int, float) and 0 <= weight < math.inf):
         raise EventError(f"a Vector's weight must be a Python number from 0 up, not {weight!r:.60}")
 
     def named() -> Item:
-        values = scalars.as_stored(dict(zip(names, vector.__array__().tolist(), strict=True)))
+        values = scalars.as_stored(dict(zip(names, vector.flat().tolist(), strict=True)))
         if update is None:
             return Scalars(now, axis, step, values)
         update.values, update.weights = values, weight

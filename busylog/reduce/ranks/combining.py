@@ -1,18 +1,18 @@
 """The side of the rank that combines."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 
-from busylog.journal.records import Record, Rewound
+from busylog.journal.records import Rewound
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.combiner import Combiner
 from busylog.reduce.ranks.identity import Ranks, Store
 from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer
 from busylog.reduce.ranks.protocol import Message, Receiver
-from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
+from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
 from busylog.text import counted
 from busylog.warner import Warner
 
@@ -35,13 +35,10 @@ class _ReceivingLink(Link):
 
 
 class CombiningReducer(LinkedReducer):
-    def __init__(
-        self, ranks: Ranks, log: Callable[[Record], None], warn: Warner, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner, wake: Callable[[], None]) -> None:
         super().__init__(ranks, log, warn)
         self._combiner, self._link = Combiner(ranks, warn), _ReceivingLink(ranks, wake)
         self._own = Message(ranks.rank, 0)
-        self._numbers = itertools.count(1)
         self._published_at: deque[float] = deque()
         self._published = 0
         self._began = time.monotonic()
@@ -60,11 +57,9 @@ class CombiningReducer(LinkedReducer):
     def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
         now, link, own = time.monotonic(), self._link, self._own
         link.hurry(is_urgent)
-        message = Message(
-            own.rank, next(self._numbers), own.parts, self.steps[TRAINER].reached, state=own.state
-        )
+        own.number, own.reached = own.number + 1, self.steps[TRAINER].reached
+        self._combiner.receive(copy(own), now)
         own.parts = []
-        self._combiner.receive(message, now)
         for _ in range(len(link.messages)):
             if self._combiner.receive(message := link.messages.popleft(), now):
                 for record in message.lines:
@@ -107,9 +102,7 @@ class CombiningReducer(LinkedReducer):
 
         def present() -> list[Message]:
             now, others = time.monotonic(), self._others() if self._link.ended is None else []
-            return [
-                last for last in others if last and not (last.is_gone or combiner.is_absent(last.rank, now))
-            ]
+            return [one for one in others if one and not (one.is_gone or combiner.is_absent(one.rank, now))]
 
         def has_heard_all() -> bool:
             # A rank that has built its bus may need a moment more to announce itself.

@@ -76,7 +76,5 @@ class LinkedReducer(Reducer):
         for key, (_, since) in list(self._awaiting.items()):
             if ended is None and since > oldest:
                 break
-            why = (
-                ended or f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
-            )
-            self._answer(key, f"there are no averages over the ranks: {why}")
+            silent = f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
+            self._answer(key, f"there are no averages over the ranks: {ended or silent}")

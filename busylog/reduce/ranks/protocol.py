@@ -69,9 +69,8 @@ def _heartbeat(store: Store, token: str) -> _Heartbeat | None:
 
 
 def _writers(store: Store, writer: int) -> dict[str, tuple[str, str]]:
-    return msgspec.msgpack.decode(
-        _peek(store, f"busylog/{writer}") or b"\x80", type=dict[str, tuple[str, str]]
-    )
+    found = _peek(store, f"busylog/{writer}")
+    return msgspec.msgpack.decode(found, type=dict[str, tuple[str, str]]) if found else {}
 
 
 def _delete_all(store: Store, token: str, heartbeat: _Heartbeat) -> None:

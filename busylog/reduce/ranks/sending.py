@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from busylog.journal.records import Data, Record
+from busylog.journal.records import Data
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Reached, Result
 from busylog.reduce.ranks.identity import Ranks, Store
 from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer
 from busylog.reduce.ranks.protocol import Message, RankState, Sender
-from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
+from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
 from busylog.text import printable
 from busylog.warner import Warner, logger
 
@@ -82,9 +82,7 @@ class _SendingLink(Link):
 
 
 class SendingReducer(LinkedReducer):
-    def __init__(
-        self, ranks: Ranks, log: Callable[[Record], None], warn: Warner, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner, wake: Callable[[], None]) -> None:
         super().__init__(ranks, log, warn)
         self._link = _SendingLink(ranks, wake)
 

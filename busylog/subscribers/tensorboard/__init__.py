@@ -14,12 +14,7 @@ import msgspec
 from busylog import files, hparams
 from busylog.capture.checks import checked_step
 from busylog.errors import EventError, SubscriberError
-from busylog.events import (
-    CHARTED,
-    Event,
-    Status,
-    TensorBoardRecord,
-)
+from busylog.events import CHARTED, Event, Status, TensorBoardRecord
 from busylog.subscribers.view import View, checked_filename
 from busylog.text import utf8
 

@@ -12,14 +12,7 @@ import msgspec
 from busylog.capture.plain import PlainCopier
 from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
-from busylog.events import (
-    CHARTED,
-    Alert,
-    Event,
-    File,
-    Rewind,
-    Status,
-)
+from busylog.events import CHARTED, Alert, Event, File, Rewind, Status
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb.rows import Rows, Sent, in_rows, last_intact
 from busylog.subscribers.wandb.thinning import Thinner

@@ -1,54 +1,18 @@
 """Real jobs of several processes, on gloo and loopback."""
 
-import json
 import random
 import shutil
-import socket
 import textwrap
 from pathlib import Path
 
 import pytest
 from support import scripts
 from support.backends import board_scalars, wandb_run
+from support.jobs import ENV, START, by_hand, free_port, launcher, told, torchrun
 
 import busylog
 from busylog import Bus, Log, Metrics
 from busylog.reduce.ranks import identity, protocol
-
-ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-START = """
-import json, torch, torch.distributed as dist
-def join():
-    dist.init_process_group("gloo")
-    return dist.get_rank(), dist.get_world_size()
-def tell(value): Path(f"told{rank}.json").write_text(json.dumps(value))
-"""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def launcher(processes, *options, port=None):
-    address = ["--master-addr", "127.0.0.1", "--master-port", str(port or free_port())]
-    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address, *options]
-
-
-def torchrun(source, run_dir, processes=2, *options, **settings):
-    source = START + textwrap.dedent(source)
-    return scripts.run(source, run_dir, launcher=launcher(processes, *options), env=ENV, **settings)
-
-
-def by_hand(source, run_dir, world, variables=("RANK", "WORLD_SIZE")):
-    """With no launcher to end the job when one rank dies."""
-    env = ENV | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), variables[1]: str(world)}
-    source = START + textwrap.dedent(source)
-    return [scripts.started(source, run_dir, env=env | {variables[0]: str(rank)}) for rank in range(world)]
-
-
-def told(run_dir, world):
-    return [json.loads((run_dir.parent / f"told{rank}.json").read_text()) for rank in range(world)]
 
 
 def partial_steps(run_dir):
@@ -317,7 +281,7 @@ def test_every_rank_can_write(run_dir):
 
 
 def test_the_example_runs_alone_and_under_torchrun(run_dir):
-    example = f"import runpy; runpy.run_path({str(Path(__file__).parent.parent / 'examples' / 'ddp.py')!r})"
+    example = f"import runpy; runpy.run_path({str(Path(__file__).parents[2] / 'examples' / 'ddp.py')!r})"
     for start in (scripts.run, torchrun):
         assert "busylog:" not in start(example, run_dir).stderr
         losses = busylog.read(run_dir.parent / "runs" / "ddp").scalars("val/loss")
@@ -422,3 +386,22 @@ def test_a_writer_that_is_late_gets_the_result_too(run_dir):
     """
     torchrun(source, run_dir)
     assert (told(run_dir, 2), busylog.read(run_dir).scalars("rank")) == ([{"rank": 1}] * 2, [(0, 1)])
+
+
+def test_a_rare_tracker_is_still_matched_after_many_windows_of_another(run_dir):
+    source = """
+        rank, world = join()
+        with Bus(run_dir, [], strict=True) as bus:
+            train, val, test, results = bus.tracker("train"), bus.tracker("val"), bus.tracker("test"), []
+            for lap in range(2):
+                for step in range(1001):
+                    train.update({"loss": 1})
+                    train.emit(1001 * lap + step)
+                for tracker, step in ((val, None), (test, 0)):
+                    tracker.update({"loss": rank + lap})
+                    results.append(tracker.emit(step, axis="epoch").result(60)["loss"])
+        tell(results)
+    """
+    assert "busylog:" not in torchrun(source, run_dir).stderr
+    assert told(run_dir, 2) == [[0.5, 0.5, 1.5, 1.5]] * 2
+    assert busylog.read(run_dir).scalars("val/loss") == [(0, 0.5), (0, 1.5)]

@@ -14,7 +14,7 @@ from busylog.subscribers import Csv, TensorBoard
 
 @pytest.fixture
 def format_1(run_dir):
-    return shutil.copytree(Path(__file__).parent / "runs_by_format" / "1", run_dir)
+    return shutil.copytree(Path(__file__).parents[1] / "runs_by_format" / "1", run_dir)
 
 
 def test_format_1_reads_whole(format_1):

@@ -9,7 +9,7 @@ import pyte
 import pytest
 from support import scripts
 from support.device import on_device
-from test_ranks import torchrun
+from support.jobs import torchrun
 
 import busylog
 from busylog import Bus, Log, Metrics, Progress

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
+from support.backends import records
 from support.device import on_device
 from support.waiting import wait_until
-from test_media import records
 
 from busylog import Alert, Bus, Config, HParams, Log, Metrics, Text
 from busylog.subscribers import Console, SystemMetrics, WandB, Watch, Webhook

@@ -11,7 +11,7 @@ from support.backends import board_scalars, wandb_run
 
 import busylog
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run_example(name, folder, *arguments):

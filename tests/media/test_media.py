@@ -17,9 +17,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from loggers import wandb_records
 from matplotlib.figure import Figure
-from support.backends import LOADERS, board, csv_rows, wandb_run
+from support.backends import LOADERS, board, csv_rows, records, wandb_run
 from support.device import on_device
 from support.scripts import command
 from tensorboard import plugin_util
@@ -223,10 +222,6 @@ def test_each_kind_reaches_tensorboard_wandb_and_json_lines(run_dir, tmp_path):
     assert list(busylog.read(run_dir).events())[-1].data is None
 
 
-def records(run_dir):
-    return [record for path in run_dir.glob("wandb/*run-*/*.wandb") for record in wandb_records(path)]
-
-
 def artifacts(run_dir):
     return [record.artifact for record in records(run_dir) if record.HasField("artifact")]
 
@@ -252,7 +247,7 @@ def test_summaries_by_epoch_across_a_restart_and_code_without_environments(run_d
 
 
 def test_the_example(tmp_path):
-    script = Path(__file__).parent.parent / "examples" / "train.py"
+    script = Path(__file__).parents[2] / "examples" / "train.py"
     result = subprocess.run(
         [sys.executable, script, "epochs=2"], cwd=tmp_path, capture_output=True, text=True
     )

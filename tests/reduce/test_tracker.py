@@ -1,6 +1,9 @@
 """Averages on one rank."""
 
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ import busylog
 from busylog import Bus, Log, Metrics, ReductionError, Vector, tracker
 from busylog.capture import timers
 from busylog.devices import finding
+from busylog.reduce import windows
 from busylog.testing import Recorder, RecordingBus
 
 
@@ -216,3 +220,24 @@ def test_log_lines_do_not_queue_behind_a_hung_device(run_dir, device):
         device.resume()
     assert [type(event) for event in recorder.events] == [Log, Metrics]
     assert (recorder.events[0].message, recorder.events[0].level) == ("still here", 30)
+
+
+def test_no_update_is_lost_while_another_thread_ends_windows(bus):
+    tracker, interval = bus.tracker(reduce="sum"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(lambda: [tracker.update({"n": 1}) for _ in range(20_000)]) for _ in range(2)]
+            futures = []
+            while not all(job.done() for job in jobs):
+                futures.append(tracker.emit())
+    finally:
+        sys.setswitchinterval(interval)
+    assert sum(future.result().get("n", 0) for future in [*futures, tracker.emit()]) == 40_000
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(-1, 12), max_size=60))
+def test_no_two_windows_get_one_key_however_few_are_remembered(steps):
+    with patch.object(windows, "_MOST_REPEATED_STEPS", 3):
+        assert len(set(map(windows.WindowKeys().next, steps))) == len(steps)

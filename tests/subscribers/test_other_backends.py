@@ -13,9 +13,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from moto.server import ThreadedMotoServer
 from support.backends import LOADERS, board_scalars, csv_scalars
+from support.jobs import free_port
 from support.scripts import command, log, points
 from support.waiting import wait_until
-from test_ranks import free_port
 
 from busylog import Bus, ConfigError, DeliveryError, HParams, Image, Log, Metrics, Subscriber, Text
 from busylog.subscribers import Console, Csv, Jsonl, MLflow, TensorBoard, TextLog, WandB

@@ -1,0 +1,21 @@
+"""The tests marked `cuda`, on a simulated GPU. That patches torch, so it needs a process of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support.scripts import ENVIRONMENT
+
+
+def test_the_cuda_tests_pass_and_none_is_skipped():
+    tests = ["-m", "pytest", "-q", "-m", "cuda", "tests/devices", "tests/cli/test_doctor.py"]
+    result = subprocess.run(
+        [sys.executable, "-m", "support.simulated_gpu", *tests],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert re.search(r"^\d+ passed, \d+ deselected in", result.stdout, re.M), result.stdout + result.stderr
