@@ -1,6 +1,7 @@
 import logging
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ for variable in [name for name in os.environ if name.startswith("WANDB_")]:
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and idle threads of torch spin.
+torch.set_num_threads(1)
+paths = [str(Path(__file__).parent / "support" / "startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 with suppress(ImportError):  # `make gpu` runs without it.
     from hypothesis import HealthCheck, settings

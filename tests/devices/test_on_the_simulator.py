@@ -10,12 +10,12 @@ from support.scripts import ENVIRONMENT
 
 
 def test_the_cuda_tests_pass_and_none_is_skipped():
-    tests = ["-m", "pytest", "-q", "-m", "cuda", "tests/devices", "tests/cli/test_doctor.py"]
+    tests = ["-m", "pytest", "-m", "cuda", "tests/devices", "tests/cli/test_doctor.py"]
     result = subprocess.run(
         [sys.executable, "-m", "support.simulated_gpu", *tests],
         cwd=Path(__file__).parents[2],
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | ENVIRONMENT | {"PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
     )
-    assert re.search(r"^\d+ passed, \d+ deselected in", result.stdout, re.M), result.stdout + result.stderr
+    assert re.search(r"= \d+ passed, \d+ deselected in", result.stdout), result.stdout + result.stderr

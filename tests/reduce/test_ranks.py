@@ -72,13 +72,12 @@ def check_training(run_dir, world):
     assert len(board_scalars(run_dir, "rust")["loss"]) == 30
 
 
-@pytest.mark.parametrize("world", [2, 4])
-def test_exact_results_beside_ddp(run_dir, world):
-    assert "busylog:" not in torchrun(TRAINING, run_dir, world).stderr
-    check_training(run_dir, world)
+def test_exact_results_beside_ddp(run_dir):
+    assert "busylog:" not in torchrun(TRAINING, run_dir).stderr
+    check_training(run_dir, 2)
 
 
-def test_two_nodes(run_dir):
+def test_four_ranks_on_two_nodes(run_dir):
     port, source = free_port(), START + textwrap.dedent(TRAINING)
     first, second = (
         scripts.started(
@@ -87,8 +86,7 @@ def test_two_nodes(run_dir):
         for node in range(2)
     )
     with first as one, second as other:
-        scripts.finished(one)
-        scripts.finished(other)
+        assert "busylog:" not in scripts.finished(one).stderr + scripts.finished(other).stderr
     check_training(run_dir, 4)
 
 
