@@ -48,7 +48,7 @@ class Tracker:
         if is_compiling():
             outside_graph(self.update, values, weight)
         elif (producer := self._producer()).admits():
-            put_update(producer, Update(self._window.how, self._window), values, weight)
+            put_update(producer, Update(self._window.how, self._window), values, weight, Copies())
 
     def timer(self, name: str) -> Timer:
         """Adds the seconds that a `with` block takes on the device."""

@@ -1,7 +1,10 @@
 """The checks that every kind of event shares."""
 
 import logging
+import math
+import numbers
 import operator
+import time
 from typing import Any
 
 from busylog.devices.finding import is_tensor
@@ -40,3 +43,9 @@ def checked_level(level: object) -> int:
     if not isinstance(number, int) or not 0 <= number < 2**31:
         raise EventError(f"a level must be one of logging's, by name or by number, not {level!r:.80}")
     return int(number)
+
+
+def checked_time(given: Any) -> float:
+    if not isinstance(given, numbers.Real) or not math.isfinite(given):
+        raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
+    return float(given) or time.time()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
@@ -30,12 +31,12 @@ class Copies(Struct, gc=False):
     optional: bool = False
     """If the device never answers, the record is still worth logging without them."""
     size: int = 0
-    _stamps: list[Stamp] = []
+    _stamps: Sequence[Stamp] = ()
     seconds: float | None = None
     """Once it has landed: the time between the stamps, by the device's clock."""
     _scalars: dict[tuple[Device, torch.dtype, int], tuple[Values, list[str], list[torch.Tensor]]] = {}
-    _sources: list[Source] = []
-    _slots: list[Slot] = []
+    _sources: Sequence[Source] = ()
+    _slots: Sequence[Slot] = ()
     _array_length: int = 0
 
     @classmethod
@@ -51,13 +52,13 @@ class Copies(Struct, gc=False):
         self.size += DEVICE_VALUE_BYTES
 
     def add(self, source: Source) -> None:
-        self._sources.append(source)
+        self._sources = (*self._sources, source)
         self.size += source.size + 1  # Never 0, which stands for nothing to copy.
 
     def start(self) -> bool:
         """Returns whether there is anything to wait for."""
         for (device, _, _), (_, _, tensors) in self._scalars.items():
-            self._slots.append(device.snapshot_scalars(tensors))
+            self._slots = (*self._slots, device.snapshot_scalars(tensors))
             tensors.clear()
         for source in self._sources:
             source.snapshot(self)
@@ -65,7 +66,7 @@ class Copies(Struct, gc=False):
 
     def start_array(self, device: Device, tensor: torch.Tensor) -> NDArray[Any]:
         """For a source. The flat array that it returns holds the values from landing until `release`."""
-        self._slots.append(slot := device.snapshot_array(tensor))
+        self._slots = (*self._slots, slot := device.snapshot_array(tensor))
         self._array_length += tensor.numel()
         return slot.read(tensor.numel())
 
@@ -79,12 +80,12 @@ class Copies(Struct, gc=False):
             into.update(zip(names, slot.read(len(names)).tolist(), strict=True))
         if self._stamps:
             self.seconds = self._stamps[0].seconds_until(self._stamps[1])
-            self._stamps.clear()
         return True
 
     def release(self) -> None:
-        while self._slots:
-            self._slots.pop().release()
+        for slot in self._slots:
+            slot.release()
+        self._slots = self._stamps = ()
 
     def abandon(self) -> int:
         """Returns how many values are lost. Their slots are never used again, as the device may yet write."""
@@ -93,5 +94,5 @@ class Copies(Struct, gc=False):
             lost += len(names)
             for name in names:
                 into.pop(name, None)
-        self._slots = []
+        self._slots = ()
         return lost

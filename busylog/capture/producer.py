@@ -59,7 +59,7 @@ class Producer:
         return self.state == "open"
 
     def step_for(self, given: object, axis: str) -> int:
-        """Checks an event's step and axis. Call `set_step` once nothing else can refuse the event."""
+        """Checks an event's step and axis. Call `move_to` once nothing else can refuse the event."""
         if axis != "step" and not (type(axis) is str and axis in self.steps):
             if checked_name(axis, "an axis") != axis or len(axis.encode()) > MAX_AXIS_BYTES:
                 raise EventError(
@@ -70,12 +70,15 @@ class Producer:
             return self.steps[axis]
         return given if type(given) is int and 0 <= given <= MAX_STEP else checked_step(given)
 
+    def move_to(self, step: int, axis: str) -> None:
+        if step < self.steps[axis]:
+            self._peaks[axis] = self.highest_step(axis)
+        self.steps[axis] = step
+
     def set_step(self, given: object, axis: str) -> int:
         step = self.step_for(given, axis)
         if given is not None:
-            if step < self.steps[axis]:
-                self._peaks[axis] = self.highest_step(axis)
-            self.steps[axis] = step
+            self.move_to(step, axis)
         return step
 
     def highest_step(self, axis: str) -> int:

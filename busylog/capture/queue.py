@@ -49,12 +49,13 @@ class Queue:
 
     def put(self, entry: Pending, what: str) -> bool:
         """Waits for room, and only then starts the copies. False if the bus has stalled, and it was shed."""
-        item, copies = entry.item, entry.copies
-        size = entry.size = entry.size + (copies.size if copies else 0)
+        if (copies := entry.copies) is not None and not copies.size:
+            copies = entry.copies = None
+        item, size = entry.item, entry.size + copies.size if copies else entry.size
         if self._added + size > self._attention and not self._make_room(item, size, what or "the event"):
             return False
-        if copies and not (copies.size and copies.start()):
-            entry.copies = None
+        if copies:
+            entry.size, entry.copies = size, copies if copies.start() else None
         if type(item) is Media:  # Its bytes are freed once its files are written.
             item.size, item.copies, entry.size = size, entry.copies, 0
             self._media_added += size

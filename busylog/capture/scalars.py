@@ -50,10 +50,11 @@ def gather(
             name = str(name) if (depth or prefix) and type(name) is int else checked_name(name)
         if prefix:
             name = prefix + name
-        kind = type(value)
-        if kind is int:
+        if (kind := type(value)) is float:
+            pass
+        elif kind is int:
             value = _integer(value)
-        elif kind is not float:
+        else:
             is_plain = False
             if kind in _tensor_types and value.is_cpu and not value.ndim:
                 value = value.tolist()  # Unlike .item(), this keeps the GIL.

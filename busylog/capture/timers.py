@@ -67,7 +67,8 @@ class Timer:
         copies = Copies.since(start)
         name, axis, window = self._name, self._axis, self._window
         counts: Values = {}
-        scalars.gather(self.rates, "", counts, copies)
+        if self.rates:
+            scalars.gather(self.rates, "", counts, copies)
         if name in counts:
             raise EventError(f"{name!r} names both a timer and one of its rates")
         now, step = time(), producer.set_step(self._step, axis)

@@ -11,9 +11,11 @@ from busylog.errors import EventError
 from busylog.reduce.windows import Update
 
 
-def put_update(producer: Producer, update: Update, source: object, weight: Any, prefix: str = "") -> None:
+def put_update(
+    producer: Producer, update: Update, source: object, weight: Any, copies: Copies, prefix: str = ""
+) -> None:
     """Only a tracker's values and weights may be vectors."""
-    values, copies = update.values, Copies()
+    values = update.values
     vectors: Values = {}
     weight_vectors: Values = {}
     gather(source, prefix, values, copies, vectors if update.window else None)

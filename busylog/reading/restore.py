@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from busylog.capture.kinds import custom
-from busylog.capture.kinds.base import KINDS, OnAxis, kind_of
+from busylog.capture.kinds.base import KINDS, Named, kind_of
 from busylog.events import Event, Metrics, Rewind
 from busylog.journal import format
 from busylog.journal.format import UNREADABLE, Frame
@@ -19,7 +19,7 @@ def _data_event(record: Data, media: Path) -> Event:
         return custom.restored(record)
     stored = msgspec.msgpack.decode(record.fields, type=kind.fields)
     fields = stored.restored(media / PurePath(record.file or "").name)  # A stranger's can't point elsewhere.
-    if issubclass(kind.event, OnAxis):
+    if issubclass(kind.event, Named):
         fields |= {"step": record.step or 0, "axis": record.axis or "step"}
     return kind.event(**fields, wall_time=record.time, rank=record.rank)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from busylog.reduce import sums
 from busylog.reduce.futures import FutureAverages
 from busylog.reduce.parts import Part
@@ -16,6 +18,7 @@ class _Totals(NamedTuple):
     """The number of the last update or end that these include."""
     sums: sums.Sums
     counts: dict[str, int]
+    """Of updates, by name. Only the bus's thread reads it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -28,9 +31,10 @@ class Window:
 
     def apply(self, change: "Update | WindowEnd", warn: Callable[[str], None]) -> None:
         applied, merged, counts = self.totals
-        if isinstance(change, Update):
+        if not isinstance(change, WindowEnd):
             sums.merge(merged := merged.copy(), change.sums(), warn)
-            counts = counts | {name: counts.get(name, 0) + 1 for name in change.values}
+            for name in change.values:
+                counts[name] = counts.get(name, 0) + 1
         elif change.reset:
             merged, counts = {}, {}
         change.number = applied + 1
@@ -50,13 +54,12 @@ class Window:
         return so_far
 
 
-@dataclass(slots=True)
-class Update:
+class Update(Struct, gc=False):
     """Values to add to a tracker's `window`, or else to a step."""
 
     how: sums.How
     window: Window | None = None
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = {}
     weights: Any = 1
     """A number, or a dict by name, in which "weight" is for all names if `shares_weight`."""
     shares_weight: bool = False

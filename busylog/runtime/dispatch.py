@@ -6,7 +6,7 @@ Entries leave the queue strictly in turn, so one that waits for its device holds
 import math
 import time
 
-from busylog.capture.entries import Item, Line, Media, Numbers, Pending
+from busylog.capture.entries import Item, Line, Media, Numbers, Order, Pending
 from busylog.capture.queue import Queue
 from busylog.capture.scalars import as_stored
 from busylog.delivery.live_journal import LiveJournal
@@ -49,26 +49,26 @@ class Dispatcher:
 
     def _drain(self, abandon_devices: bool) -> None:
         latest, batch, steps = self.latest, self._batch, self.reducer.steps[TRAINER]
-        taken = framed = 0
+        taken, frame_end = 0, _FRAME_BYTES
         for entry in self._queue.drain():
-            if taken - framed >= _FRAME_BYTES:
-                self._end_frame()
-                framed = taken
             if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
                 break
-            if isinstance(entry, Numbers):
+            if type(entry) is Numbers:
                 if steps.open:
                     steps.reach("step", entry.step)
-                latest.update(values := as_stored(entry.values))
-                batch.append(Scalars(entry.time, "step", entry.step, values))
-            elif isinstance(entry, Pending):
+                if values := as_stored(entry.values):
+                    latest.update(values)
+                    batch.append(Scalars(entry.time, "step", entry.step, values))
+            elif type(entry) is Pending:
                 if entry.copies is not None and not self._has_landed(entry, abandon_devices):
                     break
                 self._take(entry)
-            else:
+            elif type(entry) is Order:
                 self._end_frame()
                 entry.call()
-            taken += entry.size
+            if (taken := taken + entry.size) >= frame_end:
+                self._end_frame()
+                frame_end = taken + _FRAME_BYTES
         self._end_frame()
         if taken:
             self._queue.free(taken)
@@ -96,21 +96,20 @@ class Dispatcher:
 
     def _take(self, entry: Pending) -> None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
-        self.from_subscribers += entry.source != TRAINER
-        if isinstance(item, Media):
-            if item.store is None:  # It was shed while it waited.
-                return
+        if entry.source != TRAINER:
+            self.from_subscribers += 1
+        if type(item) is Media and item.store is not None:  # Else it was shed while it waited.
             self._media.add(self._journal.end + len(self._batch), item)
             item, entry.copies = item.record, None  # The media writer releases them.
-        if type(item) is Data or (type(item) is Scalars and item.values):
-            if item.axis in (steps := self.reducer.steps[entry.source]).open and item.step is not None:
-                steps.reach(item.axis, item.step)
+        if (type(item) is Scalars and item.values) or type(item) is Data:
+            if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
+                steps.reach(item.axis, item.step or 0)
             self._add_record(item)
-        elif isinstance(item, Update):
+        elif type(item) is Update:
             self.reducer.add(entry.source, item)
-        elif isinstance(item, WindowEnd):
+        elif type(item) is WindowEnd:
             self.reducer.end_window(item)
-        elif isinstance(item, Line):
+        elif type(item) is Line:
             entry.item = None
             self.reducer.add_line(item.record)
         if entry.copies is not None:

@@ -8,7 +8,6 @@ from secrets import token_hex
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
-from msgspec.msgpack import encode
 
 from busylog import masking
 from busylog.capture.checks import checked_name, checked_prefix
@@ -55,9 +54,19 @@ class Fields(msgspec.Struct):
         return msgspec.structs.asdict(self) | ({"data": file} if self.has_files else {})
 
 
-def _filled(record: Data, fields: Fields, has_landed: bool = True) -> Data:
-    record.fields = msgspec.Raw(encode(fields, enc_hook=lambda stand_in: stand_in() if has_landed else None))
+_encode_early = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: None).encode
+_encode_landed = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: stand_in()).encode
+
+
+def _filled(record: Data, fields: Fields, encode: Callable[[Fields], bytes] = _encode_landed) -> Data:
+    record.fields = msgspec.Raw(encode(fields))
     return record
+
+
+def _described(record: Data, fields: Any) -> str:
+    return (
+        f"the {record.kind.lower()}" if record.axis is None else f"the {record.kind.lower()} {fields.name!r}"
+    )
 
 
 class Capture(msgspec.Struct, gc=False):
@@ -76,7 +85,7 @@ class Capture(msgspec.Struct, gc=False):
         """`fields` may hold calls that give a value once `copies` have landed. `size` is further memory."""
         record = self._record(fields)
         item = partial(_filled, record, fields) if self.copies.size else record
-        return self._put(item, record, size + len(record.fields))
+        return self._put(item, record, size + len(record.fields), _described(record, fields))
 
     def put_line(self, fields: Fields) -> None:
         (record := self._record(fields)).rank = self.producer.ranks.rank
@@ -86,23 +95,21 @@ class Capture(msgspec.Struct, gc=False):
     def put_media(self, fields: Fields, suffix: str, store: Callable[[Path, Destination], None]) -> None:
         """`store` writes the file, on the media thread, once `copies` have landed."""
         (record := self._record(fields)).file = file = f"{self.producer.session}-{token_hex(6)}{suffix}"
-        self._put(Media(record, self._what(record), lambda to: store(to.folder / file, to)), record, 0)
+        media = Media(record, _described(record, fields), lambda to: store(to.folder / file, to))
+        self._put(media, record, 0, media.what)
 
     def _record(self, fields: Fields) -> Data:
-        event, kind = self.event, kind_of(type(self.event)).event
-        axis = event.axis if issubclass(kind, OnAxis) else None
-        step = self.producer.step_for(event.step, event.axis) if issubclass(kind, OnAxis) else None
-        return _filled(Data(self.time, axis, step, kind.__name__, msgspec.Raw()), fields, has_landed=False)
+        record = Data(self.time, None, None, kind_of(type(event := self.event)).event.__name__, msgspec.Raw())
+        if isinstance(self.event, Named):
+            record.axis, record.step = event.axis, self.producer.step_for(event.step, event.axis)
+        return _filled(record, fields, _encode_early)
 
-    def _what(self, record: Data) -> str:
-        return f"the {record.kind.lower()}" + (f" {self.name!r}" if isinstance(self.event, Named) else "")
-
-    def _put(self, item: Item | LateItem, record: Data, size: int) -> bool:
+    def _put(self, item: Item | LateItem, record: Data, size: int, what: str) -> bool:
         producer, size = self.producer, EVENT_BYTES + size
-        producer.queue.check_size(size + self.copies.size, what := self._what(record))  # On every rank.
+        producer.queue.check_size(size + self.copies.size, what)  # Even on a rank that doesn't write.
         is_queued = producer.ranks.writes and producer.put(item, size, self.copies, what)
-        if record.axis is not None:
-            producer.set_step(self.event.step, record.axis)
+        if record.axis is not None and self.event.step is not None:
+            producer.move_to(record.step or 0, record.axis)
         return is_queued
 
 
@@ -125,6 +132,10 @@ def declare(event: type[Event], fields: type[Fields] | None = None) -> Callable[
 
 
 def _kind_of(event: type) -> Kind:
+    if not issubclass(event, Event):
+        raise EventError(
+            f"emit takes an event, such as Metrics({{'loss': loss}}, step), not {event.__name__}"
+        )
     return next(kind for base in event.__mro__ for kind in KINDS.values() if kind.event is base)
 
 

@@ -45,10 +45,11 @@ class Metrics(_Options, gc=False):
 @declare(Metrics)
 def take(event: Metrics, capture: Capture) -> None:
     producer, axis, copies = capture.producer, event.axis, capture.copies
-    step, prefix = producer.step_for(event.step, axis), checked_prefix(event.prefix)
+    step = producer.step_for(event.step, axis)
+    prefix = "" if event.prefix is None else checked_prefix(event.prefix)
     is_simple = event.reduce is None and event.weight is UNWEIGHTED
     if not is_simple and (update := update_for(event, capture, step)):
-        put_update(producer, update, event.values, event.weight, prefix)
+        put_update(producer, update, event.values, event.weight, copies, prefix)
     else:
         values: Values = {}
         is_plain, copies.optional = scalars.gather(event.values, prefix, values, copies), True
@@ -56,7 +57,8 @@ def take(event: Metrics, capture: Capture) -> None:
             _remember(producer.plain_names, values, is_plain)
         if values:
             producer.put(Scalars(capture.time, axis, step, values), scalars.size_of(values), copies)
-    producer.set_step(event.step, axis)
+    if event.step is not None:
+        producer.move_to(step, axis)
 
 
 def _remember(plain_names: set[str], values: Values, is_plain: bool) -> None:
