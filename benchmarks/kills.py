@@ -1,131 +1,226 @@
-"""Kills a logging process at random moments, recovers the run, and checks every point.
+"""A seeded fault run: three ranks log, checkpoint and resume, while things go wrong at random.
 
-After each SIGKILL the run is either resumed from its last checkpoint or finished with `busylog sync`. The
-journal, TensorBoard and CSV must then each hold steps 0 to n once, with n at or past the last flush.
+A fault kills one rank or all of them, shifts a rank's clock, or has the stand-in for W&B answer 429 or 500.
+Up to the last checkpoint, the journal, TensorBoard and CSV must hold each point exactly once, and the
+stand-in must hold each at least once.
 """
 
 import argparse
-import csv
 import json
+import multiprocessing
+import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import pytest
 
 import busylog
 from busylog import Bus, Metrics
-from busylog.subscribers import Csv, Subscriber, TensorBoard
+from busylog.subscribers import Csv, Subscriber, TensorBoard, WandB
 
-KILLS_A_FOLDER = 5
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support.backends import csv_scalars
+from support.wandb_server import Service, serving
+
+WORLD, ATTEMPTS_A_FOLDER, STEPS_A_WINDOW = 3, 5, 4
+AXES = {"plain": "step", "reduced": "step", "train/tracked": "epoch"}
+_processes = multiprocessing.get_context("forkserver")  # So that torch is imported only once.
+_processes.set_forkserver_preload(["torch.distributed", "busylog", "kills"])
 
 
-def job(run_dir: Path, seed: int) -> None:
-    """Logs for ever, and says on standard output how far it has emitted and flushed."""
-    chance = random.Random(seed)
-    checkpoint = run_dir.with_suffix(".json")
+def expected(steps: int) -> dict[str, list[tuple[int, float]]]:
+    ends = range(STEPS_A_WINDOW - 1, steps, STEPS_A_WINDOW)
+    return {
+        "plain": [(step, step / 2) for step in range(steps)],
+        "reduced": [(step, step + 1) for step in range(steps)],
+        "train/tracked": [(step // STEPS_A_WINDOW, WORLD * step) for step in ends],
+    }
+
+
+def shift_clock(shifts: Any, rank: int) -> None:
+    real = time.time
+    for module in [time, *(each for name, each in sys.modules.items() if name.startswith("busylog"))]:
+        if getattr(module, "time", None) is real:
+            module.time = lambda: real() + shifts[rank]
+
+
+def train(
+    rank: int, run_dir: Path, environment: dict[str, str], shifts: Any, emitted: Any, seed: int
+) -> None:
+    """Logs until it is killed. `emitted` has the moment of each step's `emit` on the writer."""
+    import torch.distributed as dist
+
+    os.environ.update(environment)
+    os.dup2(os.open(run_dir.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    shift_clock(shifts, rank)
+    dist.init_process_group("gloo", rank=rank, world_size=WORLD)
+    chance, checkpoint, step = random.Random(seed), run_dir.with_suffix(".json"), 0
     Subscriber.flush_interval = 0.05  # So that kills often fall inside a flush.
-    subscribers = [TensorBoard(), Csv()]
-    print("starting", flush=True)
-    bus = Bus(run_dir, subscribers)
-    step = 0
-    if checkpoint.exists():
-        saved = json.loads(checkpoint.read_text())
-        bus.load_state_dict(saved["bus"])
-        step = saved["step"]
-    else:
-        bus.rewind(0)
-    flushes = chance.random() < 0.7
-    while True:
-        for _ in range(chance.randint(1, 30)):
-            bus.emit(Metrics({"loss": step / 2, f"extra{step // 300 % 7}": 1.0}, step))
+    wandb = WandB(mode="online", settings={"x_file_stream_transmit_interval": 1})
+    with Bus(run_dir, [TensorBoard(), Csv(), wandb]) as bus:
+        if checkpoint.exists():
+            saved = json.loads(checkpoint.read_text())
+            bus.load_state_dict(saved["bus"])
+            step = saved["step"]
+        else:
+            bus.rewind(0)
+            bus.rewind(0, "epoch")
+        tracker = bus.tracker("train", reduce="sum")
+        while True:
+            dist.barrier()
+            time.sleep(random.random() * 0.01)
+            bus.emit(Metrics({"plain": step / 2}, step))
+            bus.emit(Metrics({"reduced": step + rank}, step, reduce="mean"))
+            if step % STEPS_A_WINDOW == STEPS_A_WINDOW - 1:
+                tracker.update({"tracked": step})
+                tracker.emit(step // STEPS_A_WINDOW, axis="epoch")
+            if rank == 0:
+                emitted[step] = time.monotonic()
             step += 1
-        print("emitted", step, time.time(), flush=True)
-        if flushes and chance.random() < 0.1 and bus.flush().ok:
-            print("flushed", step, flush=True)
-            if chance.random() < 0.3:
-                scratch = checkpoint.with_suffix(".part")
-                scratch.write_text(json.dumps({"bus": bus.state_dict(), "step": step}))
-                scratch.replace(checkpoint)
-        time.sleep(chance.random() * 0.004)
+            if chance.random() < 0.05:
+                state = bus.state_dict() if rank == 0 or seed % 2 else {}
+                if rank == 0 and bus.flush(subscribers=False).ok:
+                    checkpoint.with_suffix(".part").write_text(json.dumps({"bus": state, "step": step}))
+                    checkpoint.with_suffix(".part").replace(checkpoint)
 
 
-def in_tensorboard(run_dir: Path) -> list[tuple[int, float]]:
+def in_tensorboard(run_dir: Path) -> dict[str, list[tuple[int, float]]]:
     """Every record in the files, so that no loader's purging can hide a double."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    paths = sorted(run_dir.glob("*tfevents*"))
-    events = (event for path in paths for event in LegacyEventFileLoader(str(path)).Load())
-    return [(e.step, value.simple_value) for e in events for value in e.summary.value if value.tag == "loss"]
-
-
-def in_csv(run_dir: Path) -> list[tuple[int, float]]:
-    if not (run_dir / "metrics.csv").exists():
-        return []
-    with (run_dir / "metrics.csv").open(newline="") as file:
-        return [(int(row["step"]), float(row["loss"])) for row in csv.DictReader(file)]
+    found: dict[str, list[tuple[int, float]]] = {}
+    for path in sorted(run_dir.glob("*tfevents*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                found.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return found
 
 
 @dataclass
 class Tally:
-    kills: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
     syncs: int = 0
     points: int = 0
+    on_service: int = 0
     oldest_loss_seconds: float = 0.0
 
 
-def kill_once(run_dir: Path, chance: random.Random, tally: Tally, *, sync: bool) -> None:
-    checkpoint = run_dir.with_suffix(".json")
-    command = [sys.executable, __file__, "--job", str(run_dir), "--seed", str(chance.getrandbits(32))]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        assert process.stdout.readline() == "starting\n"
-        time.sleep(chance.random() ** 2 * 0.9)  # Often while it recovers from the last kill.
-        process.kill()
-        killed_at = time.time()
-        said = [line.split() for line in process.stdout if line.endswith("\n")]
-    tally.kills += 1
-    if not (run_dir / "journal.busylog").exists():
-        return
-    flushed = [int(words[1]) for words in said if words[0] == "flushed"]
-    safe = max([json.loads(checkpoint.read_text())["step"] if checkpoint.exists() else 0, *flushed])
-    journal = busylog.read(run_dir).scalars("loss")
-    assert journal == [(step, step / 2) for step in range(len(journal))], "the journal has a gap or a double"
-    assert len(journal) >= safe, f"{safe} points were flushed, and {len(journal)} are left"
-    lost = [float(words[2]) for words in said if words[0] == "emitted" and int(words[1]) > len(journal)]
-    tally.oldest_loss_seconds = max(tally.oldest_loss_seconds, killed_at - min([killed_at, *lost]))
-    if sync:
-        subprocess.run(
-            [sys.executable, "-m", "busylog", "sync", run_dir], check=True, stdout=subprocess.DEVNULL
-        )
-        assert in_tensorboard(run_dir) == journal, "TensorBoard differs from the journal"
-        assert in_csv(run_dir) == journal, "the CSV differs from the journal"
-        tally.syncs += 1
-        tally.points += len(journal)
+class Job:
+    """One run's folder, through its attempts."""
+
+    def __init__(self, run_dir: Path, service: Service, chance: random.Random, tally: Tally) -> None:
+        self.run_dir, self.service, self.chance, self.tally = run_dir, service, chance, tally
+        self.shifts = _processes.RawArray("d", WORLD)
+
+    @property
+    def safe(self) -> dict[str, list[tuple[int, float]]]:
+        checkpoint = self.run_dir.with_suffix(".json")
+        return expected(json.loads(checkpoint.read_text())["step"] if checkpoint.exists() else 0)
+
+    def attempt(self, *, is_last: bool) -> None:
+        chance, emitted = self.chance, _processes.RawArray("d", 100_000)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        shared = (self.run_dir, os.environ | address, self.shifts, emitted, chance.getrandbits(32))
+        ranks = [_processes.Process(target=train, args=(rank, *shared)) for rank in range(WORLD)]
+        before = self.safe
+        for process in ranks:
+            process.start()
+        for _ in range(chance.randint(0, 3)):
+            time.sleep(chance.random() * 1.2)
+            self.disturb()
+        time.sleep(chance.random() * 1.5)
+        while is_last and self.safe == before and all(process.is_alive() for process in ranks):
+            time.sleep(0.02)  # So that there is something to compare, however slow this machine is.
+        assert all(process.is_alive() for process in ranks), self.run_dir.with_suffix(".log").read_text()
+        victims = ranks if chance.random() < 0.5 else [chance.choice(ranks)]
+        self.tally.faults["kills of all ranks" if victims is ranks else "kills of one rank"] += 1
+        for process in victims:
+            process.kill()
+        killed_at = time.monotonic()
+        time.sleep(chance.random() * 0.5)
+        for process in ranks:  # As torchrun does.
+            process.terminate()
+        for process in ranks:
+            process.join()
+        if (self.run_dir / "journal.busylog").exists():
+            run = busylog.read(self.run_dir)
+            self.compare("the journal", {name: run.scalars(name) for name in AXES})
+            if ranks[0] in victims and (first_lost := emitted[len(run.scalars("plain"))]):
+                self.tally.oldest_loss_seconds = max(self.tally.oldest_loss_seconds, killed_at - first_lost)
+            if is_last or chance.random() < 0.2:
+                self.sync()
+
+    def disturb(self) -> None:
+        if self.chance.random() < 0.5:
+            self.shifts[self.chance.randrange(WORLD)] += self.chance.choice([-60, -5, 5, 60])
+            self.tally.faults["clock shifts"] += 1
+        else:
+            status, until = self.chance.choice([429, 500]), time.monotonic() + self.chance.random() * 6
+            self.service.fault = lambda path, request: time.monotonic() < until and status
+            self.tally.faults["outages of W&B"] += 1
+
+    def sync(self) -> None:
+        self.service.fault = lambda path, request: None
+        result = subprocess.run([sys.executable, "-m", "busylog", "sync", self.run_dir], capture_output=True)
+        assert result.returncode == 0, result.stderr
+        self.compare("TensorBoard", in_tensorboard(self.run_dir))
+        in_csv = {
+            name: found for path in self.run_dir.glob("*.csv") for name, found in csv_scalars(path).items()
+        }
+        self.compare("the CSV", in_csv)
+        for name, points in self.safe.items():
+            held = Counter((row[AXES[name]], row[name]) for row in self.service.rows if name in row)
+            assert not set(points) - set(held), f"W&B lacks {name} at {sorted(set(points) - set(held))}"
+            self.tally.points += len(points)
+            self.tally.on_service += sum(held[point] for point in points)
+        self.tally.syncs += 1
+
+    def compare(self, backend: str, found: dict[str, list[tuple[int, float]]]) -> None:
+        for name, points in self.safe.items():
+            held = [point for point in found.get(name, []) if point[0] < len(points)]
+            assert held == points, f"{backend} has {name} wrong at {sorted(set(held) ^ set(points))}: {held}"
 
 
-def run(kills: int, seed: int) -> Tally:
+def run(faults: int, seed: int) -> Tally:
     chance, tally = random.Random(seed), Tally()
-    while left := min(kills - tally.kills, KILLS_A_FOLDER):
-        with tempfile.TemporaryDirectory() as folder:
-            for number in range(1, left + 1):
-                kill_once(Path(folder, "run"), chance, tally, sync=number == left or chance.random() < 0.4)
+    while tally.faults.total() < faults:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            for name, value in {
+                "WANDB_MODE": "online",
+                "WANDB_ERROR_REPORTING": "false",
+                "GLOO_SOCKET_IFNAME": "lo",
+            }.items():
+                patch.setenv(name, value)
+            with serving(patch, allows_rewind=chance.random() < 0.7) as service:
+                job, attempts = Job(Path(folder, "run"), service, chance, tally), 1
+                while attempts < ATTEMPTS_A_FOLDER and tally.faults.total() < faults - 1:
+                    job.attempt(is_last=False)
+                    attempts += 1
+                job.attempt(is_last=True)
     return tally
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.job:
-        job(arguments.job, arguments.seed)
-    tally = run(arguments.kills, arguments.seed)
+    tally = run(**vars(parser.parse_args()))
     print(
-        f"{tally.kills} kills, {tally.syncs} followed by sync; {tally.points:,} points compared.\n"
-        "No flushed point was lost and none doubled. The oldest point lost without a flush was "
-        f"{tally.oldest_loss_seconds:.2f} s old."
+        f"{tally.faults.total()} faults: {', '.join(f'{n} {fault}' for fault, n in tally.faults.items())}.\n"
+        f"After {tally.syncs} syncs, {tally.points:,} points from before a checkpoint were each in the "
+        f"journal, TensorBoard and CSV once, "
+        f"and in W&B {tally.on_service / tally.points:.2f} times on average.\n"
+        f"The oldest plain point lost without a flush was {tally.oldest_loss_seconds:.2f} s old."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -75,6 +76,11 @@ class Bus:
             raise ValueError(f'if_exists must be "resume", "new" or "error", not {if_exists!r}')
         if not max_bytes >= _SMALLEST_MAX_BYTES:
             raise ValueError(f"max_bytes must be at least {_SMALLEST_MAX_BYTES:,}, not {max_bytes!r}")
+        if run_dir is not None and re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(run_dir)):
+            raise ConfigError(
+                "run_dir must be a local folder, and not a URL, as the journal is locked and appended to. To "
+                'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
+            )
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
         self._ranks = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
         self._strict, self._is_compiling = strict, quickest_is_compiling()
@@ -219,7 +225,7 @@ class Bus:
             session.rewind(checked_step(step), axis)
 
     def state_dict(self) -> dict[str, Any]:
-        """Marks this point in the run, without waiting. Keep the result in a checkpoint."""
+        """Marks this point in the run, without waiting. Call `flush`, and keep the result in a checkpoint."""
         return session.checkpoint() if (session := self._live) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -227,10 +233,15 @@ class Bus:
         if (session := self._open("load_state_dict")) and state_dict != {}:  # A disabled bus's is empty.
             session.go_back(state_dict)
 
-    def flush(self, timeout: float | None = 60) -> Report:
-        """Waits until everything emitted so far is on disk, or handed to its service."""
+    def flush(self, timeout: float | None = 60, *, subscribers: bool = True) -> Report:
+        """Waits until everything emitted so far is on disk, or handed to its service.
+
+        With `subscribers=False` it waits only for the journal, from which every subscriber can catch up.
+        """
         _refuse_on_bus_thread("flush")
-        return self._checked(session.flush(timeout)) if (session := self._live) else Report()
+        if (session := self._live) is None or session.state != "open":
+            return self.stats()
+        return self._checked(session.flush(timeout, to_subscribers=subscribers))
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> Report:
         """Delivers what it can within `timeout` seconds, and ends the run. Closing again does nothing."""

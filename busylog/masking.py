@@ -1,5 +1,6 @@
 """Keeps secrets out of the run's folder and out of messages."""
 
+import hashlib
 import os
 import re
 from typing import Any
@@ -16,6 +17,11 @@ _known: set[str] = set()
 
 def add_secret(secret: str) -> None:
     _known.add(secret)
+
+
+def fingerprint(address: str) -> str:
+    """Tells one secret address from another, and is too short to give either away."""
+    return hashlib.sha256(os.fsencode(address)).hexdigest()[:6]
 
 
 def masked_text(text: str) -> str:

@@ -97,6 +97,7 @@ class Tracker:
         )
         if reset:
             self._start_clocks()
+        producer.last_steps["trackers' averages"][axis] = number
         producer.on_line()
         self._futures.add(future)
         producer.put(end, EVENT_BYTES, copies)

@@ -61,6 +61,7 @@ def warned(caplog):
 def impatient(monkeypatch):
     """For a subscriber that never recovers, so that `flush` and `close` give up on it sooner."""
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(retry, "BLAME_SECONDS", 0.1)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import logging
 import mmap
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -35,6 +35,8 @@ class Producer:
     """Names that have passed their checks, and last came with a Python number."""
     lowest_level_sent: int = logging.WARNING
     """Of the log lines that a rank sends to the writer."""
+    last_steps: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    """Of each sort of value that is written late, so that a resume can tell if any are missing."""
     _peaks: dict[str, int] = field(default_factory=dict)
     """Where steps stood before they went back."""
 
@@ -65,13 +67,14 @@ class Producer:
                 raise EventError(
                     f"an axis needs a name of at most {MAX_AXIS_BYTES} bytes of UTF-8, not {axis!r:.80}"
                 )
-            self.steps.setdefault(str.__str__(axis), 0)
+            if self.name == TRAINER:
+                self.steps.setdefault(str.__str__(axis), 0)
         if given is None:
-            return self.steps[axis]
+            return self.steps.get(axis, 0)
         return given if type(given) is int and 0 <= given <= MAX_STEP else checked_step(given)
 
     def move_to(self, step: int, axis: str) -> None:
-        if step < self.steps[axis]:
+        if step < self.steps.get(axis, 0):
             self._peaks[axis] = self.highest_step(axis)
         self.steps[axis] = step
 
@@ -82,7 +85,7 @@ class Producer:
         return step
 
     def highest_step(self, axis: str) -> int:
-        return max(self.steps[axis], self._peaks.get(axis, 0))
+        return max(self.steps.get(axis, 0), self._peaks.get(axis, 0))
 
 
 GetProducer = Callable[[], Producer]

@@ -101,10 +101,11 @@ class Timed(Generic[T]):
         wall_start, started = time(), perf_counter()
         for item in self._iterable:
             span = Span(wall_start, perf_counter() - started)
+            was_admitted = self._producer().admits()
             try:
                 yield item
-            finally:  # Only now has the loop's body given its step.
-                if (producer := self._producer()).admits():
+            finally:  # Only now has the loop's body given its step. It may also have left long ago.
+                if was_admitted and (producer := self._producer()).state == "open":
                     step, values = producer.step_for(None, self._axis), {self._name: span.host_seconds}
                     producer.put(Scalars(time(), self._axis, step, values, span), scalars.size_of(values))
             wall_start, started = time(), perf_counter()

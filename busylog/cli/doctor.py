@@ -19,7 +19,7 @@ import click
 import msgspec
 
 from busylog.cli.findings import Finding, attempt
-from busylog.journal.writer import try_lock
+from busylog.journal.lock import try_lock
 from busylog.reduce.ranks import identity
 from busylog.text import duration, printable
 
@@ -117,9 +117,13 @@ def _scratch_file(folder: Path) -> Any:
 
 def _lock(folder: Path) -> Finding:
     with _scratch_file(folder) as first, open(first.name, "r+b") as second:
-        if try_lock(first.fileno()) and not try_lock(second.fileno()):
+        if (is_locked := try_lock(first.fileno())) is None:
+            return Finding(f"{folder} has no locks, so a lease keeps two jobs on one run apart")
+        if is_locked and try_lock(second.fileno()) is False:
             return Finding(f"{folder} can be locked")
-    return Finding(f"{folder} can't be locked, so two jobs on one run would not be kept apart", ok=False)
+    return Finding(
+        f"{folder} takes two locks at once, so two jobs on one run would not be kept apart", ok=False
+    )
 
 
 def _sync(folder: Path) -> Finding:

@@ -50,17 +50,23 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     run_dir = read(run).run_dir
     _refuse_links_out(run_dir)
     session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, is_replay=True)
-    journal = session.loop.journal
+    journal, problems = session.loop.journal, []
     try:
         known = {note.name: note for _, note in journal.outline.all(Subscribed)}
+        skipped: dict[str, str] = {}
         if backend:
             subscriptions = [replay.from_the_start(run_dir, known, backend, options)]
         else:
-            subscriptions = replay.unfinished(run_dir, known, lambda text: click.echo(printable(text)))
+            subscriptions, skipped = replay.unfinished(run_dir, known)
+        for name, why in skipped.items():
+            click.echo(printable(f"{name}: skipped, as {why}"))
+            if not _has_had_all(run_dir, name, journal.end, closed=False):
+                problems.append(f"{name} was skipped, and has not had all of the run")
         for subscription in subscriptions:
-            cursor = cursors.load(cursors.path_of(run_dir, subscription.name))
             # A view checks its own files. Opening a service for nothing would still leave a trace.
-            if not subscription.is_in_folder and cursor and cursor.closed and cursor.position >= journal.end:
+            if not subscription.is_in_folder and _has_had_all(
+                run_dir, subscription.name, journal.end, closed=True
+            ):
                 click.echo(f"{printable(subscription.name)}: up to date")
             else:
                 session.subscribe(subscription)
@@ -71,7 +77,7 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
         try:
             _show_progress(session)
         finally:
-            session.abort()
+            session.stop()
     report = session.report()
     for name, figures in report.subscribers.items():
         if not figures.error:
@@ -79,8 +85,13 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
                 f"delivered {counted(figures.delivered, 'event')}" if figures.delivered else "up to date"
             )
             click.echo(printable(f"{name}: {outcome}{f' to {figures.url}' if figures.url else ''}"))
-    if not report.ok:
-        raise click.ClickException(printable("; ".join(report.problems)))
+    if problems := [*report.problems, *problems]:
+        raise click.ClickException(printable("; ".join(problems)))
+
+
+def _has_had_all(run_dir: Path, name: str, end: int, *, closed: bool) -> bool:
+    cursor = cursors.load(cursors.path_of(run_dir, name)) or cursors.Cursor(0)
+    return cursor.position >= end and cursor.closed >= closed and not cursor.set_aside
 
 
 def _parsed(backend: str | None, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import click
 from busylog.events import Event
 from busylog.journal import format
 from busylog.journal.history import kept_records
+from busylog.journal.lock import is_being_written
 from busylog.journal.reader import Outline, damage_message, scan
 from busylog.journal.records import Record
-from busylog.journal.writer import is_being_written
 from busylog.reading import read
 from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import secrets
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,11 +21,15 @@ from busylog.errors import EventError
 from busylog.events import Event
 from busylog.failures import Failure
 from busylog.journal import cursors
-from busylog.journal.writer import try_lock
+from busylog.journal.lock import try_lock
 from busylog.report import Report
 from busylog.subscribers.base import Subscriber
 
 _ORPHAN_SECONDS = 5.0
+_FAMILY = "BUSYLOG_CHILD"
+"""A variable that all of a child's descendants inherit, wherever they go."""
+_JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""A scheduler sends these to every process of a job. They are for the script to act on."""
 _START = "import sys; sys.path[:] = sys.argv[2:]; from busylog.delivery.child import main; main(sys.argv[1])"
 
 # A loader's worker that is forked during a start would hold the start's pipes open, and so hang it.
@@ -41,6 +47,7 @@ class InChild(Endpoint):
     def __init__(self, subscriber: Subscriber, services: Services) -> None:
         self._greeting = (pickle.dumps(subscriber), list(sys.argv))
         self._environment, self._folder, self._path = dict(os.environ), os.getcwd(), list(map(str, sys.path))
+        self._environment[_FAMILY] = secrets.token_hex(8)
         self._emit, self._warn = services.emit, services.warn
         self._process: subprocess.Popen[bytes] | None = None
         self._pipe: Connection | None = None
@@ -70,6 +77,7 @@ class InChild(Endpoint):
         return pipe.recv_bytes()
 
     def _start(self) -> Connection:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # The child starts with this thread's mask.
         with _spawning, (ends := Pipe())[1] as theirs:
             self._pipe = ends[0]
             self._process = subprocess.Popen(
@@ -93,6 +101,7 @@ class InChild(Endpoint):
         if process := self._process:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
+            _kill_descendants(self._environment[_FAMILY], process.pid)
 
     def release(self) -> int | None:
         """Ends the process and its own children, giving it a moment to end by itself."""
@@ -118,8 +127,10 @@ class InChild(Endpoint):
 
 
 def main(descriptor: str) -> None:
-    for ignored in (signal.SIGINT, signal.SIGTERM):  # A scheduler signals every process of a job.
-        signal.signal(ignored, lambda *_: None)
+    for number in _JOB_SIGNALS:
+        # Its own children inherit an ignored signal, and SIGTERM has to stay a way to end those.
+        signal.signal(number, (lambda *_: None) if number == signal.SIGTERM else signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     os.set_inheritable(int(descriptor), False)
     pipe = Connection(int(descriptor))
     requests: SimpleQueue[Any] = SimpleQueue()
@@ -154,7 +165,19 @@ def _listen(pipe: Connection, requests: SimpleQueue[Any]) -> None:
             requests.put(pipe.recv())
     requests.put(None)
     time.sleep(_ORPHAN_SECONDS)
+    _kill_descendants(os.environ[_FAMILY], os.getpid())
     os.killpg(0, signal.SIGKILL)
+
+
+def _kill_descendants(family: str, parent: int) -> None:
+    """W&B's service, for one, leaves the process group, and retries a failed upload for days."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (
+                int(process.name) != parent
+                and f"{_FAMILY}={family}".encode() in (process / "environ").read_bytes()
+            ):
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 _lock: list[int] = []
@@ -162,12 +185,12 @@ _lock: list[int] = []
 
 def _wait_for_predecessor(setting: Setting) -> None:
     """The child of a killed job may still be closing this subscriber, and about to store its cursor."""
-    if setting.run_dir is None or _lock:
+    if setting.run_dir is None or _lock or setting.is_displaced:
         return
     path = cursors.path_of(setting.run_dir, setting.name).with_suffix(".lock")
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         _lock.append(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         deadline = time.monotonic() + 2 * _ORPHAN_SECONDS
-        while not try_lock(_lock[0]) and time.monotonic() < deadline:
+        while try_lock(_lock[0]) is False and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -14,6 +14,7 @@ from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.history import NO_LIMITS, Cuts, kept_records
+from busylog.journal.lock import Claim
 from busylog.journal.reader import Outline
 from busylog.journal.records import Rewound, Scalars
 from busylog.reading.restore import is_whole, records_in, to_event, to_metrics
@@ -33,8 +34,29 @@ class Setting(NamedTuple):
     group: str | None
     cuts: Cuts | None
     """For a replay: what later rewinds dropped, and so need not be sent."""
+    claim: Claim | None
     name: str = ""
     first: int = 0
+    has_address: bool = False
+    """The subscriber has declared that it writes to a service, and so can do without the folder."""
+
+    @property
+    def is_displaced(self) -> bool:
+        return self.claim is not None and not self.claim.holds()
+
+
+DISPLACED = Failure("displaced", "the run's folder was moved, deleted or taken over", is_outage=True)
+
+
+class _Run(Run):
+    """Notes whether the subscriber has asked for the folder, and so may write to whatever is at that path."""
+
+    uses_folder = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "dir":
+            self.uses_folder = True
+        return super().__getattribute__(name)
 
 
 class Services(NamedTuple):
@@ -71,12 +93,14 @@ class Host:
     def open(self, setting: Setting, position: int) -> Outcome:
         """Starts from the stored cursor or, where no cursors are kept, from `position`."""
         self._setting, cursor = setting, cursors.Cursor(position)
+        if setting.is_displaced:
+            return Outcome(position, failure=DISPLACED)
         if setting.run_dir and self._subscriber.catches_up:
             self._cursor_path = cursors.path_of(setting.run_dir, setting.name)
             cursor = cursors.load(self._cursor_path) or cursors.Cursor(setting.first)
         self.position = self._history_end = self._stored = self._opened_at = cursor.position
-        self._closed_at = cursor.position if cursor.closed else None
-        self._run = Run(
+        self._closed_at, self._set_aside = cursor.position if cursor.closed else None, cursor.set_aside
+        self._run = _Run(
             dir=setting.run_dir,
             id=setting.run_id,
             name=setting.name,
@@ -95,21 +119,17 @@ class Host:
         """Writes up to `limit` of the events from `start` to `stop`."""
         events, end, missing = self._batch(frames, start, stop, limit)
         self._is_rewinding = bool(events) and isinstance(events[0], Rewind)
-        self._history_end = end if self._is_rewinding else start
+        self._history_end = end if self._is_rewinding else max(start, self.position)
         count = len(events := self._select(events))
         outcome = self._call(self._subscriber.write, events) if events else self.poll()
         if outcome.failure is None and start == self.position:
             self.position = end
         return outcome._replace(position=end, events=count, missing=missing)
 
-    def write_nothing(self) -> Outcome:
-        """Shows whether the subscriber fails whatever it is given."""
-        return self._call(self._subscriber.write, [])
-
-    def flush(self, position: int) -> Outcome:
+    def flush(self, position: int, set_aside: list[int] | None = None) -> Outcome:
         """The outcome's position is the stored cursor, which may trail."""
         self.position = self._history_end = position
-        self._is_rewinding = False
+        self._is_rewinding, self._set_aside = False, self._set_aside if set_aside is None else set_aside
         if (outcome := self._call(self._subscriber.flush)).failure is None:
             now = time.monotonic()
             self._flushes.append((now, position))
@@ -145,7 +165,9 @@ class Host:
                 self._loop = self._loop or OwnLoop(self._setting.name)
                 self._loop.wait_for(result)
 
-        return Outcome(self.position, failure=Failure.of_call(call), url=self._run.url)
+        is_barred = self._run.uses_folder and not self._setting.has_address and self._setting.is_displaced
+        failure = DISPLACED if is_barred else Failure.of_call(call)
+        return Outcome(self.position, failure=failure, url=self._run.url)
 
     def _batch(
         self, frames: Sequence[Frame], start: int, stop: int, limit: int
@@ -156,8 +178,8 @@ class Host:
         """
         events: list[Event] = []
         accepts, media, cuts = self._subscriber.accepts, self._setting.media, self._setting.cuts
-        # Who has seen nothing before a replay has nothing to rewind.
-        skips_rewinds = cuts is not None and self._opened_at == self._setting.first
+        # Who has seen nothing before a replay has nothing to rewind, and who is past a rewind must not.
+        skips_rewinds = self._opened_at == self._setting.first or start < self._opened_at
         takes_all_metrics = cuts is None and issubclass(Metrics, accepts)
         end, missing = start, 0
         for frame in frames:
@@ -197,6 +219,8 @@ class Host:
         setting = self._setting
         if setting.run_dir is None:
             return
+        if setting.is_displaced:
+            raise OSError(errno.ESTALE, DISPLACED.message)
         path, end = setting.run_dir / format.FILE_NAME, self._history_end
         outline = Outline.of(path)
         if self._is_rewinding and outline.end < end:
@@ -207,9 +231,10 @@ class Host:
             yield self._select([event for event in events if isinstance(event, accepts) and is_whole(event)])
 
     def _store(self) -> None:
-        if self._cursor_path and not self._is_abandoned:
+        if self._cursor_path and not self._is_abandoned and not self._setting.is_displaced:
             closed = self._stored == self._closed_at
-            cursors.store(self._cursor_path, cursors.Cursor(self._stored, closed, self._run.state))
+            set_aside = [position for position in self._set_aside if position < self._stored]
+            cursors.store(self._cursor_path, cursors.Cursor(self._stored, closed, self._run.state, set_aside))
 
     def _store_if_possible(self) -> None:
         try:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import anyio
 
@@ -16,10 +17,13 @@ from busylog.journal.writer import JournalWriter
 from busylog.threads import Lane, Wakeup
 from busylog.warner import Warner
 
+T = TypeVar("T")
+
 _READ_BYTES = 1 << 19
 _WRITE_BYTES = 4 << 20
 _CACHE_BYTES = 8 << 20
 _STUCK_SECONDS = 4.0
+_LOOK_SECONDS = 1.0
 
 
 def _weight(frame: Frame) -> int:
@@ -35,6 +39,7 @@ class LiveJournal:
         # A subscriber can be ahead of a journal that lost its end, and no position is used twice.
         self.end = max(self.outline.end, cursors.furthest(writer.path.parent)) if writer else 0
         self.retries = Retries()
+        self.displacement: str | None = None
         self.unstored = 0
         """Events that fell off before the disk took them."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
@@ -123,7 +128,7 @@ class LiveJournal:
         stop, offset, writer = min(stop, in_memory), self.outline.offset_before(start), self.writer
         if writer is None:
             return lambda: ([], stop)
-        return lambda: _batch((frame for _, _, frame in scan(writer.path, offset)), start, stop)
+        return lambda: _batch((frame for _, _, frame in scan(writer.readable_path(), offset)), start, stop)
 
     async def sync(self) -> None:
         """Returns when all so far is on disk, or the disk has failed for too long."""
@@ -133,9 +138,15 @@ class LiveJournal:
             await done.wait()
 
     async def keep_writing(self) -> None:
+        look_at = 0.0
         while self.writer and self._lane:
+            if self._syncs or time.monotonic() >= look_at:
+                look_at = time.monotonic() + _LOOK_SECONDS
+                self.displacement = await self._on_disk(self._lane, self.writer.displacement)
+                if self.displacement:
+                    self._warn(self.displacement)
             if not self._unwritten and not self._syncs:
-                await self._wakeup.wait()
+                await self._wakeup.wait(_LOOK_SECONDS)
                 continue
             waiting = len(self._syncs)
             try:
@@ -174,15 +185,15 @@ class LiveJournal:
             await self._on_disk(lane, writer.sync)
         self.retries.succeeded()
 
-    async def _on_disk(self, lane: Lane, call: Callable[..., None], *arguments: object) -> None:
-        def timed() -> None:
+    async def _on_disk(self, lane: Lane, call: Callable[..., T], *arguments: object) -> T:
+        def timed() -> T:
             try:
-                call(*arguments)
+                return call(*arguments)
             finally:
                 self._writing_since = None
 
         self._writing_since = time.monotonic()
-        await lane.run(timed)
+        return await lane.run(timed)
 
     @property
     def unwritten(self) -> int:

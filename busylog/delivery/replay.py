@@ -1,7 +1,7 @@
 """Chooses the subscribers that finish or replay a run. Its folder may be a stranger's."""
 
 import os
-from collections.abc import Callable
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,18 @@ REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind
 """The backends that a journal alone may call for, with their options. A plugin has to be asked for."""
 
 
-def unfinished(run_dir: Path, known: dict[str, Subscribed], say: Callable[[str], None]) -> list[Subscription]:
-    found = []
+def sync_command(run_dir: Path | None, backend: str | None) -> str | None:
+    to = [] if backend in REPLAYABLE else ["--to", backend]
+    return shlex.join(["busylog", "sync", str(run_dir), *map(str, to)]) if run_dir and backend else None
+
+
+def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscription], dict[str, str]]:
+    """Those that the journal alone may call for; and for each other, why not, and how to ask for it."""
+    found, skipped = [], {}
     for note in known.values():
         if note.backend not in REPLAYABLE:
+            if note.backend:
+                skipped[note.name] = f"its address is not stored. Ask for it with --to {note.backend}"
             continue
         options = _stored(note, note.backend)
         if "dir" in options:
@@ -29,12 +37,12 @@ def unfinished(run_dir: Path, known: dict[str, Subscribed], say: Callable[[str],
                 options["dir"] = os.path.normpath(run_dir / options["dir"])
             if not Path(options["dir"]).is_relative_to(run_dir):
                 advice = f"--to {note.backend} -o dir={options['dir']}"
-                say(f"{note.name}: skipped, as it writes outside the folder. Ask for it with {advice}")
+                skipped[note.name] = f"it writes outside the folder. Ask for it with {advice}"
                 continue
         if note.backend == "wandb":
             os.environ["WANDB_DIR"] = str(run_dir)
         found.append(replace(_built(run_dir, note.backend, options), name=note.name))
-    return found
+    return found, skipped
 
 
 def from_the_start(
@@ -42,10 +50,14 @@ def from_the_start(
 ) -> Subscription:
     """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
     new = replace(_built(run_dir, backend, options), first=0)
-    if new.backend is None:  # Its options may be secret, so only a hash is kept.
-        is_plain = not options and (new.name not in known or known[new.name].first == 0)
-        return new if is_plain else replace(new, name=f"{new.name}-{_hash(options)}")
     wanted = new.stored_options(run_dir)
+    if not new.subscriber.sync_options:  # Its options may be secret, so only a hash is kept.
+        for note in known.values():
+            if new.backend and note.backend == new.backend and wanted.items() <= note.options.items():
+                return replace(_built(run_dir, backend, options | _stored(note, backend)), name=note.name)
+        own = known.get(new.name)
+        is_plain = not options and (own is None or (own.first, own.backend) == (0, None))
+        return new if is_plain else replace(new, name=f"{new.name}-{_hash(options or wanted)}")
     for note in known.values():
         if note.backend != new.backend:
             continue

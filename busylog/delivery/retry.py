@@ -1,5 +1,12 @@
-"""When a call that failed is made again, and when an event is suspected. Nothing here waits or calls."""
+"""The retry policy. Nothing here waits or calls.
 
+A call that raises is made again, in order, for as long as it takes. An event is set aside only if a service
+refuses it outright, if it kills the subscriber's process three times, or if it has failed ten times, over
+five seconds, and the subscriber then takes a later one. No event is blamed for an error of the network, a
+disk or a service, or for one that has gone away by itself before.
+"""
+
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -7,10 +14,11 @@ from collections.abc import Callable
 from busylog.failures import Failure
 
 PATIENCE_SECONDS = 3.0
-MAX_BATCH = 4096
-TRIES = 3
-_TRIES_IF_TRANSIENT = 12
+"""How long `flush` and `close` wait for an outage. For any other error they add the time to blame it."""
+BLAME_SECONDS, _TRIES_TO_BLAME = 5.0, 10
+MAX_BATCH, TRIES = 4096, 3
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_DELAY_IF_AWAITED = 0.02, 30.0, 0.25
+_MOST_PROBES = 256
 
 
 class Retries:
@@ -33,55 +41,60 @@ class Retries:
 
     def delay(self, *, awaited: bool) -> float:
         longest = _LONGEST_DELAY_IF_AWAITED if awaited else _LONGEST_DELAY
-        return min(_FIRST_DELAY * 2.0 ** min(self.in_a_row - 1, 20), longest)
+        asked = self.failure.retry_after if self.failure else 0
+        return max(min(_FIRST_DELAY * 2.0 ** min(self.in_a_row - 1, 20), longest), asked)
 
     @property
     def is_hopeless(self) -> bool:
         """Then `flush` and `close` stop waiting, though the retries go on while the bus is open."""
-        return self.in_a_row > 0 and self._clock() - self._since >= PATIENCE_SECONDS
+        if (failure := self.failure) is None or (
+            0 < failure.retry_after <= _LONGEST_DELAY and self.in_a_row < TRIES
+        ):
+            return False
+        patience = PATIENCE_SECONDS + (0 if failure.is_outage else BLAME_SECONDS)
+        return self._clock() - self._since + failure.retry_after >= patience
 
 
 class WriteRetries(Retries):
-    """Also sizes batches. One that keeps failing is cut to one event, and each success doubles it again."""
+    """Also sizes batches: to find the event at fault, one that keeps failing is cut to one event."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(clock)
         self.batch = MAX_BATCH
-        self.deaths: Counter[int] = Counter()
-        """By position: how often the subscriber's process died on that event alone."""
-        self._failures_alone = 0
-        self._is_same_batch = False
-        self._transient: set[str] = set()
-        """Kinds of error that went away when the very same batch was tried again. They get more tries."""
+        self.strikes: Counter[int] = Counter()
+        """By position. A death on that event alone is one, a refusal is three, and three set it aside."""
+        self._last_try: tuple[int, int, str] = (-1, 0, "")
+        self._passing: set[str] = set()
         self._poisonous: set[str] = set()
-        """Kinds of error that an event was set aside for. They get one try."""
+        """Kinds of error that an event has been set aside for. The next such event needs no ten tries."""
+        self._probes = 0
 
-    @property
-    def suspects_event(self) -> bool:
-        """Whether the next event has failed alone so often that it may be at fault."""
-        if (last := self.failure) is None or last.is_outage or last.is_death:
-            return False
-        return self._failures_alone >= self._tries(last)
-
-    def _tries(self, failure: Failure) -> int:
-        return 1 if failure.kind in self._poisonous else TRIES
-
-    def wrote(self) -> None:
-        if self._is_same_batch and self.failure:
-            self._transient.add(self.failure.kind)
-        self._failures_alone, self._is_same_batch = 0, False
-        self.batch = min(2 * self.batch, MAX_BATCH)
+    def wrote(self, position: int) -> None:
+        if self._last_try[:2] == (position, self.batch) and len(self._passing) < 1000:
+            self._passing.add(self._last_try[2])  # The very batch that had failed.
+            self.batch = MAX_BATCH
+        self.batch, self._probes = min(2 * self.batch, MAX_BATCH), 0
         self.succeeded()
 
-    def write_failed(self, failure: Failure, position: int) -> None:
-        was_alone, self._is_same_batch = self.batch == 1, True
-        tries = _TRIES_IF_TRANSIENT if failure.kind in self._transient else self._tries(failure)
-        if failure.is_death:
-            self.deaths[position] += was_alone
-        if failure.is_death or (not failure.is_outage and self.in_a_row + 1 >= tries):
-            self._failures_alone += was_alone
-            self._is_same_batch, self.batch = was_alone, 1
+    def write_failed(self, failure: Failure, position: int) -> int:
+        """Returns how many later events to try. If one of them works, this one is at fault."""
+        was_alone, error = self.batch == 1, re.sub(r"\d+", "0", failure.message)
+        self._last_try = (position, self.batch, error)
+        is_certain, is_known = failure.is_death or failure.is_refusal, failure.kind in self._poisonous
+        if failure.is_outage or (error in self._passing and not is_certain):
+            return 0
+        if is_certain or is_known or self.in_a_row + 1 >= TRIES:
+            self.batch = 1
+        if is_certain:
+            self.strikes[position] += was_alone * (1 if failure.is_death else TRIES)
+            return 0
+        is_long = self.in_a_row + 1 >= _TRIES_TO_BLAME and self._clock() - self._since >= BLAME_SECONDS
+        if not (was_alone and (is_known or is_long)) or self._probes >= _MOST_PROBES:
+            return 0  # If hundreds of events fail alike, it is the subscriber that is at fault.
+        self._probes = max(2 * self._probes, 1)
+        return self._probes
 
     def set_aside(self, failure: Failure) -> None:
         self._poisonous.add(failure.kind)
-        self._failures_alone, self._is_same_batch = 0, False
+        self._probes = 0
+        self.succeeded()

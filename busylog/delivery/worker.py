@@ -11,10 +11,11 @@ import anyio
 from busylog.capture.kinds.base import KINDS
 from busylog.delivery.child import InChild
 from busylog.delivery.endpoint import Endpoint, InThread
-from busylog.delivery.host import Host, Outcome, Services, Setting
+from busylog.delivery.host import DISPLACED, Host, Outcome, Services, Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
 from busylog.failures import Failure
+from busylog.journal.cursors import Cursor
 from busylog.journal.records import Status
 from busylog.report import SubscriberReport
 from busylog.subscribers.subscription import Subscription
@@ -25,7 +26,12 @@ class Worker:
     """Built on the caller's thread, with its own threads. From `run` on, it belongs to the bus's."""
 
     def __init__(
-        self, wanted: Subscription, services: Services, journal: LiveJournal, files_end: Callable[[], float]
+        self,
+        wanted: Subscription,
+        cursor: Cursor | None,
+        services: Services,
+        journal: LiveJournal,
+        files_end: Callable[[], float],
     ) -> None:
         """`files_end` gives the position of the first event whose files are not written yet."""
         self.subscription, self.name, subscriber = wanted, wanted.name, wanted.subscriber
@@ -41,7 +47,10 @@ class Worker:
         self._files_end = files_end if takes_files else lambda: math.inf
         self._subscriber, self._journal, self._warn = subscriber, journal, services.warn
         self._lane, self._retries = Lane(self.name), WriteRetries()
-        self._delivered = self._failed = self._shed = self._probed = 0
+        self._delivered = self._shed = self._probed = 0
+        self._failed: set[int] = set()
+        self.cursor, self._earlier = cursor, cursor.set_aside if cursor else []
+        """As it was stored. A replay sends again what earlier sessions set aside."""
         self._url: str | None = None
         self._is_open, self._flushed, self._flush_due = False, 0, math.inf
         self._barriers: list[tuple[int, anyio.Event]] = []
@@ -52,7 +61,7 @@ class Worker:
             delivered=self._delivered,
             lag=max(self._journal.end - self.position, 0),
             bytes_held=self._journal.held_after(self.position),
-            failed=self._failed,
+            failed=len(self._failed),
             shed=self._shed,
             errors=self._retries.total,
             error=failure.message if (failure := self._retries.failure) else None,
@@ -70,7 +79,7 @@ class Worker:
 
     async def close(self, position: int, status: Status, stop_writing_at: float) -> None:
         """A subscriber that is too far behind still gets time to flush what it has, and to close."""
-        if not self._is_open or self._flushed < position:
+        if not self._is_open or self._flushed < position or self._has_to_resend:
             with anyio.move_on_after(stop_writing_at - time.monotonic()):
                 await self.flush(position)
         self.had_all, self._ending = self.position >= position, (status, closed := anyio.Event())
@@ -87,7 +96,7 @@ class Worker:
         while self._ending is None:
             waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
             try:
-                failure = await self._step([done for position, done in waiting if position <= self.position])
+                failure = await self._step(any(position <= self.position for position, _ in waiting))
             except Exception as error:  # Whatever goes wrong, it is this subscriber's trouble alone.
                 failure = Failure.of(error)
             if failure is not None:
@@ -95,13 +104,16 @@ class Worker:
         await self._finish(self._ending[0])
         self._ending[1].set()
 
-    async def _step(self, reached: list[anyio.Event]) -> Failure | None:
+    async def _step(self, is_awaited: bool) -> Failure | None:
         if not self._is_open:
             return await self._open()
-        if reached or time.monotonic() >= self._flush_due:
+        if self._has_to_resend:
+            return await self._send_again(self._earlier[0])
+        if is_awaited or time.monotonic() >= self._flush_due:
             failure = await self._flush()
-            for done in reached if failure is None else ():
-                done.set()
+            for position, done in self._barriers if failure is None else ():
+                if position <= self._flushed:
+                    done.set()
             return failure
         if time.monotonic() >= self.tick_due:
             self.tick_due = time.monotonic() + self._subscriber.tick_interval
@@ -111,6 +123,10 @@ class Worker:
             if failure is not None or not self._is_open:
                 return failure
         return await (self._deliver() if self.position < self._available else self._idle())
+
+    @property
+    def _has_to_resend(self) -> bool:
+        return bool(self._earlier) and self._setting.cuts is not None
 
     @property
     def _available(self) -> int:
@@ -130,13 +146,13 @@ class Worker:
         if outcome.failure is None:
             self._is_open = True
             self.position = self._flushed = outcome.position
-            if not self._retries.deaths:  # A process that opens and then dies again is not on the mend.
+            if not self._retries.strikes:  # A process that opens and then dies again is not on the mend.
                 self._retries.succeeded()
         return outcome.failure
 
     async def _flush(self) -> Failure | None:
         position = self.position
-        outcome = await self._call(Host.flush, position)
+        outcome = await self._call(Host.flush, position, sorted({*self._earlier, *self._failed}))
         is_stored = outcome.failure is None and outcome.position == position
         self._flush_due = math.inf if is_stored else time.monotonic() + self._subscriber.flush_interval
         if outcome.failure is None:
@@ -175,83 +191,68 @@ class Worker:
                 self._warn(f"{self.name} missed events, as there is no journal for it to catch up from")
 
     async def _deliver(self) -> Failure | None:
-        retries = self._retries
-        works_otherwise = retries.suspects_event and await self._takes_an_empty_batch()
-        if not self._is_open:
-            return None
-        outcome = await self._write(self.position, retries.batch)
-        if (failure := outcome.failure) is None:
-            self._advance(outcome)
-            if outcome.events:
-                if retries.deaths and retries.batch < MAX_BATCH:
-                    self._flush_due = 0  # So that the next death costs no progress.
-                retries.wrote()
-            return None
-        retries.write_failed(failure, self.position)
-        if failure.is_death:
-            return await self._skip_killer(failure) if retries.deaths[self.position] >= TRIES else failure
-        is_suspect = works_otherwise and not failure.is_outage
-        return None if is_suspect and await self._set_aside_if_at_fault() else failure
+        retries, start = self._retries, self.position
+        if retries.strikes[start] >= TRIES and retries.failure:
+            self._set_aside(retries.failure)
+            return await self._flush()
+        outcome = await self._write(start, retries.batch)
+        if (failure := outcome.failure) is not None:
+            return None if await self._probe(retries.write_failed(failure, start)) else failure
+        self._advance(outcome)
+        if outcome.events:
+            if retries.strikes and retries.batch < MAX_BATCH:
+                self._flush_due = 0  # So that the next death costs no progress.
+            retries.wrote(start)
+            self._probed = 0
+        return None
 
-    async def _skip_killer(self, failure: Failure) -> Failure | None:
-        killer = self.position
-        if (reopening := await self._open()) or self.position != killer:
-            return reopening
-        self._set_aside(failure)
-        return await self._flush()
-
-    async def _takes_an_empty_batch(self) -> bool:
-        """Asked only after repeated failures. If it fails even so, and alike, no event is to blame."""
-        last, failure = self._retries.failure, (await self._call(Host.write_nothing)).failure
-        return failure is None or last is None or failure.kind != last.kind
-
-    async def _set_aside_if_at_fault(self) -> bool:
-        """An event takes the blame only once the subscriber has shown that it can write a later one."""
+    async def _probe(self, count: int) -> bool:
+        """Tries later events. Once one works, each before it gets a last try, and is else set aside."""
         self._probed = max(self._probed, self.position + 1)
-        probes = min(self._retries.in_a_row, 8) ** 2
-        while probes and self._is_open and self._probed < self._available:
-            start = self._probed
-            probe = await self._write(start, 1)
+        while count and self._probed < self._available:
+            probe = await self._write(start := self._probed, 1)
             if probe.failure is not None and (probe.failure.is_outage or probe.failure.is_death):
                 break
-            self._probed = probe.position
-            probes -= probe.events
+            self._probed, count = probe.position, count - probe.events
             if probe.events and probe.failure is None:
-                await self._settle_all_before(start)
+                while self.position < start:
+                    last = await self._write(self.position, 1, start)
+                    if last.failure and (last.failure.is_outage or last.failure.is_death):
+                        return False
+                    self._set_aside(last.failure) if last.failure else self._advance(last)
                 self._advance(probe)
                 self._retries.succeeded()
                 return True
         return False
 
-    async def _settle_all_before(self, stop: int) -> None:
-        tries = 0
-        while self._is_open and self.position < stop:
-            outcome = await self._write(self.position, 1, stop)
-            tries += 1
-            if outcome.failure is None:
-                self._advance(outcome)
-            elif tries < TRIES or outcome.failure.is_outage:
-                await anyio.sleep(0.002 * 2 ** min(tries, 10))
-                continue
-            else:
-                self._set_aside(outcome.failure)
-            tries = 0
-
     def _set_aside(self, failure: Failure) -> None:
-        self._failed += 1
         self._retries.set_aside(failure)
+        self._note_failed(self.position, failure)
+        self.position += 1
+
+    def _note_failed(self, position: int, failure: Failure) -> None:
+        self._failed.add(position)
         self._warn(
-            f"{self.name} always fails on event {self.position:,} of the run ({failure.message}), so it was "
-            "set aside. bus.stats() counts such events",
+            f"{self.name} always fails on event {position:,} of the run ({failure.message}), so it was "
+            "set aside. bus.stats() counts such events, and the journal keeps them",
             (self.name, failure.kind, "set aside"),
         )
-        self.position += 1
+
+    async def _send_again(self, position: int) -> Failure | None:
+        failure = (await self._write(position, 1, position + 1)).failure
+        if failure is not None and failure.is_outage:
+            return failure
+        self._earlier.remove(position)
+        if failure is not None:
+            self._note_failed(position, failure)
+        self._retries.succeeded()
+        return None
 
     async def _back_off(self, failure: Failure, barriers: list[anyio.Event]) -> None:
         retries = self._retries
         retries.failed(failure)
         # Until then it may prove to be a blip, or one bad event.
-        if retries.in_a_row > 2 * TRIES or failure.is_outage or not self._is_open:
+        if failure != DISPLACED and (retries.is_hopeless or failure.is_outage or not self._is_open):
             self._warn(
                 f"{self.name} is failing ({failure.message}). Training goes on, and it will be retried",
                 failure.cause(self.name),

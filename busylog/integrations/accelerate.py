@@ -55,7 +55,9 @@ class BusTracker(GeneralTracker):  # type: ignore[misc]
             self.tracker.emit(Image(name, images, step, **options))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"bus": self.tracker.state_dict(), "next_step": self._next_step}
+        state = {"bus": self.tracker.state_dict(), "next_step": self._next_step}
+        self.tracker.flush(subscribers=False)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.tracker.load_state_dict(state["bus"])

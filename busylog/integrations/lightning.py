@@ -90,10 +90,15 @@ class BusLogger(Logger):  # type: ignore[misc]
         return {**self.__dict__, "_bus": None}
 
 
-def _axes_of(bus: Bus) -> set[str]:
-    if bus.run_dir is None or not bus.stats().subscribers:  # This rank doesn't write.
-        return set()
-    return {event.axis for event in read(bus.run_dir).events() if hasattr(event, "axis")}
+def _survey(bus: Bus, step: int) -> tuple[set[str], set[str]]:
+    """The run's axes, and the names that it has at a step."""
+    axes: set[str] = set()
+    names: set[str] = set()
+    for event in read(bus.run_dir).events() if bus.run_dir and bus.stats().subscribers else ():
+        axes.add(getattr(event, "axis", "step"))
+        if isinstance(event, Metrics) and (event.axis, event.step) == ("step", step):
+            names.update(event.values)
+    return axes, names
 
 
 class _Hooks(Callback):  # type: ignore[misc]
@@ -104,13 +109,32 @@ class _Hooks(Callback):  # type: ignore[misc]
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint[_KEY] = self.logger.experiment.state_dict()
+        bus, connector = self.logger.experiment, trainer._logger_connector
+        checkpoint[_KEY] = bus.state_dict()
+        # Lightning logs a step or an epoch only after saving it, so the checkpoint carries those values.
+        if trainer.training and trainer._results is not None:
+            is_in_epoch = connector._first_loop_iter is not None
+            step = trainer.fit_loop.epoch_loop._batches_that_stepped - (not is_in_epoch)
+            due = (
+                trainer._results.metrics(is_in_epoch)["log"]
+                if connector.should_update_logs or not is_in_epoch
+                else {}
+            )
+            values = {name: float(value) for name, value in due.items()}
+            checkpoint[_KEY] |= {
+                "due": {"epoch": trainer.current_epoch, **values} if values else {},
+                "due_at": step,
+            }
+        bus.flush(subscribers=False)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         bus, step = self.logger.experiment, trainer.fit_loop.epoch_loop._batches_that_stepped
         resumed, self._resumed = self._resumed, None
         if resumed:  # By step and not by the mark: Lightning saves a checkpoint before it logs that step.
             ends = {axis: last + 1 for axis, last in resumed["steps"].items()} | {"step": step}
-            for axis in {*ends, *_axes_of(bus)} - {"seconds"}:
+            due = dict(resumed.get("due", {}))
+            axes, logged = _survey(bus, due_at := int(due.pop("step", resumed.get("due_at", 0))))
+            for axis in {*ends, *axes} - {"seconds"}:
                 bus.rewind(ends.get(axis, 0), axis)
+            bus.emit(Metrics({name: due[name] for name in due.keys() - logged}, due_at))
         bus.set_step(step)

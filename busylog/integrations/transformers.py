@@ -66,6 +66,21 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         bus.emit(Metrics(numbers, state.global_step))
         for name in named.keys() - numbers.keys():
             bus.emit(Text(name, str(named[name])))
+        self.on_step_end(args, state, control)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """The Trainer calls nothing just before it saves, so flush at each call that may be the last."""
+        if control.should_save:
+            self._open(args).flush(subscribers=False)
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._open(args).flush(subscribers=False)  # A best score is saved next.
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -16,6 +16,8 @@ class Cursor(msgspec.Struct):
     """The subscriber has flushed everything before this."""
     closed: bool = False
     state: dict[Any, Any] = {}
+    set_aside: list[Annotated[int, msgspec.Meta(ge=0, le=2**62)]] = []
+    """The positions before it that the subscriber has not had."""
 
 
 def path_of(run_dir: Path, name: str) -> Path:

@@ -16,17 +16,22 @@ class Limits(NamedTuple):
 
     steps: dict[str, int]
     """The first dropped step on each axis."""
-    mark_time: float | None = None
-    """If given, everything is dropped but reduced values from before this time, which were only late."""
+    undone_by: Rewound | None = None
+    """If given, everything is dropped but reduced values from before its mark, which were only late."""
 
     def keep(self, record: Record) -> bool:
         if isinstance(record, Data) and record.kind in ("Log", "Alert"):
             return True  # Why the last attempt failed is worth keeping.
-        if self.mark_time is not None and not (
-            isinstance(record, Scalars) and record.reduced and record.time <= self.mark_time
-        ):
+        if self.undone_by and not (isinstance(record, Scalars) and _came_before(record, self.undone_by)):
             return False
         return record.axis not in self.steps or record.step is None or record.step < self.steps[record.axis]
+
+
+def _came_before(record: Scalars, rewind: Rewound) -> bool:
+    if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
+        return record.reduced and record.time <= (rewind.after or 0)
+    session, number = record.before_mark or ("", 0)
+    return session == rewind.mark[0] and number <= rewind.mark[1]
 
 
 NO_LIMITS = Limits({})
@@ -46,7 +51,7 @@ class Cuts:
                 steps = {**steps, rewind.axis: min(rewind.step, steps.get(rewind.axis, rewind.step))}
                 stretches.append((position, Limits(steps)))
             else:
-                stretches.append((position, Limits(steps, rewind.after or 0)))
+                stretches.append((position, Limits(steps, rewind)))
                 stretches.append((min(rewind.to, position), Limits(steps)))
         self._stops = [stop for stop, _ in reversed(stretches)]
         self._limits = [limits for _, limits in reversed(stretches)]
@@ -81,7 +86,7 @@ def kept_records(
         yield records if limits == NO_LIMITS else list(filter(limits.keep, records))
 
 
-def position_of(mark: Marked, outline: Outline) -> int | None:
+def position_of(mark: Marked, session_start: int | None, outline: Outline) -> int | None:
     """Where a checkpoint's mark stands, or would stand had its job lived to write it."""
     in_session = False
     for position, note in outline.notes:
@@ -91,4 +96,7 @@ def position_of(mark: Marked, outline: Outline) -> int | None:
             if in_session:
                 return position
             in_session = note.session == mark.session
-    return next((position for position, opened in outline.all(Opened) if opened.time > mark.time), None)
+    opened = outline.all(Opened)  # The job died before it wrote anything, so take the next one's start.
+    if session_start is None:  # Version 0.1.0 again.
+        return next((position for position, note in opened if note.time > mark.time), None)
+    return next((position for position, _ in opened if position >= session_start), None)

@@ -29,6 +29,8 @@ class Scalars(_Stored, tag=0):
     reduced: bool = False
     """It is written once it is complete, which may be well after `time`."""
     note: str | None = None
+    before_mark: tuple[str, int] | None = None
+    """For one that is written late: the session and number of the first mark that it came before."""
 
 
 class Data(_Stored, tag=1):
@@ -72,6 +74,8 @@ class Rewound(_Stored, tag="rewound"):
     step: int
     to: int | None = None
     after: float | None = None
+    mark: tuple[str, int] | None = None
+    """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
 
 
 Record = Scalars | Data

@@ -1,35 +1,20 @@
 """The one process's hold on a journal: lock it, cut a torn tail, append."""
 
 import errno
-import fcntl
 import itertools
 import os
-import time
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from busylog import files
-from busylog.errors import RunExistsError, RunLockedError
+from busylog.errors import RunExistsError
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
+from busylog.journal.lock import Claim, Lease, lock
 from busylog.journal.reader import Outline, damage_message
 from busylog.warner import Warner
-
-
-def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # Some cluster file systems are mounted without locks.
-        pass
-    return True
-
-
-def is_being_written(path: Path) -> bool:
-    with path.open("rb") as file:
-        return not try_lock(file.fileno(), fcntl.LOCK_SH)
 
 
 class JournalWriter:
@@ -37,8 +22,12 @@ class JournalWriter:
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / format.FILE_NAME
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._by_descriptor = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
+        self._lease: Lease | None = None
         try:
-            self._lock()
+            self._lease = lock(self._descriptor, folder)
+            self._journal = Claim.of(self.path, self._descriptor)
+            self.claim = self._lease.claim if self._lease else self._journal
             self.outline = Outline.of(
                 self.path, lambda start, stop: warn(damage_message(self.path, start, stop))
             )
@@ -52,18 +41,39 @@ class JournalWriter:
             self.close()
             raise
 
-    def _lock(self) -> None:
-        for _ in range(25):  # A reader holds the lock for a moment to learn if the run is live.
-            if try_lock(self._descriptor):
-                return
-            time.sleep(0.01)
-        raise RunLockedError(
-            f"another process is logging to {self.path.parent}. Give each job a folder of its own, "
-            'or pass if_exists="new". If these are ranks of one job, build the bus after init_process_group'
+    def folder_now(self) -> Path | None:
+        """Where the run is, even if it was moved. None if it was deleted, or another job has taken it."""
+        if self._lease and self._lease.is_lost:
+            return None
+        with suppress(OSError):
+            path = self.path if self._journal.holds() else self._by_descriptor.readlink()
+            return path.parent if self._journal._replace(path=path).holds() else None
+        return None
+
+    def readable_path(self) -> Path:
+        return self.path if self._journal.holds() else self._by_descriptor
+
+    def displacement(self) -> str | None:
+        """What has happened to the folder, if its path no longer leads to this run, and what is left."""
+        if self.claim.holds() and self._journal.holds():
+            return None
+        if folder := self.folder_now():
+            return (
+                f"{self.path.parent} is now {folder}. The journal and media go on there, but subscribers "
+                f"that use the folder have stopped. Afterwards, run: busylog sync {shlex.quote(str(folder))}"
+            )
+        if self._lease and self._lease.is_lost and self._journal.holds():
+            return f"another job took over {self.path.parent} while this one was frozen, so this logs no more"
+        return (
+            f"the journal was deleted from {self.path.parent}, so subscribers that use that have stopped. "
+            f"This job has the journal, without media, until it ends. To keep it, copy {self._by_descriptor} "
+            f"into a new folder as {format.FILE_NAME}"
         )
 
     def append(self, frames: Sequence[Frame]) -> None:
         """Writes all of the frames, or none."""
+        if self._lease and self._lease.is_lost and os.fstat(self._descriptor).st_nlink:
+            raise OSError(errno.ESTALE, "another job has taken over the folder")
         outline = self.outline
         header = b"" if outline.size else format.file_header()
         chunks = [format.frame_bytes(frame) for frame in frames]
@@ -73,8 +83,6 @@ class JournalWriter:
             outline.extend(outline.size, outline.size + len(chunk), frame)
 
     def sync(self) -> None:
-        if not os.fstat(self._descriptor).st_nlink:
-            raise OSError(errno.ENOENT, "the journal was deleted")
         os.fsync(self._descriptor)
         files.sync_folder(self.path.parent)
 
@@ -83,6 +91,8 @@ class JournalWriter:
         descriptor, self._descriptor = self._descriptor, -1
         with suppress(OSError):
             os.close(descriptor)
+        if self._lease:
+            self._lease.release()
 
 
 def claim_new(folder: Path, *, numbered: bool) -> Path:

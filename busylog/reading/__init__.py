@@ -13,9 +13,9 @@ from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
 from busylog.journal import format
 from busylog.journal.history import kept_records
+from busylog.journal.lock import is_being_written
 from busylog.journal.reader import Outline, damage_message
 from busylog.journal.records import Closed, Data, Opened, Record, Scalars
-from busylog.journal.writer import is_being_written
 from busylog.reading.restore import is_whole, to_event
 from busylog.warner import Warner
 

@@ -1,8 +1,20 @@
 """One rank's part of a value, and the result of all the parts."""
 
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
 from msgspec import Struct
 
 from busylog.reduce.sums import Sums, finish
+
+Pause = Literal["flush", "checkpoint"]
+
+
+class Moment(NamedTuple):
+    """When a value was given, as the number of checkpoints and of rewinds that the session had had."""
+
+    checkpoints: int = 0
+    rewinds: int = 0
 
 
 class Part(Struct, array_like=True, omit_defaults=True):
@@ -18,8 +30,16 @@ class Part(Struct, array_like=True, omit_defaults=True):
     prefix: str = ""
     seconds: float = 0.0
     iterations: int = 0
-    flush: int = 0
-    """0 if the rank has left the step. If a flush cut the step short, which flush at this step that was."""
+    has_left: bool = True
+    """If False the rank is still at the step, and more may come. The next two are only for such a part."""
+    counts: dict[str, int] = {}
+    """How many values of each name it holds."""
+    pause: tuple[Pause, int] | None = None
+    """The flush or checkpoint that it was sent for, if any, and which of those at this step that was."""
+
+    @property
+    def name(self) -> str:
+        return self.key or f"{self.axis} {self.step}"
 
 
 class Reached(Struct, array_like=True, frozen=True):
@@ -27,13 +47,14 @@ class Reached(Struct, array_like=True, frozen=True):
 
     steps: dict[str, int] = {}
     """On each axis, the rank has sent all that it has for the steps before this one."""
-    flushes: dict[str, int] = {}
-    """How often it has flushed at that step. The entry "" stands for every axis that it hasn't used."""
+    pauses: dict[str, dict[Pause, int]] = {}
+    """Its flushes and checkpoints at that step. The entry "" stands for every axis that it hasn't used."""
 
-    def is_past(self, part: Part) -> bool:
-        """Whether the rank has gone on to a later step, or has made the same flush as the part's rank."""
-        is_flushed = 0 < part.flush == self.flushes.get(part.axis, self.flushes.get(""))
-        return self.steps.get(part.axis, 0) + is_flushed > part.highest
+    def is_past(self, part: Part, pauses: Iterable[tuple[Pause, int]]) -> bool:
+        """Whether the rank has gone on to a later step, or has made one of these pauses at the part's."""
+        if (step := self.steps.get(part.axis, 0)) != part.highest:
+            return step > part.highest
+        return not self.pauses.get(part.axis, self.pauses.get("", {})).items().isdisjoint(pauses)
 
 
 class Result(Struct, array_like=True):
@@ -41,6 +62,7 @@ class Result(Struct, array_like=True):
     axis: str
     step: int
     values: dict[str, float]
+    moment: Moment
     partial: bool
     key: str | None
     prefix: str
@@ -48,6 +70,6 @@ class Result(Struct, array_like=True):
     iterations: int
 
     @classmethod
-    def of(cls, total: Part, partial: bool = False) -> "Result":
-        window = (total.key, total.prefix, total.seconds, total.iterations)
-        return cls(total.time, total.axis, total.step, finish(total.sums, total.seconds), partial, *window)
+    def of(cls, total: Part, moment: Moment, partial: bool = False) -> "Result":
+        values, window = finish(total.sums, total.seconds), (total.prefix, total.seconds, total.iterations)
+        return cls(total.time, total.axis, total.step, values, moment, partial, total.key, *window)

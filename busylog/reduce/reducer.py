@@ -1,14 +1,15 @@
 """Turns updates into records, on the bus's thread."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 
-from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.journal.records import Data, Record, Scalars
 from busylog.reduce.futures import Averages, Futures
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.steps import StepSums
+from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd, WindowKeys
 from busylog.text import counted
 from busylog.warner import Warner
@@ -24,17 +25,16 @@ AddRecord = Callable[[Record], None]
 class Reducer:
     """For a process with no other ranks, whose part of a value is the whole of it."""
 
-    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner) -> None:
+    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner) -> None:
         self.steps: dict[str, StepSums] = defaultdict(lambda: StepSums(self._log_alone, warn))
         self.steps[TRAINER] = StepSums(self._send, warn)
         self.futures = Futures()
         self.partial = self.shed = 0
-        self._ranks, self._log, self._warn = ranks, log, warn
+        self._ranks, self._timeline, self._log, self._warn = ranks, timeline, log, warn
         self._keys: defaultdict[tuple[str, str, bool, bool], WindowKeys] = defaultdict(WindowKeys)
         self._awaiting: dict[str, tuple[WindowEnd, float]] = {}
         self._early: dict[str, Result] = {}
         """Results that came before this rank asked."""
-        self._rewinds: deque[Rewound] = deque(maxlen=16)
 
     def add(self, source: str, update: Update) -> None:
         if update.window is None:
@@ -66,13 +66,6 @@ class Reducer:
     def add_line(self, record: Data) -> None:
         self._log(record)
 
-    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
-        pass
-
-    def note_rewind(self, rewind: Rewound) -> None:
-        """Values from before it may still be on their way."""
-        self._rewinds.append(rewind)
-
     def tick(self, is_urgent: bool) -> None:
         pass
 
@@ -89,10 +82,16 @@ class Reducer:
         self.futures.stop()
 
     def _send(self, part: Part) -> None:
+        if not self._ranks.writes and part.sums:
+            self.shed += 1
+            self._warn(
+                f"rank {self._ranks.rank}'s averages and reduced values reach no writer, as it is in no job "
+                "with one. Call torch.distributed.init_process_group before building the bus"
+            )
         self._log_alone(part)
 
     def _log_alone(self, part: Part) -> None:
-        self._log_result(Result.of(part))
+        self._log_result(Result.of(part, self._timeline.now))
 
     def _log_result(self, result: Result) -> None:
         values = {result.prefix + name: value for name, value in result.values.items()}
@@ -109,16 +108,10 @@ class Reducer:
             if len(self._early) > _MOST_EARLY_RESULTS:
                 del self._early[next(iter(self._early))]
         self.partial += result.partial
-        if values and not any(_drops(rewind, result) for rewind in self._rewinds):
-            self._log(
-                Scalars(result.time, result.axis, result.step, values, None, 0, result.partial, True, note)
-            )
+        if values and not self._timeline.was_rewound(result):
+            record = Scalars(result.time, result.axis, result.step, values, partial=result.partial, note=note)
+            record.reduced, record.before_mark = True, self._timeline.first_mark_after(result)
+            self._log(record)
 
     def _answer(self, key: str, outcome: Averages | str) -> None:
         self.futures.settle(self._awaiting.pop(key)[0].future, outcome)
-
-
-def _drops(rewind: Rewound, result: Result) -> bool:
-    if rewind.after is not None:
-        return rewind.after < result.time < rewind.time
-    return result.time < rewind.time and result.axis == rewind.axis and result.step >= rewind.step

@@ -11,7 +11,9 @@ _SHORTEST_CLOSE_SECONDS = 0.25  # Even `close(timeout=0)` gives the journal its 
 
 
 class Barrier:
-    def __init__(self, timeout: float | None, status: Status | None = None) -> None:
+    def __init__(
+        self, timeout: float | None, status: Status | None = None, to_subscribers: bool = True
+    ) -> None:
         """With a `status`, it closes the run."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, or None, not {timeout!r}")
@@ -21,6 +23,7 @@ class Barrier:
         self.stop_writing_at = began + 0.85 * seconds
         self.deadline = began + seconds
         self.halfway = began + seconds / 2
+        self.to_subscribers = to_subscribers
         self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()
         # A bare lock, as a signal handler may interrupt one wait with another.

@@ -12,13 +12,16 @@ from busylog.capture.scalars import as_stored
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
-from busylog.journal.records import Data, Marked, Record, Rewound, Scalars
+from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.combining import CombiningReducer
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.ranks.sending import SendingReducer
 from busylog.reduce.reducer import TRAINER, Reducer
+from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd
-from busylog.runtime.backward_steps import BackwardSteps
+from busylog.runtime.checkpoint import Checkpoint
+from busylog.runtime.last_attempt import LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
 _FRAME_BYTES = 1 << 19  # As the queue counts them. Encoding a frame holds the GIL for under a millisecond.
@@ -27,14 +30,17 @@ _LINE_PATIENCE_SECONDS = 1.0
 
 
 class Dispatcher:
-    def __init__(self, queue: Queue, journal: LiveJournal, media: MediaWriter, ranks: Ranks) -> None:
+    def __init__(
+        self, queue: Queue, journal: LiveJournal, media: MediaWriter, ranks: Ranks, session: str
+    ) -> None:
         self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
         linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
-        shared = (ranks, self._add_record, queue.warn)
+        self._timeline = Timeline(session)
+        shared = (ranks, self._timeline, self._add_record, queue.warn)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self.latest: dict[str, int | float] = {}
-        self.emitted = self.lost = self.from_subscribers = 0
-        self._backward = BackwardSteps(journal.writer, queue.warn)
+        self.emitted = self.lost = self.dropped = self.from_subscribers = 0
+        self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
         self._stuck_since = math.inf
@@ -95,6 +101,15 @@ class Dispatcher:
         return True
 
     def _take(self, entry: Pending) -> None:
+        try:
+            self._route(entry)
+        except Exception as error:  # A kind has let something through. That must cost only this event.
+            self.dropped += 1
+            self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
+        if entry.copies is not None:
+            entry.copies.release()
+
+    def _route(self, entry: Pending) -> None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
         if entry.source != TRAINER:
             self.from_subscribers += 1
@@ -112,8 +127,6 @@ class Dispatcher:
         elif type(item) is Line:
             entry.item = None
             self.reducer.add_line(item.record)
-        if entry.copies is not None:
-            entry.copies.release()
 
     def _add_record(self, record: Record) -> None:
         if isinstance(record, Scalars):
@@ -127,8 +140,8 @@ class Dispatcher:
             if self._ranks.all_write:
                 for record in self._batch:
                     record.rank = self._ranks.rank
-            if self._backward.last:
-                self._backward.check(self._batch)
+            if self._last_attempt.last:
+                self._last_attempt.warn_if_steps_go_back(self._batch)
             self._journal.append_records(self._batch)
             self.emitted += len(self._batch)
             self._batch.clear()
@@ -139,34 +152,38 @@ class Dispatcher:
         for axis, step in steps.items():
             self.reducer.steps[TRAINER].reach(axis, step)
 
-    def complete_steps(self, steps: dict[str, int], is_flush: bool = False) -> None:
+    def pause(self, steps: dict[str, int], why: Pause | None) -> None:
+        """Completes the steps that are being reduced. None is for a rewind or the end."""
         self.reach(steps)
-        self.reducer.steps[TRAINER].complete(is_flush)
+        self.reducer.steps[TRAINER].pause(why)
         self.complete_subscribers_steps()
+        self._end_frame()
 
     def complete_subscribers_steps(self) -> None:
         for source in self.reducer.steps.keys() - {TRAINER}:
-            self.reducer.steps[source].complete(is_flush=True)
+            self.reducer.steps[source].pause(None)
 
-    def mark(self, mark: Marked, steps: dict[str, int]) -> None:
-        self.complete_steps(steps)
-        self._end_frame()
-        self._journal.append_note(mark)
-        self.reducer.note_checkpoint(mark.time, steps)
+    def mark(self, checkpoint: Checkpoint) -> None:
+        self.pause(checkpoint.steps, "checkpoint")
+        self._journal.append_note(checkpoint.mark)
+        self._timeline.note_checkpoint(checkpoint.number, checkpoint.steps)
 
     def rewind(self, rewind: Rewound) -> None:
-        self._backward.last.pop(rewind.axis, None)
-        self.reducer.note_rewind(rewind)
+        self._last_attempt.last.pop(rewind.axis, None)
+        self._timeline.note_rewind(rewind)
         if self._journal.end:
             self.latest.clear()
             self._journal.append_note(rewind)
 
-    def go_back(self, mark: Marked, now: float, step: int, is_from_this_session: bool) -> None:
-        self._backward.last.clear()
-        position = position_of(mark, self._journal.outline)
-        rewind = Rewound(now, "step", step, position, mark.time)
+    def go_back(self, to: Checkpoint, now: float, is_from_this_session: bool) -> None:
+        self._last_attempt.last.clear()
+        if not is_from_this_session:
+            self._last_attempt.warn_of_holes(to.mark, {"events": to.steps, **to.last_steps})
+        position = position_of(to.mark, to.session_start, self._journal.outline)
+        mark = None if to.session_start is None else (to.session, to.number)
+        rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark)
         if position is None or position == self._journal.end:
-            self.reducer.note_rewind(rewind)
+            self._timeline.note_rewind(rewind)
             return
         self.rewind(rewind)
         # A restarted script logs its settings and then loads its checkpoint. They describe what comes next.

@@ -22,7 +22,6 @@ from busylog.delivery.host import Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.worker import Worker
 from busylog.failures import Failure
-from busylog.journal.cursors import Cursor
 from busylog.journal.format import MEDIA_FOLDER
 from busylog.journal.history import Cuts
 from busylog.journal.records import Closed, Opened, Rewound, Subscribed
@@ -55,13 +54,18 @@ class Loop:
         self.queue = Queue(max_bytes, warn := Warner(self._call_aside), self._wakeup.set_from_thread)
         writer = JournalWriter(run_dir, warn) if run_dir else None
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
+        self.start = self.journal.end
         self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
         media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
         cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
         group = Path(ranks.folder).name if ranks.all_write else None
-        self._setting = Setting(run_dir, media, self.run_id, ranks.rank, group, cuts)
-        self.media = MediaWriter(media, self.queue, self._wake_workers)
-        self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks)
+        self._setting = Setting(
+            run_dir, media, self.run_id, ranks.rank, group, cuts, writer.claim if writer else None
+        )
+        self.media = MediaWriter(
+            writer.folder_now if writer else lambda: media.parent, self.queue, self._wake_workers
+        )
+        self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks, self.session)
         self.death: str | None = None
         self._workers: list[Worker] = []
         self._barriers: set[Barrier] = set()
@@ -80,11 +84,10 @@ class Loop:
         self.queue.order(call, *arguments)
         self.queue.wake()
 
-    def send(self, barrier: Barrier) -> None:
+    def send_barrier(self, barrier: Barrier) -> None:
         self._barriers.add(barrier)
         if barrier.status:
             self.closing = barrier
-        self.order(self.dispatcher.complete_steps, self.steps.copy(), True)
         self.order(self._start_passing, barrier)
         if self._has_ended:
             barrier.finish()
@@ -110,7 +113,7 @@ class Loop:
             self._warnings.join(0.1)
             if self.run_dir is None:
                 shutil.rmtree(self._setting.media.parent, ignore_errors=True)
-            self._has_ended = True
+            self._has_ended, self._thread = True, None
             for barrier in self._barriers.copy():
                 barrier.finish()
 
@@ -145,9 +148,11 @@ class Loop:
             if worker.position < released:
                 worker.wakeup.set()
 
-    def start_worker(self, worker: Worker, cursor: Cursor | None) -> None:
+    def start_worker(self, worker: Worker) -> None:
         """An order. A subscriber that the run knows catches up, and any other starts here."""
-        subscription = worker.subscription
+        if worker in self._workers:
+            return
+        subscription, cursor = worker.subscription, worker.cursor
         notes = [note for _, note in self.journal.outline.all(Subscribed) if note.name == worker.name]
         first = subscription.first
         if first is None:
@@ -159,7 +164,9 @@ class Loop:
         self.media.with_gif |= subscription.wants_gifs
         worker.position = cursor.position if cursor else first
         self._workers.append(worker)
-        self._tasks.start_soon(worker.run, self._setting._replace(name=worker.name, first=first))
+        has_address = bool(subscription.options.get("address"))
+        setting = self._setting._replace(name=worker.name, first=first, has_address=has_address)
+        self._tasks.start_soon(worker.run, setting)
 
     def _start_passing(self, barrier: Barrier) -> None:
         barrier.has_left_queue, barrier.unfinished = True, {JOURNAL}
@@ -167,8 +174,10 @@ class Loop:
 
     async def _flush(self, barrier: Barrier) -> None:
         await self.dispatcher.reducer.flush(min(time.monotonic() + GRACE_SECONDS, barrier.halfway))
-        if not await self._flush_in_rounds(barrier):
-            await self._wait_for_all(barrier, Worker.flush, barrier.deadline)
+        self._tick(True)
+        is_settled = barrier.to_subscribers and await self._flush_in_rounds(barrier)
+        if not is_settled:
+            await self._attend_to_all(barrier, Worker.flush, barrier.deadline)
         await self._give_warnings()
         self._barriers.discard(barrier)
         barrier.finish()
@@ -180,12 +189,14 @@ class Loop:
         until = min(last, time.monotonic() + GRACE_SECONDS) if has_failed else last
         for worker in self._workers:
             worker.tick_due = math.inf
+        self.dispatcher.pause(self.steps.copy(), None)
         await self.dispatcher.reducer.close(has_failed, until, (until + barrier.stop_writing_at) / 2)
         if not self._is_replay:
             self.journal.append_note(Closed(time.time(), barrier.status))
+        self._tick(True)
         await self._flush_in_rounds(barrier)
         ending = (barrier.status, barrier.stop_writing_at)
-        if await self._wait_for_all(barrier, Worker.close, barrier.deadline, *ending):
+        if await self._attend_to_all(barrier, Worker.close, barrier.deadline, *ending):
             await self.journal.sync()  # Subscribers emitted as they closed. The journal still keeps that.
             await self.media.finish(self.journal.end)
         await self._give_warnings()
@@ -194,13 +205,13 @@ class Loop:
     async def _flush_in_rounds(self, barrier: Barrier) -> bool:
         """Flushes all, and again if a subscriber has emitted meanwhile. False if that doesn't end soon."""
         until = (now := time.monotonic()) + min(_ROUNDS_SECONDS, (barrier.deadline - now) / 4)
-        self._tick(True)
         for _ in range(_MOST_ROUNDS):
-            if not await self._wait_for_all(barrier, Worker.flush, until) or barrier.unfinished:
+            has_emitted = await self._attend_to_all(barrier, Worker.flush, until)
+            if barrier.unfinished or not has_emitted:
                 return not barrier.unfinished
         return False
 
-    async def _wait_for_all(
+    async def _attend_to_all(
         self, barrier: Barrier, work: Callable[..., Awaitable[None]], until: float, *arguments: Any
     ) -> bool:
         """Waits for the disk, the media and each worker's `work`. Returns whether a subscriber emitted."""
@@ -210,12 +221,13 @@ class Loop:
             barrier.unfinished.discard(name)
 
         position, emitted = self.journal.end, self.dispatcher.from_subscribers
-        barrier.unfinished = {JOURNAL, MEDIA, *(worker.name for worker in self._workers)}
+        workers = self._workers if barrier.to_subscribers else []
+        barrier.unfinished = {JOURNAL, MEDIA, *(worker.name for worker in workers)}
         with anyio.move_on_after(until - time.monotonic()):
             async with anyio.create_task_group() as parts:
                 parts.start_soon(attend, JOURNAL, self.journal.sync)
                 parts.start_soon(attend, MEDIA, self.media.finish, position)
-                for worker in self._workers:
+                for worker in workers:
                     parts.start_soon(attend, worker.name, work, worker, position, *arguments)
         self.queue.order(self.dispatcher.complete_subscribers_steps)
         self._tick(True)

@@ -11,11 +11,14 @@ from busylog.capture.entries import Destination, Media
 from busylog.capture.queue import Queue
 from busylog.delivery.retry import Retries
 from busylog.failures import Failure
+from busylog.journal.format import MEDIA_FOLDER
 from busylog.threads import Lane, Wakeup
 
 
 class MediaWriter:
-    def __init__(self, folder: Path, queue: Queue, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Callable[[], Path | None], queue: Queue, on_change: Callable[[], None]
+    ) -> None:
         self.with_gif = self._is_stopped = False
         self.dropped = 0
         self._folder, self._queue, self._on_change = folder, queue, on_change
@@ -50,9 +53,7 @@ class MediaWriter:
             self._on_change()
 
     async def _encode(self, job: Media) -> None:
-        assert job.store is not None
-        to = Destination(self._folder, self.with_gif, self._on_frame)
-        while failure := await self._lane.run(Failure.of_call, job.store, to):
+        while failure := await self._lane.run(Failure.of_call, self._store, job):
             self._retries.failed(failure)
             # Subscribers wait behind it, so even a full disk gets only so long.
             if not failure.is_outage or self._retries.is_hopeless:
@@ -63,6 +64,12 @@ class MediaWriter:
                 return
             await anyio.sleep(self._retries.delay(awaited=True))
         self._retries.succeeded()
+
+    def _store(self, job: Media) -> None:
+        if (folder := self._folder()) is None:
+            raise FileNotFoundError("the run's folder is gone")
+        assert job.store is not None
+        job.store(Destination(folder / MEDIA_FOLDER, self.with_gif, self._on_frame))
 
     def _on_frame(self) -> None:
         if self._is_stopped:

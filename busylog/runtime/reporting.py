@@ -1,10 +1,10 @@
 """Reads the loop's counters, from any thread, and puts what is wrong into words."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from busylog.delivery.replay import REPLAYABLE
+from busylog.delivery.host import DISPLACED
+from busylog.delivery.replay import sync_command
 from busylog.delivery.worker import Worker
 from busylog.report import Report, SubscriberReport
 from busylog.runtime.barrier import Barrier
@@ -14,10 +14,12 @@ from busylog.text import counted
 
 def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report:
     subscribers = {worker.name: worker.report() for worker in workers}
-    shed = loop.queue.shed + loop.media.dropped + loop.journal.unstored + loop.dispatcher.reducer.shed
+    shed = loop.queue.shed + loop.media.dropped + loop.journal.unstored
+    shed += loop.dispatcher.dropped + loop.dispatcher.reducer.shed
     problems = list(_bus_problems(loop, barrier, shed))
-    for worker in workers:
-        problems += _subscriber_problems(worker, subscribers[worker.name], barrier, loop.run_dir)
+    for worker in workers if barrier is None or barrier.to_subscribers else ():
+        if subscribers[worker.name].error != DISPLACED.message or not loop.journal.displacement:
+            problems += _subscriber_problems(worker, subscribers[worker.name], barrier, loop.run_dir)
     return Report(
         emitted=loop.dispatcher.emitted,
         queued=loop.queue.length,
@@ -31,6 +33,8 @@ def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report
 
 
 def _bus_problems(loop: Loop, barrier: Barrier | None, shed: int) -> Iterator[str]:
+    if loop.journal.displacement:
+        yield loop.journal.displacement
     if shed:
         yield f"{counted(shed, 'event')} had to be dropped"
     if loop.dispatcher.lost:
@@ -52,8 +56,10 @@ def _bus_problems(loop: Loop, barrier: Barrier | None, shed: int) -> Iterator[st
 def _subscriber_problems(
     worker: Worker, figures: SubscriberReport, barrier: Barrier | None, run_dir: Path | None
 ) -> Iterator[str]:
+    command = sync_command(run_dir, worker.subscription.backend)
     if figures.failed:
-        yield f"{worker.name} set aside {counted(figures.failed, 'event')} that it always fails on"
+        again = f". To send them again, run: {command}" if command else ""
+        yield f"{worker.name} set aside {counted(figures.failed, 'event')} that it always fails on{again}"
     if figures.shed:
         yield f"{worker.name} missed {counted(figures.shed, 'event')} that had been dropped"
     is_left_behind = bool(barrier and barrier.status and figures.lag)
@@ -68,8 +74,8 @@ def _subscriber_problems(
     if figures.lag:
         problem += f", and is {counted(figures.lag, 'event')} behind"
     if barrier and barrier.status and run_dir is not None:
-        if worker.subscription.backend in REPLAYABLE:
-            problem += f". To finish, run: busylog sync {shlex.quote(str(run_dir))}"
+        if command:
+            problem += f". To finish, run: {command}"
         elif figures.lag and worker.subscription.catches_up:
             problem += ". It will catch up when this run is next opened with it"
     yield problem

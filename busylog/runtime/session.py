@@ -4,7 +4,6 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import Context, ContextVar
 from functools import partial
 from pathlib import Path
@@ -18,23 +17,16 @@ from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
 from busylog.journal import cursors
-from busylog.journal.records import Marked, Rewound, Status
+from busylog.journal.records import Rewound, Status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barrier import Barrier
+from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.loop import Loop
 from busylog.subscribers.subscription import Subscription
 
 DEFAULT_MAX_BYTES = 256 << 20
-
-
-class _Checkpoint(msgspec.Struct):
-    run_id: str
-    session: str
-    number: int
-    time: float
-    steps: dict[str, int]
 
 
 class Session:
@@ -48,15 +40,16 @@ class Session:
         self.trainer = Producer(loop.queue, ranks, loop.session, loop.steps, self._start_companion)
         self.producer = ContextVar("producer", default=self.trainer)
         """Each subscriber's threads have their own, so that its steps never move the trainer's."""
-        self.workers: list[Worker] = []
+        self.workers: dict[Worker, None] = {}
         self.undo_at_close: dict[object, Callable[[], None]] = {}
         self._producers, self._marks = [self.trainer], itertools.count()
+        self._hurry: Barrier | None = None
         self._companion: list[Worker] = []
         self._lock = threading.RLock()  # Reentrant, as a signal handler may close too.
 
     @property
     def subscriptions(self) -> list[Subscription]:
-        return [worker.subscription for worker in self.workers.copy()]
+        return [worker.subscription for worker in list(self.workers)]
 
     def subscribe(self, *subscriptions: Subscription) -> None:
         if not self.trainer.ranks.writes:
@@ -74,56 +67,67 @@ class Session:
         self._producers.append(producer := self.trainer.beside(subscription.name))
         producer.state = "disabled" if self._is_replay else "open"
         services, loop = Services(partial(emit, producer), self.report, self.queue.warn), self.loop
+        folder = self.run_dir if subscription.catches_up else None
+        cursor = cursors.load(cursors.path_of(folder, subscription.name)) if folder else None
         (context := Context()).run(self.producer.set, producer)
-        return context.run(Worker, subscription, services, loop.journal, loop.media.first_unwritten)
+        return context.run(Worker, subscription, cursor, services, loop.journal, loop.media.first_unwritten)
 
     def _start(self, worker: Worker) -> None:
-        folder = self.run_dir if worker.subscription.catches_up else None
-        cursor = cursors.load(cursors.path_of(folder, worker.name)) if folder else None
-        self.workers.append(worker)
-        self.loop.order(self.loop.start_worker, worker, cursor)
+        self.workers[worker] = None
+        self.loop.order(self.loop.start_worker, worker)
 
     def _start_companion(self) -> None:
         if self._companion:
-            with suppress(IndexError):  # Another thread's line came first.
-                self._start(self._companion.pop())
+            for worker in self._companion.copy():  # Each thread orders it, so that no line gets ahead.
+                self._start(worker)
+            self._companion.clear()
 
     def report(self, barrier: Barrier | None = None) -> Report:
-        return reporting.report(self.loop, self.workers.copy(), barrier or self.loop.closing)
+        return reporting.report(self.loop, list(self.workers), barrier or self.loop.closing)
 
     # Checkpoints and rewinds.
 
     def rewind(self, step: int, axis: str) -> None:
-        self.loop.order(self.loop.dispatcher.complete_steps, self.loop.steps.copy())
+        self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), None)
         rewind = Rewound(time.time(), axis, self.trainer.set_step(step, axis))
+        self.trainer.last_steps.clear()
         self.loop.order(self.loop.dispatcher.rewind, rewind)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self, *, hurry: bool = True) -> dict[str, Any]:
         if self.state == "open":
-            loop, mark = self.loop, Marked(time.time(), self.loop.session, next(self._marks))
-            loop.order(loop.dispatcher.mark, mark, steps := loop.steps.copy())
-            self._last = _Checkpoint(loop.run_id, mark.session, mark.number, mark.time, steps)
+            loop, last_steps = (
+                self.loop,
+                {sort: steps.copy() for sort, steps in self.trainer.last_steps.copy().items()},
+            )
+            place = (loop.run_id, loop.session, next(self._marks), time.time(), loop.steps.copy())
+            self._last = Checkpoint(*place, loop.start, last_steps)
+            loop.order(loop.dispatcher.mark, self._last)
+            if hurry and (self._hurry is None or self._hurry.is_done):
+                self._hurry = Barrier(endings.CLOSE_SECONDS, to_subscribers=False)
+                loop.send_barrier(self._hurry)
         return dict(msgspec.to_builtins(self._last))
 
     def go_back(self, checkpoint: Mapping[str, Any]) -> None:
         try:
-            loop, to = self.loop, msgspec.convert(checkpoint, _Checkpoint)
-        except msgspec.ValidationError as error:
+            loop, to = self.loop, msgspec.convert(checkpoint, Checkpoint)
+            msgspec.msgpack.encode(to)  # So that nothing in it can stop the loop.
+        except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
             raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
-        loop.order(loop.dispatcher.complete_steps, loop.steps.copy())
+        loop.order(loop.dispatcher.pause, loop.steps.copy(), None)
         for axis in {*loop.steps, *to.steps}:
             self.trainer.set_step(to.steps.get(axis, 0), axis)
+        self.trainer.last_steps.clear()
         if to.run_id == loop.run_id:  # Else this run only starts from another's checkpoint.
-            mark, step = Marked(to.time, to.session, to.number), loop.steps["step"] + 1
-            loop.order(loop.dispatcher.go_back, mark, time.time(), step, to.session == loop.session)
+            loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session)
 
     # Flushing and closing.
 
-    def flush(self, timeout: float | None = 60, *, wait: bool = True) -> Report:
-        barrier = Barrier(timeout)
+    def flush(self, timeout: float | None = 60, *, wait: bool = True, to_subscribers: bool = True) -> Report:
+        barrier = Barrier(timeout, to_subscribers=to_subscribers)
         if self.state != "open":
             return self.report()
-        self.loop.send(barrier)
+        self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), "flush")
+        self.loop.send_barrier(barrier)
         barrier.wait(barrier.deadline if wait else 0)
         return self.report(barrier)
 
@@ -132,11 +136,11 @@ class Session:
         barrier = Barrier(timeout, status)
         with self._lock:
             self._undo()
-            if not self._is_replay:
-                self.checkpoint()  # One may be saved after the run has closed.
-            if self.state == "open":
+            if self.state == "open" and not self._is_replay:
+                self.checkpoint(hurry=False)  # One may be saved after the run has closed.
+            if self.state != "forked" and self.loop.closing is None:
                 self.state, self.trainer.state = "closing", "closed"
-                self.loop.send(barrier)
+                self.loop.send_barrier(barrier)
 
     def finish_closing(self) -> Report:
         """Waits for the loop to end. The first Ctrl-C is held back until then, and the second is not."""
@@ -151,14 +155,14 @@ class Session:
                     closing.wait(closing.deadline + 0.5)
                 raise
         finally:
-            self.abort()
+            self.stop()
             report = self.report()
             if endings.remove(self) and report.problems:
                 self.queue.warn("the run closed with problems:\n  " + "\n  ".join(report.problems))
         return report
 
-    def abort(self) -> None:
-        """Gives up on whatever closing is still waiting for."""
+    def stop(self) -> None:
+        """Ends the threads and child processes, and gives up on whatever closing may still wait for."""
         if closing := self.loop.closing:
             closing.deadline = 0
         self.queue.wake()

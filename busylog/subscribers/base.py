@@ -82,7 +82,8 @@ class Subscriber:
     def declare_output(self) -> tuple[str, dict[str, Any]] | None:
         """Its name in a config, and the options that say where it writes. They must hold no secret.
 
-        One that writes files gives "dir", as None for the run's folder, and may give "filename".
+        One that writes files gives "dir", as None for the run's folder, and may give "filename". One that
+        writes to a service gives "address", which may be a hash.
         """
         return None
 

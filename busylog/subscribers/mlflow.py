@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from busylog import hparams
+from busylog import hparams, masking
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import (
     CHARTED,
@@ -60,8 +60,12 @@ class MLflow(Subscriber):
         self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._experiment, self._run_name = experiment, run_name
 
+    def declare_output(self) -> tuple[str, dict[str, Any]]:
+        return "mlflow", {"address": self._uri and masking.fingerprint(self._uri)}
+
     def open(self, run: Run) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # A call that returns has to have arrived.
         from mlflow import MlflowClient
 
         folder = run.dir or Path.cwd()

@@ -49,9 +49,13 @@ class SystemMetrics(Subscriber):
 
     def open(self, run: Run) -> None:
         self._run, self._process = run, self._psutil.Process()
-        self._began: float = run.state.setdefault("began", time.time())
+        # The clock says only how long the run has been down, and the axis never goes back with it.
+        since_first = max(
+            time.time() - run.state.setdefault("began", time.time()), run.state.get("seconds", 0)
+        )
+        self._began: float = time.monotonic() - since_first
         run.save_state()
-        self._has_driver = False
+        self._disk, self._has_driver = str(run.dir or "."), False
         with suppress(self._nvml.NVMLError):
             self._nvml.nvmlInit()
             self._has_driver = True
@@ -67,7 +71,12 @@ class SystemMetrics(Subscriber):
                 self._nvml.NVMLError, self._psutil.Error, OSError
             ):  # Not every card has every sensor.
                 values[name] = read()
-        self._run.emit(Metrics(values, max(int(time.time() - self._began), 0), axis=AXIS, prefix="system"))
+        self._run.emit(
+            Metrics(values, seconds := int(time.monotonic() - self._began), axis=AXIS, prefix="system")
+        )
+        self._run.state["seconds"] = seconds + 1
+        with suppress(OSError):
+            self._run.save_state()
 
     def _visible_gpus(self) -> list[Any]:
         """In CUDA's order. As for CUDA, the list ends at the first entry that names no one GPU."""
@@ -96,7 +105,7 @@ class SystemMetrics(Subscriber):
         yield "process_cpu_percent", self._process.cpu_percent
         yield "memory_percent", lambda: psutil.virtual_memory().percent
         yield "process_memory_gib", lambda: self._process.memory_info().rss / _GIB
-        yield "disk_free_gib", lambda: psutil.disk_usage(str(self._run.dir or ".")).free / _GIB
+        yield "disk_free_gib", lambda: psutil.disk_usage(self._disk).free / _GIB
         yield (
             "bus_lag",
             lambda: report.queued + max((each.lag for each in report.subscribers.values()), default=0),

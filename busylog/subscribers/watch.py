@@ -68,6 +68,8 @@ class Watch(Subscriber):
 
     def open(self, run: Run) -> None:
         self._run, self._heard_at = run, time.monotonic()
+        self._seconds = self._last_time = 0.0
+        """The time that events have spanned, which goes on if the clock is set back."""
         self._series: dict[tuple[str, str], _Series] = {}
         self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
 
@@ -77,12 +79,14 @@ class Watch(Subscriber):
         for event in events:
             if not isinstance(event, Metrics):
                 continue
+            self._seconds += max(event.wall_time - (self._last_time or event.wall_time), 0)
+            self._last_time = event.wall_time
             found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
             for name, value in event.values.items():
                 if problem := self._problem(name, event.axis, value):
                     found.setdefault(problem[:2], {})[name] = problem[2]
             for (kind, level), details in found.items():  # One NaN spreads to every metric, and is one alert.
-                if names := [name for name in details if self._is_due(kind, name, event.wall_time)]:
+                if names := [name for name in details if self._is_due(kind, name, self._seconds)]:
                     more = f" and {len(names) - 1} more" * (len(names) > 1)
                     self._alert(
                         kind,
@@ -94,7 +98,7 @@ class Watch(Subscriber):
 
     def tick(self) -> None:
         silence = time.monotonic() - self._heard_at
-        if silence >= self._silent_seconds and self._is_due("silence", "", time.time()):
+        if silence >= self._silent_seconds and self._is_due("silence", "", time.monotonic()):
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stack = "".join(traceback.format_stack(frame, limit=15)) if frame else ""
             self._alert(

@@ -1,13 +1,18 @@
-"""Posts alerts to a webhook, as Slack takes them."""
+"""Posts alerts to a webhook, as Slack or Discord takes them."""
 
 import html
 import json
 import os
+import re
 from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 from busylog import masking
 from busylog.errors import SubscriberError
 from busylog.events import Alert
+from busylog.failures import Failure
 from busylog.subscribers.base import Run, Subscriber
 
 _LONGEST_TEXT = 3000
@@ -27,34 +32,48 @@ class Webhook(Subscriber):
         masking.add_secret(url)
         self._url, self._timeout = url, timeout
 
+    def declare_output(self) -> tuple[str, dict[str, Any]]:
+        return "webhook", {"address": masking.fingerprint(self._url)}
+
     def open(self, run: Run) -> None:
         self._run = run
-        self._sent: list[Alert] = []
+        self._answered: dict[int, Exception | None] = {}
 
     def write(self, events: Sequence[Alert]) -> None:
+        """A batch that failed half-way comes again, and no alert that has had its answer is posted twice."""
         for event in events:
-            if event not in self._sent:  # A batch that failed half-way comes again.
-                self._post(event)
-                self._sent.append(event)
-        self._sent.clear()
+            if (key := hash(msgspec.msgpack.encode(event))) not in self._answered:
+                self._answered[key] = self._post(event)
+            if refusal := self._answered[key]:
+                raise refusal
 
-    def _post(self, alert: Alert) -> None:
+    def _payload(self, alert: Alert) -> dict[str, Any]:
+        run = self._run.dir.name if self._run.dir else self._run.id
+        heading = f"[{alert.level.upper()}] {run}: {alert.title}"
+        if not re.search(r"/api(/v\d+)?/webhooks/[^/]+/[^/]+/?$", self._url.partition("?")[0]):
+            text = f"{heading}\n{alert.text[-_LONGEST_TEXT:]}".rstrip()
+            return {"text": html.escape(text, quote=False), "mrkdwn": False}
+        # Discord takes 2,000 characters, and shows Markdown as typed only inside a fence.
+        text = f"{heading[:300]}\n{alert.text}".rstrip().replace("`", "`\u200b")
+        text = text if len(text) <= 1990 else f"{text[:300]}...{text[-1680:]}"
+        return {"content": f"```\n{text}\n```", "allowed_mentions": {"parse": []}}
+
+    def _post(self, alert: Alert) -> Exception | None:
+        """Returns the error if the alert is refused for good. Errors are reworded, to keep the URL out."""
         import urllib.error
         import urllib.request
 
-        run = self._run.dir.name if self._run.dir else self._run.id
-        text = f"[{alert.level.upper()}] {run}: {alert.title}\n{alert.text[-_LONGEST_TEXT:]}".rstrip()
-        payload = json.dumps({"text": html.escape(text, quote=False), "mrkdwn": False}).encode()
-        # Errors are reworded, as the library's own may quote the URL.
+        headers = {"Content-Type": "application/json", "User-Agent": "busylog"}
         try:
-            request = urllib.request.Request(self._url, payload, {"Content-Type": "application/json"})
+            request = urllib.request.Request(self._url, json.dumps(self._payload(alert)).encode(), headers)
             urllib.request.urlopen(request, timeout=self._timeout).close()
         except urllib.error.HTTPError as error:
             error.close()
-            if error.code >= 500 or error.code in (408, 429):
-                raise ConnectionError(f"the webhook answered {error.code}") from None
-            raise ValueError(f"the webhook refused an alert with {error.code}") from None
+            error.msg = "the webhook did not take an alert"
+            if Failure.of(error).is_refusal:
+                return error
+            raise
         except Exception as error:
-            raise ConnectionError(
-                f"the webhook can't be reached ({type(getattr(error, 'reason', error)).__name__})"
-            ) from None
+            cause = type(getattr(error, "reason", error)).__name__
+            raise ConnectionError(f"the webhook can't be reached ({cause})") from None
+        return None

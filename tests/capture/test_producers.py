@@ -151,3 +151,12 @@ def test_a_plain_function_may_run_a_loop_of_its_own(run_dir):
     with Bus(run_dir, [lambda event: asyncio.run(call(event))], strict=True) as bus:
         log(bus, range(2))
     assert steps == [0, 1]
+
+
+def test_a_subscriber_follows_the_trainer_on_an_axis_that_it_used_first(run_dir):
+    with Bus(run_dir, [Emitting(lambda run, event: run.emit(Metrics({"seen": 1}, axis="epoch")))]) as bus:
+        for epoch in range(3):
+            log(bus, [epoch])
+            bus.flush()
+            bus.set_step(epoch + 1, "epoch")
+    assert busylog.read(run_dir).scalars("seen") == [(0, 1), (1, 1), (2, 1)]

@@ -17,6 +17,8 @@ from support.waiting import wait_until
 import busylog
 from busylog import Bus, BusylogError, DeliveryError, Subscriber, Text
 from busylog.delivery import retry
+from busylog.delivery.worker import Worker
+from busylog.runtime import loop
 from busylog.testing import Recorder
 
 
@@ -91,7 +93,7 @@ def test_no_space_left_warns_once_and_flush_returns(run_dir, warned, impatient):
     assert full.scalars("loss") == points(range(10))
 
 
-@pytest.mark.parametrize("outage", range(1, 9))
+@pytest.mark.parametrize("outage", [1, 2, 3, 4, 9, 10, 11, 12])
 def test_an_outage_of_any_length_keeps_the_order(run_dir, outage, patient, monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
     calls = itertools.count()
@@ -112,7 +114,9 @@ def test_retries_back_off(run_dir, impatient):
 @pytest.mark.parametrize(
     "error", [ValueError("bad"), OSError(errno.ENAMETOOLONG, "bad"), SystemExit(1)], ids=repr
 )
-def test_an_event_that_always_fails_is_set_aside_alone(run_dir, warned, patient, bad, error):
+def test_an_event_that_always_fails_is_set_aside_alone(run_dir, warned, patient, monkeypatch, bad, error):
+    monkeypatch.setattr(retry, "BLAME_SECONDS", 0)
+    monkeypatch.setattr(retry, "_LONGEST_DELAY_IF_AWAITED", 0.001)
     picky = Failing(lambda events: any(event.step in bad for event in events) and error)
     with Bus(run_dir, [picky]) as bus:
         log(bus, range(100))
@@ -284,3 +288,49 @@ def test_state_with_any_keys_comes_back_with_the_cursor(run_dir):
         with Bus(run_dir, [counting := Counting()]) as bus:
             log(bus, [step])
     assert (counting.state, counting.scalars("loss")) == ({7: 2}, points([1]))
+
+
+def test_as_it_comes_one_bad_event_does_not_cost_close_the_rest(run_dir):
+    picky = Failing(lambda events: any(event.step == 3 for event in events) and RuntimeError("bad"))
+    with Bus(run_dir, [picky]) as bus:
+        log(bus, range(10))
+    assert picky.scalars("loss") == points(step for step in range(10) if step != 3)
+
+
+def test_a_subscriber_that_takes_one_call_in_three_seconds_gets_everything_in_order(run_dir):
+    calls = [-3.0]
+
+    def limit(events):
+        if time.monotonic() - calls[-1] < 3:
+            return RuntimeError("429")
+        calls.append(time.monotonic())
+
+    with Bus(run_dir, [limited := Failing(limit)], strict=True) as bus:
+        log(bus, [0])
+        bus.flush()
+        log(bus, range(1, 41))
+    assert limited.scalars("loss") == points(range(41))
+
+
+def test_a_flush_that_outlasts_the_first_round_is_not_made_again(run_dir, monkeypatch):
+    class Slow(Recorder):
+        flushes = 0
+
+        def flush(self):
+            self.flushes += 1
+            wait_until(lambda: len(waits) > 1)
+
+    waits, flush = [], Worker.flush
+    monkeypatch.setattr(loop, "_ROUNDS_SECONDS", 0.2)
+    monkeypatch.setattr(Worker, "flush", lambda *arguments: waits.append(1) or flush(*arguments))
+    with Bus(run_dir, [slow := Slow()], strict=True) as bus:
+        log(bus, [0])
+    assert (slow.flushes, slow.status) == (1, "finished")
+
+
+def test_a_flush_of_the_journal_alone_waits_for_no_subscriber(run_dir):
+    with Bus(run_dir, [wedged := Wedged()], strict=True) as bus:
+        log(bus, range(3))
+        bus.flush(None, subscribers=False)
+        assert busylog.read(run_dir).scalars("loss") == points(range(3))
+        wedged.released.set()

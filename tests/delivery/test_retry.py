@@ -1,8 +1,11 @@
 """The retry policy, on a clock that the test moves."""
 
+import io
 from types import SimpleNamespace
+from urllib.error import HTTPError
 
 import pytest
+import requests
 
 from busylog.delivery.retry import MAX_BATCH, WriteRetries
 from busylog.failures import Failure
@@ -20,10 +23,17 @@ def retries(clock):
     return WriteRetries(lambda: clock.now)
 
 
-def fail(retries, failure, times=1):
+def fail(retries, failure, times=1, position=0):
+    """Returns how many later events the last failure calls for trying."""
     for _ in range(times):
-        retries.write_failed(failure, 0)
+        probes = retries.write_failed(failure, position)
         retries.failed(failure)
+    return probes
+
+
+def answer(status, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return Failure.of(HTTPError("", status, "", headers, io.BytesIO()))
 
 
 def test_delays_double_up_to_a_limit_that_is_lower_while_someone_waits(retries):
@@ -34,31 +44,65 @@ def test_delays_double_up_to_a_limit_that_is_lower_while_someone_waits(retries):
     assert (delays[:3], delays[-1], retries.delay(awaited=True)) == ([0.02, 0.04, 0.08], 30, 0.25)
 
 
-def test_waiting_is_hopeless_after_three_seconds_with_no_success(retries, clock):
-    fail(retries, OUTAGE)
-    clock.now = 2.9
+@pytest.mark.parametrize(("failure", "seconds"), [(OUTAGE, 3), (BAD, 8)])
+def test_waiting_is_hopeless_after_a_while_with_no_success(retries, clock, failure, seconds):
+    fail(retries, failure)
+    clock.now = seconds - 0.1
     assert not retries.is_hopeless
-    clock.now = 3
+    clock.now = seconds
     assert retries.is_hopeless
-    retries.wrote()
-    fail(retries, OUTAGE)
+    retries.wrote(0)
+    fail(retries, failure)
     assert not retries.is_hopeless
 
 
-def test_an_outage_never_cuts_a_batch_or_suspects_an_event(retries):
-    fail(retries, OUTAGE, 100)
-    assert (retries.batch, retries.suspects_event) == (MAX_BATCH, False)
+@pytest.mark.parametrize(
+    ("headers", "delay", "is_hopeless"),
+    [
+        ({"Retry_After": "5"}, 5, False),
+        ({"Retry_After": "Thu, 01 Jan 1970 00:00:09 GMT", "Date": "Thu, 01 Jan 1970 00:00:02 GMT"}, 7, False),
+        ({"Retry_After": "1e9"}, 3600, True),
+        ({"Retry_After": "soon"}, 0.02, False),
+        ({"Retry_After": "nan"}, 0.02, False),
+    ],
+)
+def test_retry_after_holds_even_while_someone_waits(retries, headers, delay, is_hopeless):
+    fail(retries, answer(429, **headers))
+    assert (retries.delay(awaited=True), retries.is_hopeless) == (delay, is_hopeless)
 
 
-def test_a_batch_that_keeps_failing_is_cut_to_one_event_which_is_then_suspected(retries):
-    fail(retries, BAD, 3)
-    assert (retries.batch, retries.suspects_event) == (1, False)
-    fail(retries, BAD, 3)
-    assert retries.suspects_event
+def test_the_answer_is_found_in_an_error_of_requests_behind_another():
+    (response := requests.Response()).status_code, response.headers["retry-after"] = 503, "2"
+    (error := RuntimeError()).__cause__ = requests.HTTPError(response=response)
+    assert (Failure.of(error).is_outage, Failure.of(error).retry_after) == (True, 2)
 
 
-def test_an_error_that_has_passed_before_gets_more_tries(retries):
+@pytest.mark.parametrize("failure", [OUTAGE, answer(429), answer(500), answer(401)], ids=range(4))
+def test_a_bad_hour_never_cuts_a_batch_or_suspects_an_event(retries, clock, failure):
+    for clock.now in range(3600):
+        assert fail(retries, failure) == 0
+    assert (retries.batch, retries.strikes) == (MAX_BATCH, {})
+
+
+def test_an_event_is_suspected_after_ten_tries_and_five_seconds(retries, clock):
+    assert (fail(retries, BAD, 100), retries.batch) == (0, 1)
+    retries.succeeded()
     fail(retries, BAD)
-    retries.wrote()
-    fail(retries, BAD, 11)
+    clock.now = 5
+    assert fail(retries, BAD, 8) == 0
+    assert [fail(retries, BAD) for _ in range(11)] == [1, 2, 4, 8, 16, 32, 64, 128, 256, 0, 0]
+
+
+def test_an_error_that_has_gone_away_by_itself_is_never_blamed(retries, clock):
+    fail(retries, Failure.of(RuntimeError("request 17 failed")))
+    retries.wrote(0)
+    for clock.now in range(100):
+        assert fail(retries, Failure.of(RuntimeError("request 912 failed")), position=1) == 0
     assert retries.batch == MAX_BATCH
+
+
+def test_a_refusal_strikes_out_the_event_once_it_is_alone(retries):
+    fail(retries, answer(400))
+    assert (retries.batch, retries.strikes[0]) == (1, 0)
+    fail(retries, answer(400))
+    assert retries.strikes[0] == 3

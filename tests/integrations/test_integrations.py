@@ -113,3 +113,37 @@ assert (await bus.aflush()).ok and bus.flush().ok
         manager.shutdown_kernel()
     assert "still open" in "".join(message["content"].get("text", "") for message in messages)
     assert board_scalars(run_dir) == {"loss": scripts.points(range(2))}
+
+
+def test_lightning_killed_as_a_checkpoint_is_saved_loses_no_point(run_dir):
+    source = """
+        import lightning, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from busylog.integrations.lightning import BusLogger
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch):
+                self.log("loss", float(self.global_step), on_epoch=True, batch_size=1)
+                return self.layer(batch).sum()
+            def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+        class Fatal(ModelCheckpoint):
+            def _save_checkpoint(self, trainer, path):
+                trainer.save_checkpoint("saved.ckpt")
+                os.kill(os.getpid(), signal.SIGKILL)
+        def fit(*callbacks):
+            if os.fork() == 0:  # So that Lightning is imported only once.
+                options = {"callbacks": list(callbacks), "max_epochs": 3, "log_every_n_steps": 1}
+                trainer = lightning.Trainer(logger=BusLogger(run_dir, [Csv()]), **options)
+                data, saved = torch.utils.data.DataLoader(torch.ones(4, 1)), Path("saved.ckpt")
+                trainer.fit(Model(), data, ckpt_path=saved if saved.exists() else None)
+                sys.exit()
+            os.wait()
+        fit(Fatal())
+        fit(Fatal(every_n_train_steps=6))
+        fit()
+    """
+    errors, run = scripts.run(source, run_dir).stderr, busylog.read(run_dir)
+    assert run.scalars("loss_step") == [(step, step) for step in range(12)], errors
+    assert [step for step, _ in run.scalars("loss_epoch")] == [3, 7, 11]

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import gpu
 import gpu_steps
-import kills
 
-FOLDER = Path(kills.__file__).parent
+FOLDER = Path(gpu.__file__).parent
 
 
-def test_a_few_kills_lose_and_double_nothing():
-    tally = kills.run(kills=10, seed=1)
-    assert (tally.kills, tally.syncs >= 1) == (10, True)
+def test_a_few_faults_lose_and_double_nothing():
+    command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1"]
+    assert re.search(r"After \d+ syncs, [1-9][\d,]* points", subprocess.check_output(command, text=True))
 
 
 def test_the_speed_benchmarks_run(tmp_path):

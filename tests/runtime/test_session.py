@@ -1,17 +1,22 @@
 """What happens after `close`, and when the bus's own thread dies."""
 
+import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import scripts
 from support.backends import board_scalars
 from support.scripts import log, points
 from support.subscribers import Wedged
+from support.waiting import wait_until
 
 import busylog
-from busylog import Bus, DeliveryError, Log, ReductionError, SubscriberError
+from busylog import Bus, DeliveryError, Histogram, Log, ReductionError, SubscriberError
 from busylog.journal import format
-from busylog.subscribers import TensorBoard
+from busylog.journal.writer import JournalWriter
+from busylog.subscribers import Console, TensorBoard
 from busylog.testing import Recorder
 
 
@@ -103,3 +108,48 @@ def test_anyones_subscriber_can_have_a_companion_that_joins_at_the_first_line(ru
         assert list(bus.flush().subscribers) == ["Keeping"]
         bus.emit(Log("first"))
     assert [type(event) for event in companion.events] == [Log]
+
+
+def test_a_forked_child_closes_its_own_bus_at_exit(run_dir):
+    source = """
+        parents = Bus(None, [])
+        if os.fork() == 0:
+            log(Bus(run_dir, []), [1])
+            sys.exit()
+        os.wait()
+    """
+    assert scripts.run(source, run_dir).stderr == ""
+    assert (busylog.read(run_dir).scalars("loss"), busylog.read(run_dir).status) == (points([1]), "finished")
+
+
+def test_an_event_that_its_kind_let_through_costs_only_itself(run_dir, monkeypatch, warned):
+    monkeypatch.setattr("busylog.capture.histograms.unpack", lambda *_: 1 / 0)
+    with Bus(run_dir, []) as bus:
+        log(bus, [0])
+        bus.emit(Histogram("values", [1.0]))
+        log(bus, [1])
+    assert (busylog.read(run_dir).scalars("loss"), bus.stats().shed) == (points([0, 1]), 1)
+    assert "ZeroDivisionError" in warned()[0]
+
+
+def test_a_loader_that_was_left_half_way_is_no_late_event():
+    with Bus(None, []) as bus:
+        next(batches := iter(bus.timed([1, 2], "wait")))
+    del batches
+    assert bus.stats().ok
+
+
+def test_the_first_lines_of_many_threads_all_reach_the_log(run_dir):
+    start = threading.Barrier(8)
+    with Bus(run_dir, [Console(file=io.StringIO())], strict=True) as bus, ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: (start.wait(), bus.emit(Log(f"line {number}"))), range(8)))
+    assert len((run_dir / "log.txt").read_text().splitlines()) == 8
+
+
+def test_a_checkpoint_is_hurried_to_the_disk(run_dir, monkeypatch):
+    synced = []
+    monkeypatch.setattr(JournalWriter, "sync", lambda writer: synced.append(writer.outline.end))
+    with Bus(run_dir, []) as bus:
+        log(bus, range(3))
+        bus.state_dict()
+        wait_until(lambda: synced == [3])

@@ -6,10 +6,32 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+_ARTIFACT = {
+    "__typename": "Artifact",
+    "id": "a",
+    "artifactSequence": {
+        "__typename": "ArtifactSequence",
+        "name": "file",
+        "project": {"id": "p", "internalId": "p", "name": "project", "entity": {"name": "team"}},
+    },
+    "artifactType": {"name": "file"},
+    **dict.fromkeys(["description", "metadata", "updatedAt", "commitHash", "historyStep"]),
+    **dict.fromkeys(["versionIndex", "ttlDurationSeconds", "size", "fileCount"], 0),
+    "ttlIsInherited": False,
+    "tags": [],
+    "aliases": [],
+    "state": "COMMITTED",
+    "digest": "d",
+    "createdAt": "2020-01-01",
+}
+
 
 class Service:
     def __init__(self, allows_rewind):
         self.allows_rewind, self.rows, self.rewinds, self.ids = allows_rewind, [], [], set()
+        self.artifacts, self.uploads = [], []
+        self.fault = lambda path, request: None
+        """Gives the status with which to turn a request down, if any."""
 
     def answer(self, path, request):
         if path.endswith("file_stream"):
@@ -48,7 +70,16 @@ class Service:
                 "wandbConfig": '{"t": 1}',
             }
             return {"data": {"model": project | {"bucket": bucket if self.rows else None}}}
+        if "query ArtifactType(" in query:
+            return {"data": {"project": None}}
+        if "createArtifact(" in query:  # As for contents that it has already, which ends the exchange.
+            self.artifacts.append((given.get("input") or given)["artifactCollectionName"])
+            artifact = {"id": "a", "state": "COMMITTED", "artifactSequence": {"latestArtifact": {"id": "a"}}}
+            return {"data": {"createArtifact": {"artifact": artifact}}}
+        if "query ArtifactByID" in query:
+            return {"data": {"artifact": _ARTIFACT}}
         if "createRunFiles" in query:
+            self.uploads += given["files"]
             return {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}
         return {"data": {"viewer": {"id": "u", "entity": "team", "username": "user", "flags": "{}"}}}
 
@@ -62,8 +93,12 @@ def serving(monkeypatch, *, allows_rewind=True):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
             is_known = self.path.endswith(("graphql", "file_stream"))
-            reply = json.dumps(service.answer(self.path, json.loads(body)) if is_known else {}).encode()
-            self.send_response(200)
+            request = json.loads(body) if is_known else {}
+            status = service.fault(self.path, request) or 200
+            reply = json.dumps(
+                service.answer(self.path, request) if is_known and status == 200 else {}
+            ).encode()
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(reply)))
             self.end_headers()

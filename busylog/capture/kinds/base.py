@@ -54,7 +54,12 @@ class Fields(msgspec.Struct):
         return msgspec.structs.asdict(self) | ({"data": file} if self.has_files else {})
 
 
-_encode_early = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: None).encode
+def _nothing_yet(stand_in: object) -> None:
+    if not callable(stand_in):
+        raise TypeError(f"a stored field must be plain data or a call that gives it, not {type(stand_in)}")
+
+
+_encode_early = msgspec.msgpack.Encoder(enc_hook=_nothing_yet).encode
 _encode_landed = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: stand_in()).encode
 
 

@@ -81,5 +81,6 @@ def update_for(event: Reducible, capture: Capture, step: int) -> Update | None:
     how = checked_how(event.reduce, checked_prefix(event.prefix))
     if "rate" in ([how] if isinstance(how, str) else how.values()):
         raise EventError('a step has no duration, so reduce="rate" needs a tracker')
+    capture.producer.last_steps["reduced values"][event.axis] = step
     highest = max(step, capture.producer.highest_step(event.axis))
     return Update(how, time=capture.time, axis=event.axis, step=step, highest=highest)

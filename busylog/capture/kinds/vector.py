@@ -1,4 +1,3 @@
-import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -32,7 +31,7 @@ def take(event: Vector, capture: Capture) -> None:
     if vector.shape != (len(names),):
         raise EventError(f"a Vector with {len(names)} names has data of shape {vector.shape}")
     update = update_for(event, capture, step := producer.step_for(event.step, axis))
-    if update is not None and not (type(weight) in (int, float) and 0 <= weight < math.inf):
+    if update is not None and not (type(weight) in (int, float) and 0 <= weight < 1e300):
         raise EventError(f"a Vector's weight must be a Python number from 0 up, not {weight!r:.60}")
 
     def named() -> Item:

@@ -1,16 +1,21 @@
 """On the writer: matches the ranks' parts, and decides when each value is complete."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+
+from msgspec.structs import replace
 
 from busylog.reduce import sums
-from busylog.reduce.parts import Part, Result
+from busylog.reduce.parts import Moment, Part, Pause, Result
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.ranks.protocol import Message
 from busylog.reduce.reducer import GRACE_SECONDS
+from busylog.reduce.timeline import Timeline
 
+_REJOIN_SECONDS = 2.0
 _MOST_TOTALS = 20_000
 _MOST_DECIDED_KEYS = 10_000
 
@@ -20,6 +25,10 @@ class Peer:
     heard_at: float
     last: Message | None = None
     """Without its contents. None until the rank has announced itself."""
+    missed_since: float | None = None
+    """When a value first lacked this rank after it had closed its bus."""
+    closed_steps: dict[str, int] = field(default_factory=dict)
+    """Up to these, steps were logged without it. A part that comes now would make a second point."""
 
 
 @dataclass(slots=True)
@@ -27,22 +36,30 @@ class _Total:
     """The parts that have come for one visit to a step, or for one of a tracker's windows."""
 
     so_far: Part
+    moment: Moment
     opened_at: float
     waiting: list[int]
     """The ranks that may yet report. Those that have are taken off the end as it is reached."""
-    reported: set[int] = field(default_factory=set)
+    left: set[int] = field(default_factory=set)
     """The ranks that have left the step. A further part of theirs belongs to a later visit to it."""
+    counts: dict[int, Counter[str]] = field(default_factory=dict)
+    """How many values of each name have come from the ranks that are still at the step."""
+    pauses: set[tuple[Pause, int]] = field(default_factory=set)
+    """Those at which other ranks sent a part. Once every rank has made one, the total is complete."""
+    own_pauses: set[tuple[Pause, int]] = field(default_factory=set)
     partial: bool = False
 
 
 class Combiner:
-    def __init__(self, ranks: Ranks, warn: Callable[..., None]) -> None:
+    def __init__(self, ranks: Ranks, timeline: Timeline, warn: Callable[..., None]) -> None:
         self.peers = [Peer(time.monotonic()) for _ in range(ranks.world)]
-        self.checkpoints: deque[tuple[float, dict[str, int]]] = deque(maxlen=16)
-        self._rank, self._timeout, self._warn = ranks.rank, ranks.timeout, warn
+        self.missed: deque[str] = deque(maxlen=32)
+        """The newest values that lack a rank which has closed its bus. Its next bus may rejoin for these."""
+        self.left_out = self.owed = 0
+        """`owed` counts the values that wait for other ranks, and not for this one to get as far."""
+        self._rank, self._timeout, self._timeline, self._warn = ranks.rank, ranks.timeout, timeline, warn
         self._totals: dict[str | tuple[str, int], list[_Total]] = {}
         self._decided_keys: dict[str, None] = {}
-        self._expired_steps: dict[str, int] = {}
 
     @property
     def waiting(self) -> int:
@@ -56,66 +73,65 @@ class Combiner:
         if not 0 <= message.rank < len(self.peers):
             return False
         peer = self.peers[message.rank]
-        if peer.last is not None and message.number <= peer.last.number:
+        if peer.last is not None and message.bus == peer.last.bus and message.number <= peer.last.number:
             return False
         for part in message.parts:
             self._add(message.rank, part, now)
         message.parts = []
-        peer.heard_at, peer.last = now, message
+        peer.heard_at, peer.last, peer.missed_since = now, message, None
         return True
 
-    def _add(self, rank: int, part: Part, now: float) -> None:
-        key = (part.axis, part.step) if part.key is None else part.key
-        visits = self._totals.get(key, ())
-        visit = next((each for each in visits if rank not in each.reported), None)
-        if visit is None:
-            expired = self._expired_steps.get(part.axis, -1)
-            if part.key in self._decided_keys or (part.key is None and part.highest == part.step <= expired):
-                self._warn(f"values from rank {rank} came after their deadline, and were left out", "late")
-                return
-            visit = _Total(part, now, list(range(len(self.peers))))
-            self._totals.setdefault(key, []).append(visit)
-            if rank != self._rank:
-                part.time = self._date(part)
-        else:
-            total = visit.so_far
-            sums.merge(total.sums, part.sums, self._warn)
-            total.highest = max(total.highest, part.highest)
-            total.flush = max(total.flush, part.flush) if total.flush and part.flush else 0
-            if part.key is not None:
-                total.seconds = max(total.seconds, part.seconds)
-                total.iterations = max(total.iterations, part.iterations)
-            if rank == self._rank:
-                total.time, total.step = part.time, part.step
-        if not part.flush:
-            visit.reported.add(rank)
+    def add_own(self, part: Part) -> None:
+        is_empty = not (part.sums or part.key)
+        if (total := self._add(self._rank, part, time.monotonic())) and not is_empty:
+            total.so_far.time, total.so_far.step, total.moment = part.time, part.step, self._timeline.now
 
-    def _date(self, part: Part) -> float:
-        """Rewinds go by this rank's clock. A value for a step that a checkpoint covers came before it."""
-        covering = (
-            at for at, steps in self.checkpoints if part.highest == part.step <= steps.get(part.axis, -1)
-        )
-        return next(covering, time.time())
+    def _add(self, rank: int, part: Part, now: float) -> _Total | None:
+        key = (part.axis, part.step) if part.key is None else part.key
+        total = next((each for each in self._totals.get(key, ()) if rank not in each.left), None)
+        if total is None:
+            if part.key is None and not part.sums:
+                return None
+            closed = self.peers[rank].closed_steps.get(part.axis, -1)
+            if part.key in self._decided_keys or (part.key is None and part.highest == part.step <= closed):
+                self.left_out += 1
+                self._warn(f"values from rank {rank} came after their deadline, and were left out", "late")
+                return None
+            total = _Total(part, self._timeline.moment_of(part), now, list(range(len(self.peers))))
+            self._totals.setdefault(key, []).append(total)
+        else:
+            so_far = total.so_far
+            sums.merge(so_far.sums, part.sums, self._warn)
+            so_far.highest = max(so_far.highest, part.highest)
+            if part.key is not None:
+                so_far.seconds = max(so_far.seconds, part.seconds)
+                so_far.iterations = max(so_far.iterations, part.iterations)
+        if part.has_left:
+            total.opened_at = total.opened_at if total.left else now  # Until then, no rank was late.
+            total.left.add(rank)
+        else:
+            total.counts.setdefault(rank, Counter()).update(part.counts)
+            if part.pause and (rank != self._rank or total.counts[rank]):
+                (total.own_pauses if rank == self._rank else total.pauses).add(part.pause)
+        return total
 
     def decide(self, now: float, *, everything: bool = False) -> list[Result]:
-        decided = []
-        present = None
+        decided, owed = [], 0
         surplus = len(self._totals) - _MOST_TOTALS
+        present = cache(lambda: [rank for rank in range(len(self.peers)) if not self.is_absent(rank, now)])
         for index, (key, visits) in enumerate(list(self._totals.items())):
-            visit = visits[0]
-            while visit.waiting and not self._is_awaited(visit, visit.waiting[-1]):
-                visit.waiting.pop()
-            if visit.waiting:
-                age = now - visit.opened_at
-                if not (everything or index < surplus or age >= self._timeout):
-                    if age < GRACE_SECONDS:
-                        continue
-                    if present is None:
-                        present = [rank for rank in range(len(self.peers)) if not self.is_absent(rank, now)]
-                    if any(self._is_awaited(visit, rank) for rank in present):
-                        continue
-                self._expire(visit)
-            decided.append(visit)
+            total = visits[0]
+            while total.waiting and not self._is_awaited(total, total.waiting[-1]):
+                total.waiting.pop()
+            if total.waiting and total.own_pauses and (own := self._split_off_own(total)):
+                decided.append(own)
+            has_values = bool(total.so_far.sums or total.so_far.key)
+            if total.waiting and not (everything or index < surplus or self._is_overdue(total, now, present)):
+                owed += has_values and bool(total.own_pauses or not self._is_awaited(total, self._rank))
+                continue
+            if total.waiting and has_values:
+                self._expire(total)
+            decided.append(total)
             if isinstance(key, str):
                 self._decided_keys[key] = None
                 if len(self._decided_keys) > _MOST_DECIDED_KEYS:
@@ -124,33 +140,79 @@ class Combiner:
             if not visits:
                 del self._totals[key]
         # Ranks report in any order, and TensorBoard drops points when a step goes back.
-        decided.sort(key=lambda visit: (max(visit.so_far.highest, visit.so_far.step), visit.so_far.step))
-        results = [Result.of(visit.so_far, visit.partial) for visit in decided]
+        decided.sort(key=lambda total: (max(total.so_far.highest, total.so_far.step), total.so_far.step))
+        results = [Result.of(total.so_far, total.moment, total.partial) for total in decided]
+        self.owed = owed
         return results + self.decide(now, everything=True) if everything and self._totals else results
 
-    def _is_awaited(self, visit: _Total, rank: int) -> bool:
-        if rank in visit.reported:
+    def _is_overdue(self, total: _Total, now: float, present: Callable[[], list[int]]) -> bool:
+        """While every rank is alive and none has left the step, none is late."""
+        if (age := now - total.opened_at) < min(GRACE_SECONDS, self._timeout):
             return False
-        last, total = self.peers[rank].last, visit.so_far
-        if last is None:
-            return True
-        if total.key is None and last.reached.is_past(total):
+        is_late = age >= self._timeout and bool(total.left or len(present()) < len(self.peers))
+        return is_late or not any(self._is_awaited(total, rank) for rank in present())
+
+    def _split_off_own(self, total: _Total) -> _Total | None:
+        """The names that the writer gave before its flush or checkpoint, once the others have given as many.
+
+        They may be waiting for the writer in a collective, and so can't say that they have no more.
+        """
+        part, own = total.so_far, total.counts[self._rank]
+        for rank in total.waiting:
+            has_paused = (last := self.peers[rank].last) and last.reached.is_past(part, total.own_pauses)
+            if not (has_paused or own <= total.counts.get(rank, Counter())) and self._is_awaited(total, rank):
+                return None
+        whole = {name: part.sums.pop(name) for name in list(own) if name in part.sums}
+        for counts in total.counts.values():
+            for name in whole:
+                del counts[name]
+        total.own_pauses.clear()
+        return _Total(replace(part, sums=whole), total.moment, 0, [], partial=total.partial)
+
+    def _is_awaited(self, total: _Total, rank: int) -> bool:
+        peer, part = self.peers[rank], total.so_far
+        if rank in total.left:
             return False
-        if last.state == "open":
+        if peer.last is None:
             return True
-        visit.partial |= last.state == "failed" or total.key is not None
+        if part.key is None and peer.last.reached.is_past(part, () if total.left else total.pauses):
+            return False
+        if peer.last.state == "open" or (peer.last.state == "finished" and self._may_rejoin(peer, part)):
+            return True
+        if rank == self._rank and part.key is None and any(_is_open(other) for other in self.peers):
+            return True  # The job goes on, so this rank may have more for the step, on its next bus.
+        total.partial |= peer.last.state == "failed" or part.key is not None
+        _close_step(peer, part)
         return False
 
-    def _expire(self, visit: _Total) -> None:
-        total, late = visit.so_far, [rank for rank in visit.waiting if self._is_awaited(visit, rank)]
-        visit.partial = True
-        if total.key is None:
-            self._expired_steps[total.axis] = max(total.step, self._expired_steps.get(total.axis, 0))
-        what = f"the tracker {total.prefix[:-1]!r}" if total.key else repr(min(total.sums, default=""))
+    def _may_rejoin(self, peer: Peer, part: Part) -> bool:
+        """A rank that has closed its bus gets a moment to build another, unless the writer is closing too."""
+        if (own := self.peers[self._rank].last) is None or own.state != "open":
+            return False
+        if part.name not in self.missed:
+            self.missed.append(part.name)
+        peer.missed_since = peer.missed_since or time.monotonic()
+        return time.monotonic() - peer.missed_since < _REJOIN_SECONDS
+
+    def _expire(self, total: _Total) -> None:
+        part, late = total.so_far, [rank for rank in total.waiting if self._is_awaited(total, rank)]
+        total.partial = True
+        for rank in late:
+            _close_step(self.peers[rank], part)
+        what = f"the tracker {part.prefix[:-1]!r}" if part.key else repr(min(part.sums, default=""))
         ranks = ", ".join(map(str, late[:8])) + (f" and {len(late) - 8} more" if len(late) > 8 else "")
         self._warn(
-            f"rank {ranks} did not report {what} at {total.axis} {total.step} in time, so it is logged "
+            f"rank {ranks} did not report {what} at {part.axis} {part.step} in time, so it is logged "
             "over the other ranks and marked as partial. Every rank must emit a tracker at the same step; "
             'for one that only some ranks use, pass ranks="local"',
-            ("partial", total.prefix if total.key else None),
+            ("partial", part.prefix if part.key else None),
         )
+
+
+def _is_open(peer: Peer) -> bool:
+    return peer.last is not None and peer.last.state == "open"
+
+
+def _close_step(peer: Peer, part: Part) -> None:
+    if part.key is None and part.sums:
+        peer.closed_steps[part.axis] = max(part.step, peer.closed_steps.get(part.axis, 0))

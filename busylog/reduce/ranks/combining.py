@@ -2,26 +2,25 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from copy import copy
 
-from busylog.journal.records import Rewound
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.combiner import Combiner
-from busylog.reduce.ranks.identity import Ranks, Store
-from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer
-from busylog.reduce.ranks.protocol import Message, Receiver
+from busylog.reduce.ranks.identity import Ranks, Store, has_process_group
+from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
+from busylog.reduce.ranks.protocol import Message, RankState, Receiver
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
+from busylog.reduce.timeline import Timeline
 from busylog.text import counted
 from busylog.warner import Warner
 
 
 class _ReceivingLink(Link):
-    def __init__(self, ranks: Ranks, on_news: Callable[[], None]) -> None:
+    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
         self.messages: deque[Message] = deque()
         self.results: deque[list[Result]] = deque()
-        self.read_by_all = 0
+        self.read_by_all = self.collections = 0
+        self.missed: list[str] = []
         super().__init__(ranks, on_news)
 
     def _serve(self, store: Store) -> None:
@@ -30,41 +29,45 @@ class _ReceivingLink(Link):
             while self.results:
                 receiver.publish(self.results.popleft())
             receiver.forget_results(self.read_by_all)
-            self.messages.extend(receiver.collect())
+            self.messages.extend(receiver.collect(self.missed))
+            self.collections += 1
         receiver.close()
 
 
 class CombiningReducer(LinkedReducer):
-    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner, wake: Callable[[], None]) -> None:
-        super().__init__(ranks, log, warn)
-        self._combiner, self._link = Combiner(ranks, warn), _ReceivingLink(ranks, wake)
-        self._own = Message(ranks.rank, 0)
+    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
+        super().__init__(ranks, timeline, log, warn)
+        self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, wake)
+        self._state: RankState = "open"
         self._published_at: deque[float] = deque()
-        self._published = 0
+        self._published = self._ticks = self._logged_alone = 0
         self._began = time.monotonic()
 
+    @property
+    def _is_alone(self) -> bool:
+        return self._ranks.may_be_alone and not (self._link.is_connected or has_process_group(self._ranks))
+
     def _send(self, part: Part) -> None:
-        part.sums = sums.ranked(part.sums, self._ranks.rank)
-        self._own.parts.append(part)
-
-    def note_checkpoint(self, at: float, steps: dict[str, int]) -> None:
-        self._combiner.checkpoints.append((at, steps))
-
-    def note_rewind(self, rewind: Rewound) -> None:
-        super().note_rewind(rewind)
-        self._combiner.checkpoints.clear()
+        if self._is_alone:
+            self._logged_alone += bool(part.sums)
+            self._log_alone(part)
+        else:
+            part.sums = sums.ranked(part.sums, self._ranks.rank)
+            self._combiner.add_own(part)
 
     def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
-        now, link, own = time.monotonic(), self._link, self._own
+        now, link, self._ticks = time.monotonic(), self._link, self._ticks + 1
         link.hurry(is_urgent)
-        own.number, own.reached = own.number + 1, self.steps[TRAINER].reached
-        self._combiner.receive(copy(own), now)
-        own.parts = []
+        own = Message(self._ranks.rank, self._ticks, [], self.steps[TRAINER].reached, state=self._state)
+        self._combiner.receive(own, now)
         for _ in range(len(link.messages)):
             if self._combiner.receive(message := link.messages.popleft(), now):
                 for record in message.lines:
                     self._log(record)
         results = self._combiner.decide(now, everything=everything)
+        link.missed, self.shed = list(self._combiner.missed), self._combiner.left_out
+        if self._logged_alone and link.is_connected:
+            self._warn("values from before torch.distributed.init_process_group are those of rank 0 alone")
         for result in results:
             self._log_result(result)
         self._fail_overdue_futures()
@@ -94,10 +97,16 @@ class CombiningReducer(LinkedReducer):
             self._link.read_by_all += 1
 
     async def flush(self, until: float) -> None:
-        await self._wait(until, lambda: not self._combiner.waiting)
+        link, fresh = self._link, self._link.collections + 2  # The first may have begun before now.
+
+        def has_all() -> bool:
+            has_looked = link.collections >= fresh or not link.is_connected or link.ended is not None
+            return has_looked and not link.messages and not self._combiner.owed
+
+        await self._wait(until, has_all)
 
     async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
-        self._own.state = "failed" if has_failed else "finished"
+        self._state = "failed" if has_failed else "finished"
         combiner, latecomers_until = self._combiner, time.monotonic() + GRACE_SECONDS
 
         def present() -> list[Message]:
@@ -110,13 +119,13 @@ class CombiningReducer(LinkedReducer):
             may_come = is_young or (combiner.waiting and time.monotonic() < latecomers_until)
             return not may_come and all(last.state != "open" for last in present())
 
-        await self._wait(until, has_heard_all)
+        await self._wait(until, lambda: self._is_alone or has_heard_all())
         self.tick(True, everything=True)
         until = min(time.monotonic() + GRACE_SECONDS, leave_by)
         await self._wait(until, lambda: all(last.results_read >= self._published for last in present()))
 
     def problems(self, after_barrier: bool) -> list[str]:
-        waiting = self._combiner.waiting if after_barrier else 0
+        waiting = self._combiner.owed if after_barrier else 0
         late = [f"values for {counted(waiting, 'step')} are still waiting for other ranks"] if waiting else []
         return [*super().problems(after_barrier), *late]
 

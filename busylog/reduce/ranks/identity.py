@@ -4,15 +4,19 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, Protocol
 
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 ]
+_FIRST_SPECIAL_STEP = 0xFFFFFF00
 
 
 class Ranks(NamedTuple):
@@ -26,6 +30,8 @@ class Ranks(NamedTuple):
     """Where the script built the bus."""
     folder: str = ""
     """As the script gave it. The ranks' buses find each other by this, or else by the line."""
+    may_be_alone: bool = False
+    """The scheduler's other tasks may be jobs of their own, so they count only in a process group."""
 
     @property
     def writes(self) -> bool:
@@ -43,16 +49,32 @@ def _process_group() -> Any:
     return distributed if getattr(distributed, "is_initialized", bool)() else None
 
 
-def _launched_as() -> tuple[int, int]:
+def has_process_group(ranks: Ranks) -> bool:
+    """One that holds the ranks which this process was told of."""
+    with suppress(RuntimeError, ValueError):  # Another thread is destroying it.
+        return bool(group := _process_group()) and (
+            group.get_world_size() == ranks.world or not ranks.may_be_alone
+        )
+    return False
+
+
+def _launched_as() -> tuple[int, int, str]:
+    """The rank, the world's size, and the variable that gave the rank."""
     if distributed := _process_group():
-        return distributed.get_rank(), distributed.get_world_size()
+        return distributed.get_rank(), distributed.get_world_size(), ""
     for rank_variable, world_variable in _LAUNCHERS:
         rank, world = os.environ.get(rank_variable, ""), os.environ.get(world_variable, "")
         if rank.isdecimal() and world.isdecimal() and int(rank) < int(world):
-            # A batch script has its job's variables too, but is one process unless srun starts it.
-            is_batch = world_variable == "SLURM_NTASKS" and "SLURM_JOB_ID" in os.environ and rank == "0"
-            return (0, 1) if is_batch and "SLURM_STEP_ID" not in os.environ else (int(rank), int(world))
-    return 0, 1
+            is_shell = rank_variable == "SLURM_PROCID" and rank == "0" and _is_slurms_own_shell()
+            return (0, 1, "") if is_shell else (int(rank), int(world), rank_variable)
+    return 0, 1, ""
+
+
+def _is_slurms_own_shell() -> bool:
+    """A batch script and `salloc`'s shell have their job's variables too, but each is one process."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_unnumbered = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ
+    return not (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP) if step else is_unnumbered
 
 
 def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Ranks:
@@ -62,7 +84,7 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
         raise ValueError(f'writer must be a rank or "all", not {writer!r}')
     if not timeout > 0:
         raise ValueError(f"rank_timeout must be a number of seconds above 0, not {timeout!r}")
-    launched, world = _launched_as()
+    launched, world, source = _launched_as()
     combiner = 0 if writer == "all" else writer
     if rank is not None and rank != launched:
         return Ranks(rank, 1, combiner, writer == "all", timeout)
@@ -70,7 +92,10 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
         combiner = 0  # The same script runs alone.
     elif combiner >= world:
         raise ValueError(f"writer={writer} is not one of the job's {world} ranks")
-    return Ranks(launched, world, combiner, writer == "all", timeout, _callers_line() if world > 1 else "")
+    line = _callers_line() if world > 1 else ""
+    # A shell from `srun --pty` looks like task 0, and so does a task that is started from such a shell.
+    is_doubted = source not in ("", "RANK") and (rank is not None or "SLURM_PTY_PORT" in os.environ)
+    return Ranks(launched, world, combiner, writer == "all", timeout, line, may_be_alone=is_doubted)
 
 
 def _callers_line() -> str:
@@ -90,7 +115,8 @@ class Store(Protocol):
 class StoreFinder:
     """Gives a connection of our own, so that none of our calls waits behind the job's."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._connect: Callable[[], Store] | None = None
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             import torch.distributed  # noqa: F401  On the caller's thread, where a fork can't interrupt it.
@@ -100,7 +126,7 @@ class StoreFinder:
         self._look_at_process_group()
 
     def _look_at_process_group(self) -> None:
-        if self._connect is None and (distributed := _process_group()):
+        if self._connect is None and has_process_group(self._ranks) and (distributed := _process_group()):
             store = distributed.distributed_c10d._get_default_store()
             while hasattr(store, "underlying_store"):
                 store = store.underlying_store

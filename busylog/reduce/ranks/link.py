@@ -9,29 +9,32 @@ import anyio
 
 from busylog.failures import Failure
 from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder
-from busylog.reduce.ranks.protocol import WriterClosed
 from busylog.reduce.reducer import GRACE_SECONDS, Reducer
 from busylog.threads import BusThread
 
 COLLECT_SECONDS, SEND_SECONDS = 0.1, 0.25
+Wake = Callable[[], None]
 
 
 class Link(ABC):
     """A frozen store blocks its thread, so nothing may wait on it without a deadline."""
 
-    def __init__(self, ranks: Ranks, on_news: Callable[[], None]) -> None:
+    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
         self.is_connected = False
         self.ended: str | None = None
         """Why nothing more can pass."""
         self._ranks, self._on_news = ranks, on_news
         self._nudge = threading.Event()
         self._is_urgent = self._is_stopping = False
-        self._thread = BusThread("ranks", self._run, StoreFinder())
+        self._thread = BusThread("ranks", self._run, StoreFinder(ranks))
 
     def hurry(self, is_urgent: bool) -> None:
         if is_urgent and not self._is_urgent:
             self._nudge.set()
         self._is_urgent = is_urgent
+
+    def nudge(self) -> None:
+        self._nudge.set()
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -53,8 +56,6 @@ class Link(ABC):
                     return
             self.is_connected = True
             self._serve(store)
-        except WriterClosed:
-            self.ended = "the writer has closed its bus"
         except Exception as error:
             self.ended = f"the job's store failed ({Failure.of(error).message.splitlines()[0]})"
         self._on_news()

@@ -8,6 +8,7 @@ Otherwise it sends again. No call here waits for another rank, and only spent ke
 import secrets
 import threading
 import time
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -31,6 +32,8 @@ class Message(msgspec.Struct, array_like=True):
     results_read: int = 0
     state: RankState = "open"
     is_gone: bool = False
+    bus: int = 0
+    """Tells a rank's next bus, whose numbers start again, from its last."""
 
 
 _SEGMENT_SECONDS, _SEGMENT_BYTES = 1.0, 1 << 17
@@ -52,6 +55,8 @@ class _Heartbeat(msgspec.Struct, array_like=True):
     segment: int = 0
     first_results: int = 0
     results: int = 0
+    missed: list[str] = []
+    """The names of values that lack a rank which has closed its bus."""
 
 
 _decode_heartbeat = msgspec.msgpack.Decoder(_Heartbeat).decode
@@ -110,7 +115,8 @@ class Receiver:
             self._store.delete_key(f"{self._token}/results/{self._heartbeat.first_results}")
             self._heartbeat.first_results += 1
 
-    def collect(self) -> list[Message]:
+    def collect(self, missed: Sequence[str] = ()) -> list[Message]:
+        self._heartbeat.missed = list(missed)
         number, start = self._heartbeat.segment, self._read
         moves_on = start > _SEGMENT_BYTES or time.monotonic() - self._opened_at > _SEGMENT_SECONDS
         self._heartbeat.segment += moves_on
@@ -150,19 +156,27 @@ class Sender:
         self.heard_at = time.monotonic()
         self.results_read = 0
 
-    def find_writer(self, used: set[str] = _used_here) -> bool:
-        """Takes the writer's live bus on the same folder or, as a clock may name folders, from this line."""
+    def find_writer(
+        self, used: set[str] = _used_here, has_any: Callable[[list[str]], bool] = lambda _: False
+    ) -> bool:
+        """Takes the writer's live bus on the same folder or, as a clock may name folders, from this line.
+
+        One that an earlier bus of this process has sent to may be about to close. So it is taken again only
+        if it misses a value that this bus has.
+        """
         if self._token:
             return True
-        writers = {
-            token: name for token, name in _writers(self._store, self._writer).items() if token not in used
-        }
+        writers = _writers(self._store, self._writer)
         same = [token for token, (folder, _) in writers.items() if folder == self._folder]
-        for token in same or [token for token, (_, line) in writers.items() if line == self._line]:
-            if (heartbeat := _heartbeat(self._store, token)) is None:
+        alike = [token for token, (_, line) in writers.items() if line == self._line and token not in used]
+        for token in same if set(same) - used else [*same, *alike]:
+            heartbeat = _heartbeat(self._store, token)
+            if heartbeat is None or (token in used and not has_any(heartbeat.missed)):
                 continue
             beat, since = self._first_seen.setdefault(token, (heartbeat.count, time.monotonic()))
-            if heartbeat.count != beat and (same or time.monotonic() - since > _OTHER_FOLDER_SECONDS):
+            if heartbeat.count != beat and (
+                token in same or time.monotonic() - since > _OTHER_FOLDER_SECONDS
+            ):
                 self._token, self.heard_at = token, time.monotonic()
                 used.add(token)
                 return True

@@ -1,28 +1,30 @@
 """The side of every rank that doesn't combine."""
 
 import math
+import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 
 import msgspec
 
 from busylog.journal.records import Data
 from busylog.reduce import sums
-from busylog.reduce.parts import Part, Reached, Result
+from busylog.reduce.parts import Moment, Part, Reached, Result
 from busylog.reduce.ranks.identity import Ranks, Store
-from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer
-from busylog.reduce.ranks.protocol import Message, RankState, Sender
+from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
+from busylog.reduce.ranks.protocol import Message, RankState, Sender, WriterClosed
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
+from busylog.reduce.timeline import Timeline
 from busylog.text import printable
 from busylog.warner import Warner, logger
 
+_IDLE_SECONDS = 0.09
 _MOST_UNSENT = 20_000
 _MOST_VALUES_A_MESSAGE = 20_000  # The store takes 8 MiB at a time.
 
 
 class _SendingLink(Link):
-    def __init__(self, ranks: Ranks, on_news: Callable[[], None]) -> None:
+    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
         # The bus's thread writes these.
         self.unsent: deque[Part | Data] = deque()
         self.reached = Reached()
@@ -33,7 +35,7 @@ class _SendingLink(Link):
         self.results: deque[Result] = deque()
         self.has_writer = False
         self.unconfirmed: Message | None = None
-        self._confirmed = Message(ranks.rank, 0)
+        self._confirmed = Message(ranks.rank, 0, bus=secrets.randbits(32))
         super().__init__(ranks, on_news)
 
     @property
@@ -43,12 +45,30 @@ class _SendingLink(Link):
         return is_current and not self.unsent and self.unconfirmed is None
 
     def _serve(self, store: Store) -> None:
-        sender = Sender(store, self._ranks)
-        began, sent_at = time.monotonic(), -math.inf
-        while not sender.find_writer():
-            if not self._pause(min(0.02 + (time.monotonic() - began) / 10, 1)):
-                return
-        self.has_writer = True
+        sender, began = Sender(store, self._ranks), time.monotonic()
+        while self._find_writer(sender, began):
+            try:
+                return self._talk(sender)
+            except WriterClosed:  # It may build another bus on this folder.
+                sender, began = Sender(store, self._ranks._replace(line="-")), time.monotonic()
+        return None
+
+    def _find_writer(self, sender: Sender, began: float) -> bool:
+        while not sender.find_writer(has_any=self._has_any):
+            waited = time.monotonic() - began
+            if self.has_writer and (self.state != "open" or waited > GRACE_SECONDS):
+                self.ended = "the writer has closed its bus"
+            if not self._pause(min(0.02 + waited / 10, 0.5), has_news=self.ended):
+                return False
+        self.has_writer, self.ended = True, None
+        return True
+
+    def _has_any(self, names: list[str]) -> bool:
+        parts = (item for item in self.unsent.copy() if isinstance(item, Part)) if names else ()
+        return not set(names).isdisjoint(part.name for part in parts)
+
+    def _talk(self, sender: Sender) -> None:
+        sent_at = -math.inf
         while True:
             now, timeout = time.monotonic(), self._ranks.timeout
             is_due = not self.has_sent_all or now - sent_at > min(timeout / 4, 2)
@@ -68,6 +88,7 @@ class _SendingLink(Link):
     def _next_message(self, results_read: int) -> Message:
         is_leaving, state, reached, last = self.is_leaving, self.state, self.reached, self._confirmed
         self.unconfirmed = message = Message(last.rank, last.number + 1, [], last.reached, [], results_read)
+        message.bus = last.bus
         values = 0
         while self.unsent and values < _MOST_VALUES_A_MESSAGE:
             if isinstance(item := self.unsent.popleft(), Part):
@@ -82,9 +103,12 @@ class _SendingLink(Link):
 
 
 class SendingReducer(LinkedReducer):
-    def __init__(self, ranks: Ranks, log: AddRecord, warn: Warner, wake: Callable[[], None]) -> None:
-        super().__init__(ranks, log, warn)
+    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
+        super().__init__(ranks, timeline, log, warn)
         self._link = _SendingLink(ranks, wake)
+        self._moments: dict[str, Moment] = {}
+        """Where every rank writes: when this one gave its part of each value."""
+        self._seen: dict[str, tuple[object, float]] = {}
 
     def add_line(self, record: Data) -> None:
         (self._log if self._ranks.all_write else self._send)(record)
@@ -92,6 +116,8 @@ class SendingReducer(LinkedReducer):
     def _send(self, item: Part | Data) -> None:
         if isinstance(item, Part):
             item.sums = sums.ranked(item.sums, self._ranks.rank)
+            if self._ranks.all_write and item.sums:
+                self._moments[item.name] = self._timeline.now
         if self._link.ended is None and len(self._link.unsent) < _MOST_UNSENT:
             self._link.unsent.append(item)
         else:
@@ -102,19 +128,33 @@ class SendingReducer(LinkedReducer):
             fields = msgspec.msgpack.decode(item.fields)
             text = fields["message"] if item.kind == "Log" else f"{fields['title']}: {fields['text']}"
             self._warn.aside(logger.error, f"rank {self._ranks.rank}: " + printable(text, keep="\n"))
-        else:
+        elif item.sums:
             self.shed += 1
             why = self._link.ended or "the writer can't be reached"
             self._warn(f"rank {self._ranks.rank}'s values are being dropped: {why}", "no writer")
 
     def tick(self, is_urgent: bool) -> None:
         link, ended = self._link, self._link.ended
+        self._send_idle_steps()
         link.reached = self.steps[TRAINER].reached
         while link.results:
-            self._log_result(link.results.popleft())
+            result = link.results.popleft()
+            name = result.key or f"{result.axis} {result.step}"
+            result.moment = self._moments.pop(name, self._timeline.moment_of(result))
+            self._log_result(result)
         self._fail_overdue_futures(ended)
         link.expects_results = bool(self._awaiting) or self._ranks.all_write
         link.hurry(is_urgent)
+
+    def _send_idle_steps(self) -> None:
+        """The writer may be flushing while this rank waits for it in a collective, and gives no next step."""
+        steps, now = self.steps[TRAINER], time.monotonic()
+        for axis, part in list(steps.open.items()):
+            if (seen := self._seen.get(axis)) is None or seen[0] is not part.counts:
+                self._seen[axis] = (part.counts, now)
+            elif part.sums and now - seen[1] >= _IDLE_SECONDS:
+                steps.hand_on(axis)
+                self._link.nudge()
 
     async def flush(self, until: float) -> None:
         link = self._link

@@ -26,7 +26,7 @@ from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.console.screen import Screen
 from busylog.subscribers.console.text_log import TextLog
 from busylog.subscribers.console.wording import Line, Wording, log_text
-from busylog.text import printable
+from busylog.text import counted, printable
 
 
 class Console(Subscriber):
@@ -71,7 +71,7 @@ class Console(Subscriber):
         return TextLog(every=self._wording.every, names=self._wording.names, hide=self._wording.hide)
 
     def open(self, run: Run) -> None:
-        self._rank = run.rank
+        self._rank, self._warn = run.rank, run.warn
 
     def write(self, events: Sequence[Any]) -> None:
         wording, screen = self._wording, self._screen
@@ -105,6 +105,8 @@ class Console(Subscriber):
         for line in self._wording.end_all(with_steps=not self._screen.is_live):
             self._screen.show_line(line)
         self._screen.draw_bar(None)
+        if skipped := self._screen.outlet.skipped:
+            self._warn(f"{counted(skipped, 'line')} skipped, as the output was not being read")
 
     def _note(self, event: Any) -> None:
         values = self._newest[event.axis][1] if event.axis in self._newest else {}

@@ -4,12 +4,15 @@ import math
 import os
 import shutil
 import sys
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
 
+from busylog.subscribers.console.outlet import Outlet
 from busylog.subscribers.console.wording import Line
+from busylog.threads import BusThread
 from busylog.warner import terminating
 
 _BAR_CELLS = 20
@@ -21,7 +24,7 @@ _DOWN_A_ROW, _BACK = "\x1bD\x1b[A\x1b7\x1b[B\r", "\x1b8"
 
 class Screen:
     def __init__(self, file: TextIO | None) -> None:
-        self._given, self._has_bar = file, False
+        self._given, self._has_bar, self.outlet = file, False, Outlet()
 
     @property
     def _file(self) -> TextIO | None:
@@ -88,8 +91,13 @@ class Screen:
 
     def _write(self, text: str) -> None:
         if (file := self._file) is not None:
-            file.write(text.encode(self._encoding, "backslashreplace").decode(self._encoding))
-            file.flush()
+            data = text.encode(self._encoding, "backslashreplace")
+            is_standard = file is sys.__stdout__ or file is sys.__stderr__
+            if is_standard and isinstance(threading.current_thread(), BusThread):
+                self.outlet.write(file, data)
+            else:
+                file.write(data.decode(self._encoding))
+                file.flush()
 
 
 def _tqdm() -> Any:

@@ -150,7 +150,9 @@ class Wording:
         self._phases[key], phase.last = phase, event
         if event.done or (event.total is not None and event.step >= event.total):
             yield from self._end(key, with_steps)
-        elif with_steps and (phase.shown is None or event.wall_time - phase.shown.wall_time >= self.every):
+        elif with_steps and (
+            phase.shown is None or not 0 <= event.wall_time - phase.shown.wall_time < self.every
+        ):
             phase.shown = event
             yield self._step_line(phase)
 
@@ -170,7 +172,7 @@ class Wording:
         if with_steps and phase.shown is not last:
             yield self._step_line(phase)
         is_whole = last.done or (last.total is not None and last.step + 1 >= last.total)
-        took = duration(last.wall_time - phase.first.wall_time)
+        took = duration(max(last.wall_time - phase.first.wall_time, 0))
         outcome = ("done in", took) if is_whole else (f"ended at step {last.step:,} after", took)
         yield Line(phase.heading, [outcome, *_rate(phase.rate), *self.fields(last.values or {})])
 

@@ -14,7 +14,8 @@ from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
 from busylog.events import CHARTED, Alert, Event, File, Rewind, Status
 from busylog.subscribers.base import Run, Subscriber
-from busylog.subscribers.wandb.rows import Rows, Sent, in_rows, last_intact
+from busylog.subscribers.wandb import receipts
+from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, last_intact
 from busylog.subscribers.wandb.thinning import Thinner
 
 _VARIABLES = {
@@ -83,7 +84,7 @@ class WandB(Subscriber):
 
     accepts = (*CHARTED, File, Alert)
     sync_options = dict.fromkeys(_VARIABLES, str)
-    cursor_delay = 10.0  # `log` returns well before the SDK has written the row anywhere.
+    cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
 
     def __init__(
         self,
@@ -113,7 +114,8 @@ class WandB(Subscriber):
             options["config"] = PlainCopier().mapping(options["config"])
         self.process = run is None
         self._wandb_run, self._options = run, options
-        self._is_ours = run is None
+        self._is_ours, self._rows_found = run is None, 0
+        self._newest: Event | None = None
         self._script = (os.getpid(), getattr(sys.modules.get("__main__"), "__file__", None))
 
     def open(self, run: Run) -> None:
@@ -143,26 +145,77 @@ class WandB(Subscriber):
         if self._code:
             self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
+        if self._is_confirmable:
+            self.cursor_delay = 0  # The service itself says what has to come again.
+            earlier, sent.folders = sent.folders, [*sent.folders, self._wandb_run.dir]
+            sent.confirmed = receipts.events_on_service(sent, self._rows_found) if earlier else sent.events
+            run.save_state()
+            if earlier:
+                self._make_up_for(earlier)
 
     def write(self, events: Sequence[Event]) -> None:
         if events and isinstance(events[0], Rewind):
             self.flush()
             self._rewind()
+        elif self._thinner is None:
+            self._rows.log(events)
         else:
-            self._rows.log(self._thinner.add(events) if self._thinner else events)
+            self._rows.log(self._thinner.add(events), is_thinned=True)
+            self._sent.events += len(counted := in_rows(events))
+            self._newest = counted[-1] if counted else self._newest
 
     def flush(self) -> None:
+        self._note_arrivals()
         if (thinner := self._thinner) is None:
             return
-        self._rows.log(thinner.release())
+        self._rows.log(thinner.release(), is_thinned=True)
+        if self._newest:
+            self._rows.add_landmark(self._newest.wall_time)
+            self._newest = None
         if thinner.dropped:
             self._sent.thinned, thinner.dropped = self._sent.thinned + thinner.dropped, 0
             self._wandb_run.summary["busylog/thinned"] = self._sent.thinned
             self._run.warn("metrics come fast enough to be thinned, as asked. The journal has them all")
 
     def close(self, status: Status) -> None:
+        is_confirmable = self._is_confirmable
         if self._is_ours:
             self._wandb_run.finish(exit_code=_EXIT_CODES[status])
+        if is_confirmable:
+            self._note_arrivals()
+            if receipts.gave_up(self._wandb_run) or self._sent.files:
+                raise ConnectionError(
+                    f"W&B did not take all of the run: see {self._wandb_run.settings.log_internal}"
+                )
+            self._sent.folders.clear()
+
+    def _note_arrivals(self) -> None:
+        for wall_time, artifact in list(self._rows.artifacts.items()):
+            if receipts.has_arrived(artifact):
+                del self._rows.artifacts[wall_time]
+                self._sent.files.remove(wall_time)
+
+    def _make_up_for(self, folders: list[str]) -> None:
+        """Sends again what attempts that ended with no confirmation may not have delivered."""
+        files, self._sent.files = self._sent.files, []
+        for events in self._run.history() if files else ():
+            self._rows.log(
+                [event for event in events if isinstance(event, File) and event.wall_time in files]
+            )
+        receipts.upload_media_again(self._wandb_run, folders, self._run.dir)
+        self._wandb_run.summary.update(self._sent.results)
+        self._log_again_after(self._sent.confirmed)
+
+    def _log_again_after(self, skip: int) -> None:
+        self._sent.events = skip
+        for events in map(in_rows, self._run.history()):
+            self.write(events[skip:])
+            skip = max(skip - len(events), 0)
+        self.flush()
+
+    @property
+    def _is_confirmable(self) -> bool:
+        return self._is_ours and self._is_online and self._wandb_run.settings.mode != "shared"
 
     @property
     def _is_online(self) -> bool:
@@ -174,6 +227,7 @@ class WandB(Subscriber):
             os.environ.setdefault("WANDB_DIR", str(self._run.dir))
             for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
                 os.environ.setdefault(variable, str(self._run.dir / "wandb" / "cache"))
+        os.environ.pop("WANDB_SERVICE", None)  # The script's own, after `wandb.login()`, may end before ours.
         import wandb
 
         # The run should describe the training script, and not this process.
@@ -188,6 +242,9 @@ class WandB(Subscriber):
         options |= {"reinit": "create_new", "settings": settings, **identity}
         try:
             self._wandb_run = wandb.init(**options)
+            if self._is_confirmable:
+                self._wandb_run.log({}, commit=False)  # Until a first call, a resumed run's `step` is 0.
+                self._rows_found = self._wandb_run.step
         except Exception as error:
             wandb.teardown()  # Else the SDK holds on to the run's id, and every later try fails.
             if not isinstance(error, wandb.errors.UsageError) or "No API key" not in str(error):
@@ -205,27 +262,29 @@ class WandB(Subscriber):
         intact = last_intact(sent.landmarks, self._run.history())
         if intact == len(sent.landmarks):
             return
-        if self._thinner or not (
-            self._is_ours and self._is_online and intact and self._cut_after(sent.landmarks[intact - 1].row)
-        ):
-            self._run.warn(
-                "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
-                "started and didn't thin, with rewind enabled for the account, and never the first row"
-            )
-            sent.events = sum(len(in_rows(events)) for events in self._run.history())
-            del sent.landmarks[intact:]
-            return
         del sent.landmarks[intact:]
-        sent.events = skip = sent.landmarks[-1].events
-        for events in self._run.history():
-            on_axes = in_rows(events)
-            self._rows.log(on_axes[skip:])
-            skip = max(skip - len(on_axes), 0)
+        kept = sent.landmarks[-1].events if intact else 0
+        sent.confirmed = min(sent.confirmed, kept)
+        self._run.save_state()  # The numbers of the later rows are about to mean other events.
+        row = sent.landmarks[-1].row if intact and not self._thinner and self._is_confirmable else UNNUMBERED
+        if row < UNNUMBERED and self._cut_after(row):
+            self._log_again_after(kept)
+            return
+        self._run.warn(
+            "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
+            "started and didn't thin, with rewind enabled for the account, and never the first row"
+        )
+        sent.events, newest = 0, None
+        for events in filter(None, map(in_rows, self._run.history())):
+            sent.events, newest = sent.events + len(events), events[-1]
+        if newest and sent.events > kept:
+            self._rows.add_landmark(newest.wall_time)
 
     def _cut_after(self, row: int) -> bool:
         import wandb
 
         self._wandb_run.finish()
+        self._note_arrivals()
         try:
             self._start(id=self._sent.id, resume_from=f"{self._sent.id}?_step={row}")
             return True

@@ -15,6 +15,8 @@ from busylog.subscribers.labels import Labels, media_suffix, not_finite
 _RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 _MOST_LANDMARKS = 512
+UNNUMBERED = 2**62
+"""Rows from here on are not known to the service by their number."""
 
 
 class Landmark(NamedTuple):
@@ -34,6 +36,13 @@ class Sent(msgspec.Struct):
     events: int = 0
     thinned: int = 0
     landmarks: list[Landmark] = []
+    results: dict[str, Any] = {}
+    confirmed: int = 0
+    """How many of the events the service has for sure, or are in an offline run's own file."""
+    folders: list[str] = []
+    """The SDK's folder for each online attempt since the last one that was confirmed."""
+    files: list[float] = []
+    """The wall times of the `File` events whose artifacts have not been confirmed."""
 
 
 class Rows:
@@ -43,11 +52,13 @@ class Rows:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels = Labels(sent.labels)
         self._keys: dict[tuple[str, str], str] = {}
-        self._next_row: int = 0 if run.offline or run.disabled or run.settings.mode == "shared" else run.step
+        self.artifacts: dict[float, Any] = {}
+        is_numbered = not (run.offline or run.disabled or run.settings.mode == "shared")
+        self._next_row: int = run.step if is_numbered else UNNUMBERED
         if sent.config:
             run.config.update(sent.config, allow_val_change=True)
 
-    def log(self, events: Sequence[Any]) -> None:
+    def log(self, events: Sequence[Any], *, is_thinned: bool = False) -> None:
         """Adjacent events at one step share a row, as a call costs the same however little it holds."""
         row: dict[str, Any] = {}
         last: Any = None
@@ -71,18 +82,22 @@ class Rows:
                 self._send(row, last, count)
                 row, count = {}, 0
             row.update(cells)
-            last, count = event, count + 1
+            last, count = event, count + (not is_thinned)
         if row:
             self._send(row, last, count)
 
     def _send(self, row: dict[str, Any], last: Any, count: int) -> None:
         self._run.log({**row, _axis_key(last.axis): last.step, "_timestamp": last.wall_time})
+        self._next_row += 1
+        if count:
+            self._sent.events += count
+            self.add_landmark(last.wall_time)
+
+    def add_landmark(self, wall_time: float) -> None:
         sent = self._sent
-        sent.events += count
         if len(sent.landmarks) >= _MOST_LANDMARKS:
             del sent.landmarks[1::2]
-        sent.landmarks.append(Landmark(sent.events, last.wall_time, self._next_row))
-        self._next_row += 1
+        sent.landmarks.append(Landmark(sent.events, wall_time, self._next_row - 1))
 
     def _configure(self, event: HParams) -> None:
         config = hparams.merged(self._sent.config, event)
@@ -91,6 +106,7 @@ class Rows:
         self._sent.config = config
         if event.metrics:
             self._run.summary.update(dict(event.metrics))
+            self._sent.results.update(event.metrics)
 
     def _cells(self, event: Any) -> dict[str, Any]:
         axis, keys = event.axis, self._keys
@@ -115,6 +131,9 @@ class Rows:
         artifact = wandb.Artifact(name, event.kind, metadata={event.axis: event.step})
         artifact.add_file(str(event.data), skip_cache=True)
         self._run.log_artifact(artifact, aliases=list(dict.fromkeys(["latest", *event.aliases])))
+        if not self._run.offline and not self._run.disabled:
+            self.artifacts[event.wall_time] = artifact
+            self._sent.files.append(event.wall_time)
 
     def _key(self, name: str, axis: str, suffix: str) -> str:
         if (name, suffix) not in self._keys:

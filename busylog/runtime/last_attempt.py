@@ -1,0 +1,82 @@
+"""Compares what a resumed run logs, and the checkpoint that it loads, with the end of its journal."""
+
+from collections import defaultdict
+
+from busylog.journal.history import kept_records
+from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Scalars
+from busylog.journal.writer import JournalWriter
+from busylog.warner import Warner
+
+_RECENT_INDEX_ENTRIES = 16  # About 2 MB of journal.
+
+LastSteps = dict[str, dict[str, int]]
+"""By sort, and then by axis. The sorts are "events", "reduced values" and "trackers' averages"."""
+
+
+class LastAttempt:
+    def __init__(self, writer: JournalWriter | None, warn: Warner) -> None:
+        self.last: dict[str, dict[str, int]] = {}
+        """By axis and name, for the names that have not been logged again yet."""
+        self._warn, self._notes = warn, list(writer.outline.notes) if writer else []
+        self._steps: LastSteps = defaultdict(dict)
+        self._start = writer.outline.index[-_RECENT_INDEX_ENTRIES:][0][0] if writer else 0
+        batches = (
+            kept_records(writer.path, writer.outline, self._start) if writer and writer.outline.end else ()
+        )
+        for record in (record for records in batches for record in records):
+            sort = "events"
+            if isinstance(record, Scalars):
+                self.last.setdefault(record.axis, {}).update(dict.fromkeys(record.values, record.step))
+                sort = (
+                    sort
+                    if not record.reduced
+                    else "reduced values"
+                    if record.note is None
+                    else "trackers' averages"
+                )
+            if record.axis is not None and record.step is not None:
+                self._steps[sort][record.axis] = record.step
+
+    def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:
+        """For a checkpoint whose job was killed before all that came before it had been written."""
+        notes = [note for _, note in self._notes]
+        began = next(
+            (n for n, note in enumerate(notes) if isinstance(note, Opened) and note.session == mark.session),
+            None,
+        )
+        own = [] if began is None else notes[began + 1 :]
+        marked = next((n for n, note in enumerate(own) if note == mark), None)
+        if marked is not None and any(isinstance(note, Closed | Rewound) for note in own[marked:]):
+            return
+        holes = []
+        for sort, steps in expected.items():
+            for axis, step in steps.items() if marked is None or sort != "events" else ():
+                found = self._steps[sort].get(axis)
+                if sort == "events":
+                    found = max((each[axis] for each in self._steps.values() if axis in each), default=None)
+                if found is None and not self._start and (step or sort != "events"):
+                    holes.append(f"{sort} up to {axis} {step:,}")
+                elif found is not None and found < step:
+                    holes.append(f"{sort} from {axis} {found + 1:,} to {step:,}")
+        if holes:
+            self._warn(
+                "the last job was killed before it had written all that led up to this checkpoint, so the "
+                f"run lacks {', and '.join(holes)}. Call bus.flush() between state_dict() and saving it"
+            )
+
+    def warn_if_steps_go_back(self, records: list[Record]) -> None:
+        for record in records:
+            if not isinstance(record, Scalars) or not (last := self.last.get(record.axis)):
+                continue
+            for name in record.values.keys() & last.keys():
+                if record.step < (before := last.pop(name)):
+                    axis = "" if record.axis == "step" else f", axis={record.axis!r}"
+                    self._warn(
+                        f"{name!r} went back from {record.axis} {before} to {record.step} in a resumed "
+                        "run, so its curve will double back. To replace the old points, call "
+                        f"bus.rewind({record.step}{axis}) or bus.load_state_dict(...) before logging. "
+                        'To keep both runs, pass if_exists="new"'
+                    )
+                    self.last.clear()
+                    return
+        self.last = {axis: last for axis, last in self.last.items() if last}

@@ -1,0 +1,36 @@
+"""What W&B's service has confirmed. The SDK's `log` returns long before, and may never get a row there."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from busylog.subscribers.wandb.rows import Sent
+
+
+def events_on_service(sent: Sent, rows: int) -> int:
+    """Rows arrive in order, so their number on the service says how far it got. Drops later landmarks."""
+    sent.landmarks[:] = [landmark for landmark in sent.landmarks if landmark.row < rows]
+    return max([sent.confirmed, *(landmark.events for landmark in sent.landmarks)])
+
+
+def has_arrived(artifact: Any) -> bool:
+    try:
+        artifact.wait(timeout=0.001)
+    except Exception:  # It is still on its way, or has failed.
+        return False
+    return True
+
+
+def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> None:
+    """A row can arrive before the file that it names."""
+    for folder in map(Path, folders):
+        is_ours = run_dir is not None and folder.resolve().is_relative_to(run_dir.resolve())
+        for path in (folder / "media").rglob("*") if is_ours else ():
+            if path.is_file():
+                run.save(glob.escape(str(path)), base_path=folder, policy="now")
+
+
+def gave_up(run: Any) -> bool:
+    """`finish` returns as usual after the service has refused the run's rows. Only the SDK's log tells."""
+    log = Path(run.settings.log_internal)
+    return log.exists() and b"filestream: fatal error" in log.read_bytes()
