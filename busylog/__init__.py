@@ -1,4 +1,4 @@
-"""A training logger for PyTorch that never makes a step wait and never loses a point."""
+"""A training logger for PyTorch that doesn't make a step wait, and keeps a run's points through crashes."""
 
 from busylog.bus import Bus, current
 from busylog.config.loading import load_config

@@ -147,3 +147,26 @@ def test_lightning_killed_as_a_checkpoint_is_saved_loses_no_point(run_dir):
     errors, run = scripts.run(source, run_dir).stderr, busylog.read(run_dir)
     assert run.scalars("loss_step") == [(step, step) for step in range(12)], errors
     assert [step for step, _ in run.scalars("loss_epoch")] == [3, 7, 11]
+
+
+def test_transformers_and_accelerate_have_the_journal_whole_before_they_save(run_dir):
+    source = """
+        import accelerate, torch, transformers
+        from busylog.integrations.accelerate import BusTracker
+        from busylog.integrations.transformers import BusCallback
+        busylog.runtime.loop.TICK_SECONDS = 1000  # Nothing is written unless it is asked for.
+        class Model(torch.nn.Linear):
+            def forward(self, x): return {"loss": super().forward(x).sum()}
+        class Trainer(transformers.Trainer):
+            def _save_checkpoint(self, *arguments, **options):
+                say([step for step, _ in read(run_dir).scalars("train/loss")])
+        options = {"max_steps": 2, "save_steps": 1, "logging_steps": 1, "disable_tqdm": True, "report_to": []}
+        arguments = transformers.TrainingArguments("out", **options)
+        data = [{"x": torch.ones(1)}] * 8
+        Trainer(Model(1, 1), arguments, train_dataset=data, callbacks=[BusCallback(run_dir, [])]).train()
+        (tracker := BusTracker(run_dir / "other", [])).log({"loss": 1})
+        tracker.state_dict()
+        say(read(run_dir / "other").scalars("loss"))
+    """
+    said = [line for line in scripts.run(source, run_dir).stdout.splitlines() if line.startswith("[")]
+    assert said == ["[1]", "[1, 2]", "[(0, 1)]"]

@@ -74,21 +74,20 @@ def test_without_flock_a_live_job_is_kept_apart_and_a_dead_one_is_resumed(
     run_dir, no_flock, monkeypatch, host
 ):
     source = f"""{NO_FLOCK}
-        if {host == "another"}: busylog.journal.lock._this_machine = lambda: "elsewhere"
+        if {host == "another"}: __import__("socket").gethostname = lambda: "elsewhere"
         log(bus := Bus(run_dir, []), range(3))
         bus.flush()
         say("ready")
         sys.stdin.read()
     """
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 1000)
     with scripts.started(source, run_dir) as job:
         scripts.hear(job, "ready")
         assert busylog.read(run_dir).status == "running"
         with pytest.raises(RunLockedError):
             Bus(run_dir, [])
-    if host == "another":  # Only there does the lease have to run out.
-        monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
-    assert busylog.read(run_dir).status == "crashed"
+    with monkeypatch.context() as patch:
+        patch.setattr(lock, "LEASE_SECONDS", 0.2)
+        assert busylog.read(run_dir).status == "crashed"
     for step in (3, 4):
         with Bus(run_dir, [], strict=True) as bus:
             log(bus, [step])
@@ -106,7 +105,6 @@ def test_a_frozen_job_that_lost_its_lease_writes_no_more(run_dir, no_flock, monk
         log(bus, [99])
         print(bus.close(2).problems)
     """
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
     with scripts.started(source, run_dir) as job:
         scripts.wait_until_stopped(job.pid)
         with Bus(run_dir, [Csv()], strict=True) as bus:

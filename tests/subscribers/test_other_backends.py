@@ -89,7 +89,7 @@ def s3_server(port):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_s3_through_an_outage_and_a_rewind(run_dir, tmp_path, patient):
+def test_s3_through_outages_and_a_rewind(run_dir, tmp_path, patient, monkeypatch):
     port = free_port()
     options = {"key": "a", "secret": "hush-hush", "endpoint_url": f"http://127.0.0.1:{port}"}
     options["config_kwargs"] = {"retries": {"max_attempts": 0}}
@@ -110,12 +110,27 @@ def test_s3_through_an_outage_and_a_rewind(run_dir, tmp_path, patient):
         bus.flush(None)
         bus.rewind(20)
         log(bus, [20])
-        bus.close(None)
+        bus.flush(None)
+    log(bus, [21])
+    bus.emit(Log("at the end"))
+    with pytest.raises(DeliveryError):
+        bus.close(1)
+    assert "TensorBoard was skipped" in command("sync", run_dir, code=1).stderr
+    for name, option in (
+        ("ACCESS_KEY_ID", "key"),
+        ("SECRET_ACCESS_KEY", "secret"),
+        ("ENDPOINT_URL", "endpoint_url"),
+    ):
+        monkeypatch.setenv(f"AWS_{name}", options[option])
+    with s3_server(port):
+        for backend in ("tensorboard", "text_log"):
+            command("sync", run_dir, "--to", backend, "-o", "dir=s3://bucket/run")
+        command("sync", run_dir)
         remote.get("bucket/run/", str(tmp_path / "fetched"), recursive=True)
     for loader in LOADERS:
-        assert board_scalars(tmp_path / "fetched", loader) == {"loss": points(range(21))}
+        assert board_scalars(tmp_path / "fetched", loader) == {"loss": points(range(22))}
     text = "".join(path.read_text() for path in sorted((tmp_path / "fetched").glob("log.txt.*")))
-    assert [line.split()[-1] for line in text.splitlines()] == ["before", "during"]
+    assert [line.split()[-1] for line in text.splitlines()] == ["before", "during", "end"]
     assert b"hush" not in (run_dir / "journal.busylog").read_bytes()
 
 
