@@ -51,6 +51,8 @@ class Worker:
         self._failed: set[int] = set()
         self.cursor, self._earlier = cursor, cursor.set_aside if cursor else []
         """As it was stored. A replay sends again what earlier sessions set aside."""
+        self._early: tuple[int, int] | None = None
+        """The positions of an event that was taken out of turn, while those before it are still to come."""
         self._url: str | None = None
         self._is_open, self._flushed, self._flush_due = False, 0, math.inf
         self._barriers: list[tuple[int, anyio.Event]] = []
@@ -138,7 +140,7 @@ class Worker:
     def _noted(self, outcome: Outcome) -> Outcome:
         self._url = outcome.url or self._url
         if outcome.failure is not None and outcome.failure.is_death:
-            self._is_open = False
+            self._is_open, self._early = False, None
         return outcome
 
     async def _open(self) -> Failure | None:
@@ -195,7 +197,10 @@ class Worker:
         if retries.strikes[start] >= TRIES and retries.failure:
             self._set_aside(retries.failure)
             return await self._flush()
-        outcome = await self._write(start, retries.batch)
+        if self._early and self._early[0] == start:
+            self.position, self._early = self._early[1], None
+            return None
+        outcome = await self._write(start, retries.batch, self._early[0] if self._early else None)
         if (failure := outcome.failure) is not None:
             return None if await self._probe(retries.write_failed(failure, start)) else failure
         self._advance(outcome)
@@ -209,7 +214,7 @@ class Worker:
     async def _probe(self, count: int) -> bool:
         """Tries later events. Once one works, each before it gets a last try, and is else set aside."""
         self._probed = max(self._probed, self.position + 1)
-        while count and self._probed < self._available:
+        while count and not self._early and self._probed < self._available:
             probe = await self._write(start := self._probed, 1)
             if probe.failure is not None and (probe.failure.is_outage or probe.failure.is_death):
                 break
@@ -218,6 +223,7 @@ class Worker:
                 while self.position < start:
                     last = await self._write(self.position, 1, start)
                     if last.failure and (last.failure.is_outage or last.failure.is_death):
+                        self._early = (start, probe.position) if self._is_open else None
                         return False
                     self._set_aside(last.failure) if last.failure else self._advance(last)
                 self._advance(probe)

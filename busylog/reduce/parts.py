@@ -36,6 +36,8 @@ class Part(Struct, array_like=True, omit_defaults=True):
     """How many values of each name it holds."""
     pause: tuple[Pause, int] | None = None
     """The flush or checkpoint that it was sent for, if any, and which of those at this step that was."""
+    rewinds: int = 0
+    """How many its rank had made."""
 
     @property
     def name(self) -> str:
@@ -47,14 +49,15 @@ class Reached(Struct, array_like=True, frozen=True):
 
     steps: dict[str, int] = {}
     """On each axis, the rank has sent all that it has for the steps before this one."""
-    pauses: dict[str, dict[Pause, int]] = {}
-    """Its flushes and checkpoints at that step. The entry "" stands for every axis that it hasn't used."""
+    pauses: dict[str, tuple[int, dict[Pause, int]]] = {}
+    """The step of its last flush or checkpoint, and how many it has made there. "" is for unused axes."""
 
     def is_past(self, part: Part, pauses: Iterable[tuple[Pause, int]]) -> bool:
         """Whether the rank has gone on to a later step, or has made one of these pauses at the part's."""
-        if (step := self.steps.get(part.axis, 0)) != part.highest:
-            return step > part.highest
-        return not self.pauses.get(part.axis, self.pauses.get("", {})).items().isdisjoint(pauses)
+        if self.steps.get(part.axis, 0) > part.highest:
+            return True
+        step, made = self.pauses.get(part.axis) or self.pauses.get("") or (0, {})
+        return step == part.step and not made.items().isdisjoint(pauses)
 
 
 class Result(Struct, array_like=True):

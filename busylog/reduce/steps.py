@@ -1,5 +1,6 @@
 """Combines one producer's repeats at a step, until the step is complete."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -7,18 +8,25 @@ from msgspec.structs import replace
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Pause, Reached
 
+_MOST_PAUSED_STEPS = 1000
+_UNUSED = ("", 0)
+"""Stands for each axis that has had no step."""
+
 
 class StepSums:
     def __init__(self, on_part: Callable[[Part], None], warn: Callable[[str], None]) -> None:
         self.open: dict[str, Part] = {}
         """On each axis, what has not been handed on of the present step."""
         self._highest: dict[str, int] = {}
-        self._pauses: dict[str, dict[Pause, int]] = {"": {"flush": 0, "checkpoint": 0}}
+        self._pauses: dict[tuple[str, int], dict[Pause, int]] = {}
+        self._last_pause: dict[str, tuple[int, dict[Pause, int]]] = {}
+        self._handed_on: dict[str, Counter[str]] = {}
+        self._usual: dict[str, dict[str, int]] = {}
         self._on_part, self._warn = on_part, warn
 
     @property
     def reached(self) -> Reached:
-        return Reached(self._highest.copy(), self._pauses.copy())
+        return Reached(self._highest.copy(), self._last_pause.copy())
 
     def add(self, time: float, axis: str, step: int, highest: int, more: sums.Sums) -> None:
         """`highest` is the highest step given so far on the axis."""
@@ -34,24 +42,42 @@ class StepSums:
         """`step` has been given, so those before it are complete."""
         if axis in self.open and self.open[axis].step < step:
             self._leave(axis)
-        if step > self._highest.get(axis, -1):
-            self._highest[axis] = step
-            self._pauses[axis] = {"flush": 0, "checkpoint": 0} if step else self._pauses[""]
+        self._highest[axis] = max(step, self._highest.get(axis, 0))
 
-    def pause(self, why: Pause | None) -> None:
-        """At a flush or a checkpoint, after which the step may go on. None is for a rewind or the end."""
-        if why:
-            self._pauses = {axis: so_far | {why: so_far[why] + 1} for axis, so_far in self._pauses.items()}
-        for axis in list(self.open):
-            self.hand_on(axis, (why, self._pauses[axis][why])) if why else self._leave(axis)
+    def is_as_usual(self, axis: str) -> bool:
+        """Whether each name has come as often as at the last step, or else just once."""
+        counts, usual = self._counts(self.open[axis]), self._usual.get(axis, {})
+        return all(count == usual.get(name, 1) for name, count in counts.items())
+
+    def pause(self, why: Pause, steps: dict[str, int]) -> None:
+        """At a flush or a checkpoint, after which each axis's step may go on."""
+        for axis, step in (*steps.items(), _UNUSED):
+            inherited = self._pauses.get(_UNUSED, {}) if not step and axis not in self._last_pause else {}
+            so_far = self._pauses.pop((axis, step), inherited)
+            self._pauses[axis, step] = so_far = so_far | {why: so_far.get(why, 0) + 1}
+            self._last_pause[axis] = (step, so_far)
+            if axis in self.open:
+                self.hand_on(axis, (why, so_far[why])) if self.open[axis].step == step else self._leave(axis)
+        while len(self._pauses) > _MOST_PAUSED_STEPS:
+            del self._pauses[next(iter(self._pauses))]
 
     def hand_on(self, axis: str, pause: tuple[Pause, int] | None = None) -> None:
         """Hands on what there is so far, and stays at the step."""
         part = self.open[axis]
+        self._handed_on.setdefault(axis, Counter()).update(part.counts)
         self.open[axis] = replace(part, sums={}, counts={})
         self._on_part(replace(part, has_left=False, pause=pause))
 
+    def leave_all(self) -> None:
+        for axis in list(self.open):
+            self._leave(axis)
+
+    def _counts(self, part: Part) -> dict[str, int]:
+        before = self._handed_on.get(part.axis)
+        return before + Counter(part.counts) if before else part.counts
+
     def _leave(self, axis: str) -> None:
         if part := self.open.pop(axis, None):
-            part.counts = {}
+            self._usual[axis], part.counts = self._counts(part), {}
+            self._handed_on.pop(axis, None)
             self._on_part(part)

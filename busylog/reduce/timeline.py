@@ -9,23 +9,24 @@ from busylog.reduce.parts import Moment, Part, Result
 class Timeline:
     def __init__(self, session: str) -> None:
         self.now, self._session = Moment(), session
-        self._checkpoints: deque[tuple[Moment, dict[str, int]]] = deque(maxlen=16)
-        self._rewinds: deque[tuple[Moment, Rewound]] = deque(maxlen=16)
+        self._past: deque[tuple[Moment, dict[str, int], Rewound | None]] = deque(maxlen=32)
+        """Each checkpoint and rewind, with the moment and the steps just before it."""
 
     def note_checkpoint(self, number: int, steps: dict[str, int]) -> None:
-        self._checkpoints.append((self.now._replace(checkpoints=number), steps))
+        self._past.append((self.now._replace(checkpoints=number), steps, None))
         self.now = self.now._replace(checkpoints=number + 1)
 
-    def note_rewind(self, rewind: Rewound) -> None:
-        self._rewinds.append((self.now, rewind))
-        self._checkpoints.clear()
+    def note_rewind(self, rewind: Rewound, steps: dict[str, int]) -> None:
+        self._past.append((self.now, steps, rewind))
         self.now = self.now._replace(rewinds=self.now.rewinds + 1)
 
-    def moment_of(self, part: Part | Result) -> Moment:
-        """For a value that only other ranks have. If a checkpoint covers its step, it came before that."""
-        is_ahead = getattr(part, "highest", part.step) > part.step and part.key is None
-        covering = (moment for moment, steps in self._checkpoints if part.step <= steps.get(part.axis, -1))
-        return self.now if is_ahead else next(covering, self.now)
+    def moment_of(self, part: Part) -> Moment:
+        """For a value that only other ranks have: it came before the first thing that covers its step."""
+        if part.key is None and part.highest == part.step:  # Else its step says nothing of when it came.
+            for moment, steps, _ in self._past:
+                if moment.rewinds >= part.rewinds and part.step <= steps.get(part.axis, -1):
+                    return moment
+        return self.now
 
     def first_mark_after(self, result: Result) -> tuple[str, int] | None:
         """If it is written after a checkpoint that it came before."""
@@ -33,9 +34,8 @@ class Timeline:
         return (self._session, number) if number < self.now.checkpoints else None
 
     def was_rewound(self, result: Result) -> bool:
-        return any(
-            result.moment.rewinds <= at.rewinds and self._drops(each, result) for at, each in self._rewinds
-        )
+        later = (rewind for at, _, rewind in self._past if rewind and result.moment.rewinds <= at.rewinds)
+        return result.moment.rewinds < self.now.rewinds and any(self._drops(each, result) for each in later)
 
     def _drops(self, rewind: Rewound, result: Result) -> bool:
         if rewind.after is None:

@@ -44,6 +44,7 @@ class Dispatcher:
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
         self._stuck_since = math.inf
+        self._paused_at: dict[str, int] = {}
 
     def tick(self, is_urgent: bool, abandon_devices_at: float) -> None:
         self._drain(time.monotonic() >= abandon_devices_at)
@@ -155,13 +156,14 @@ class Dispatcher:
     def pause(self, steps: dict[str, int], why: Pause | None) -> None:
         """Completes the steps that are being reduced. None is for a rewind or the end."""
         self.reach(steps)
-        self.reducer.steps[TRAINER].pause(why)
+        self._paused_at, sums = steps, self.reducer.steps[TRAINER]
+        sums.pause(why, steps) if why else sums.leave_all()
         self.complete_subscribers_steps()
         self._end_frame()
 
     def complete_subscribers_steps(self) -> None:
         for source in self.reducer.steps.keys() - {TRAINER}:
-            self.reducer.steps[source].pause(None)
+            self.reducer.steps[source].leave_all()
 
     def mark(self, checkpoint: Checkpoint) -> None:
         self.pause(checkpoint.steps, "checkpoint")
@@ -170,7 +172,7 @@ class Dispatcher:
 
     def rewind(self, rewind: Rewound) -> None:
         self._last_attempt.last.pop(rewind.axis, None)
-        self._timeline.note_rewind(rewind)
+        self._timeline.note_rewind(rewind, self._paused_at)
         if self._journal.end:
             self.latest.clear()
             self._journal.append_note(rewind)
@@ -183,7 +185,7 @@ class Dispatcher:
         mark = None if to.session_start is None else (to.session, to.number)
         rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark)
         if position is None or position == self._journal.end:
-            self._timeline.note_rewind(rewind)
+            self._timeline.note_rewind(rewind, self._paused_at)
             return
         self.rewind(rewind)
         # A restarted script logs its settings and then loads its checkpoint. They describe what comes next.

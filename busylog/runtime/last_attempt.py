@@ -35,22 +35,18 @@ class LastAttempt:
                     else "trackers' averages"
                 )
             if record.axis is not None and record.step is not None:
-                self._steps[sort][record.axis] = record.step
+                self._steps[sort][record.axis] = max(record.step, self._steps[sort].get(record.axis, 0))
 
     def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:
         """For a checkpoint whose job was killed before all that came before it had been written."""
         notes = [note for _, note in self._notes]
-        began = next(
-            (n for n, note in enumerate(notes) if isinstance(note, Opened) and note.session == mark.session),
-            None,
-        )
-        own = [] if began is None else notes[began + 1 :]
-        marked = next((n for n, note in enumerate(own) if note == mark), None)
-        if marked is not None and any(isinstance(note, Closed | Rewound) for note in own[marked:]):
+        since = notes[notes.index(mark) :] if mark in notes else []
+        ending = next((note for note in since if isinstance(note, Opened | Closed)), None)
+        if isinstance(ending, Closed) or any(isinstance(note, Rewound) for note in since):
             return
         holes = []
         for sort, steps in expected.items():
-            for axis, step in steps.items() if marked is None or sort != "events" else ():
+            for axis, step in steps.items() if not since or sort != "events" else ():
                 found = self._steps[sort].get(axis)
                 if sort == "events":
                     found = max((each[axis] for each in self._steps.values() if axis in each), default=None)

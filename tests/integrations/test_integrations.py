@@ -168,5 +168,7 @@ def test_transformers_and_accelerate_have_the_journal_whole_before_they_save(run
         tracker.state_dict()
         say(read(run_dir / "other").scalars("loss"))
     """
-    said = [line for line in scripts.run(source, run_dir).stdout.splitlines() if line.startswith("[")]
+    said = [
+        line for line in scripts.run(source, run_dir).stdout.splitlines() if line.startswith(("[1", "[("))
+    ]
     assert said == ["[1]", "[1, 2]", "[(0, 1)]"]

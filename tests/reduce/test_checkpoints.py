@@ -164,3 +164,74 @@ def test_values_that_can_reach_no_writer_are_warned_of(run_dir, warned):
         bus.emit(Metrics({"loss": 1}, 0, reduce="mean"))
     assert "reach no writer" in warned()[0] and "init_process_group" in warned()[0]
     assert bus.stats().shed == 1
+
+
+CASES = """
+    rank, world = join()
+    def give(name, step): bus.emit(Metrics({name: 1}, step, reduce="sum"))
+    def after_the_writer():
+        if rank == 0: wait_until(lambda: not bus.stats().queued)
+        dist.barrier()
+
+    def uneven_batches(pause):
+        for batch in range(2 + rank):
+            time.sleep(0.25)  # A slow batch.
+            give("a", 5)
+        pause()
+    def uneven_flush(): uneven_batches(bus.flush)
+    def uneven_checkpoint(): uneven_batches(bus.state_dict)
+    def step_again():
+        give("a", 2); bus.flush(); bus.rewind(2); give("a", 2); give("a", 3)
+    def both_sides_of_a_checkpoint():
+        if rank: after_the_writer()
+        give("a", 2); state = bus.state_dict(); give("b", 2); give("a", 3)
+        if not rank: after_the_writer()
+        bus.flush(); bus.load_state_dict(state)
+    def epochs():
+        for epoch in range(2):
+            for step in range(3):
+                if rank == 0 and (epoch, step) == (1, 2): time.sleep(0.5)  # A slow step.
+                give("a", step)
+                if rank == 0 and (epoch, step) == (1, 0): bus.flush()
+        bus.flush()
+    def rewound_on_another_rank():
+        if rank: after_the_writer()
+        for steps in (range(6), range(3, 8)):
+            if steps[0]: bus.rewind(3)
+            for step in steps: give("a", step) if rank else bus.set_step(step)
+        if not rank: after_the_writer()
+
+    for case in sys.argv[2:]:
+        with Bus(run_dir / case, [], strict=True) as bus:
+            globals()[case]()
+        dist.barrier()
+"""
+
+
+def test_pauses_and_rewinds_beside_ranks_that_are_out_of_step(run_dir):
+    expected = {
+        "uneven_flush": [(5, 5)],
+        "uneven_checkpoint": [(5, 5)],
+        "step_again": [(2, 2), (3, 2)],
+        "both_sides_of_a_checkpoint": [(2, 2)],
+        "epochs": [(0, 2), (0, 2), (1, 2), (1, 2), (2, 2), (2, 2)],
+        "rewound_on_another_rank": [(step, 1) for step in range(8)],
+    }
+    assert run_job(CASES.replace("sys.argv[2:]", str(list(expected))), run_dir, 2) == ""
+    assert {case: sorted(busylog.read(run_dir / case).scalars("a")) for case in expected} == expected
+    assert busylog.read(run_dir / "both_sides_of_a_checkpoint").scalars("b") == []
+
+
+def test_steps_that_start_again_are_no_hole(run_dir, warned):
+    source = """
+        bus = Bus(run_dir, [])
+        for step in (*range(10), *range(4)):
+            bus.emit(Metrics({"loss": 1}, step, reduce="mean"))
+            if step == 9: Path("told0.json").write_text(__import__("json").dumps(bus.state_dict()))
+        bus.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    scripts.run(source, run_dir, code=-signal.SIGKILL)
+    with Bus(run_dir, []) as bus:
+        bus.load_state_dict(told(run_dir, 1)[0])
+    assert warned() == []

@@ -64,9 +64,24 @@ def test_rows_and_files_that_wandb_turned_down_come_once(run_dir, tmp_path, monk
         assert "up to date" in command("sync", run_dir).stdout
 
 
+def test_a_rewind_does_not_hide_rows_that_were_turned_down(run_dir, monkeypatch):
+    with serving(monkeypatch) as service, Bus(run_dir, [WandB(settings=QUICK)], strict=True) as bus:
+        log(bus, range(10))
+        wait_until(lambda: len(service.rows) == 10)
+        refused = []
+        service.fault = lambda path, request: path.endswith("file_stream") and not refused.append(1) and 403
+        log(bus, range(10, 30))
+        wait_until(lambda: refused)
+        service.fault = lambda path, request: None
+        bus.rewind(25)
+        log(bus, range(25, 27))
+        bus.flush(None)
+    assert losses(service) == points(range(27))
+
+
 def test_the_wandb_child_outlives_a_schedulers_signals_even_after_a_login(run_dir, monkeypatch):
     source = """
-        import psutil, wandb
+        import contextlib, psutil, wandb
         signals = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
         before = [signal.getsignal(number) for number in signals]
         wandb.login()
@@ -75,7 +90,8 @@ def test_the_wandb_child_outlives_a_schedulers_signals_even_after_a_login(run_di
         ours = lambda: [p for p in psutil.Process().children(True) if "BUSYLOG_CHILD" in p.environ()]
         for step in range(2):  # The first comes as the child starts.
             for process in wait_until(ours):
-                for number in signals: process.send_signal(number)
+                with contextlib.suppress(psutil.NoSuchProcess):  # The SDK also runs brief commands.
+                    for number in signals: process.send_signal(number)
             log(bus, [step])
             bus.flush(None)
         wandb.teardown()

@@ -47,7 +47,19 @@ class _Total:
     pauses: set[tuple[Pause, int]] = field(default_factory=set)
     """Those at which other ranks sent a part. Once every rank has made one, the total is complete."""
     own_pauses: set[tuple[Pause, int]] = field(default_factory=set)
+    earlier: dict[str, Moment] = field(default_factory=dict)
+    """The names that the writer gave before a checkpoint that has come since."""
+    split_off: set[str] = field(default_factory=set)
+    """The names that were logged at the writer's flush, and that it has not given again."""
     partial: bool = False
+
+    def results(self) -> list[Result]:
+        if not self.earlier:
+            return [Result.of(self.so_far, self.moment, self.partial)]
+        by_moment: dict[Moment, sums.Sums] = {}
+        for name, value in self.so_far.sums.items():
+            by_moment.setdefault(self.earlier.get(name, self.moment), {})[name] = value
+        return [Result.of(replace(self.so_far, sums=own), at, self.partial) for at, own in by_moment.items()]
 
 
 class Combiner:
@@ -82,16 +94,20 @@ class Combiner:
         return True
 
     def add_own(self, part: Part) -> None:
-        is_empty = not (part.sums or part.key)
-        if (total := self._add(self._rank, part, time.monotonic())) and not is_empty:
-            total.so_far.time, total.so_far.step, total.moment = part.time, part.step, self._timeline.now
+        now, names = self._timeline.now, set(part.sums)
+        for visit in self._totals.get((part.axis, part.step), ()) if names and part.key is None else ():
+            if self._rank not in visit.left and visit.moment != now:
+                visit.earlier = dict.fromkeys(visit.counts.get(self._rank, ()), visit.moment) | visit.earlier
+        if (total := self._add(self._rank, part, time.monotonic())) and (names or part.key):
+            total.so_far.time, total.so_far.step, total.moment = part.time, part.step, now
+            total.split_off -= names
 
     def _add(self, rank: int, part: Part, now: float) -> _Total | None:
         key = (part.axis, part.step) if part.key is None else part.key
         total = next((each for each in self._totals.get(key, ()) if rank not in each.left), None)
+        if part.key is None and not part.sums and (total is None or rank not in total.counts):
+            return None  # It belongs to a visit that has been logged.
         if total is None:
-            if part.key is None and not part.sums:
-                return None
             closed = self.peers[rank].closed_steps.get(part.axis, -1)
             if part.key in self._decided_keys or (part.key is None and part.highest == part.step <= closed):
                 self.left_out += 1
@@ -131,6 +147,13 @@ class Combiner:
                 continue
             if total.waiting and has_values:
                 self._expire(total)
+            if again := total.split_off.intersection(total.so_far.sums):
+                total.partial = True
+                self._warn(
+                    f"a rank gave more of {min(again)!r} at {total.so_far.name} after the writer's flush, "
+                    "so that step has a second point. Call dist.barrier() before such a flush",
+                    "split",
+                )
             decided.append(total)
             if isinstance(key, str):
                 self._decided_keys[key] = None
@@ -141,7 +164,7 @@ class Combiner:
                 del self._totals[key]
         # Ranks report in any order, and TensorBoard drops points when a step goes back.
         decided.sort(key=lambda total: (max(total.so_far.highest, total.so_far.step), total.so_far.step))
-        results = [Result.of(total.so_far, total.moment, total.partial) for total in decided]
+        results = [result for total in decided for result in total.results()]
         self.owed = owed
         return results + self.decide(now, everything=True) if everything and self._totals else results
 
@@ -158,16 +181,20 @@ class Combiner:
         They may be waiting for the writer in a collective, and so can't say that they have no more.
         """
         part, own = total.so_far, total.counts[self._rank]
+        is_flush = any(why == "flush" for why, _ in total.own_pauses)  # Nobody waits for a checkpoint.
         for rank in total.waiting:
+            has_given = rank == self._rank or (is_flush and own <= total.counts.get(rank, Counter()))
             has_paused = (last := self.peers[rank].last) and last.reached.is_past(part, total.own_pauses)
-            if not (has_paused or own <= total.counts.get(rank, Counter())) and self._is_awaited(total, rank):
+            if not (has_paused or has_given) and self._is_awaited(total, rank):
                 return None
         whole = {name: part.sums.pop(name) for name in list(own) if name in part.sums}
         for counts in total.counts.values():
             for name in whole:
                 del counts[name]
         total.own_pauses.clear()
-        return _Total(replace(part, sums=whole), total.moment, 0, [], partial=total.partial)
+        total.split_off.update(whole)
+        earlier, total.earlier = total.earlier, {}
+        return _Total(replace(part, sums=whole), total.moment, 0, [], earlier=earlier, partial=total.partial)
 
     def _is_awaited(self, total: _Total, rank: int) -> bool:
         peer, part = self.peers[rank], total.so_far

@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 from collections import deque
+from typing import NamedTuple
 
 import msgspec
 
@@ -102,20 +103,29 @@ class _SendingLink(Link):
         return message
 
 
+class _Seen(NamedTuple):
+    """When a step's sums last changed, and the longest that they had lain still before."""
+
+    step: int
+    counts: object
+    at: float
+    longest_gap: float
+
+
 class SendingReducer(LinkedReducer):
     def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
         super().__init__(ranks, timeline, log, warn)
         self._link = _SendingLink(ranks, wake)
         self._moments: dict[str, Moment] = {}
         """Where every rank writes: when this one gave its part of each value."""
-        self._seen: dict[str, tuple[object, float]] = {}
+        self._seen: dict[str, _Seen] = {}
 
     def add_line(self, record: Data) -> None:
         (self._log if self._ranks.all_write else self._send)(record)
 
     def _send(self, item: Part | Data) -> None:
         if isinstance(item, Part):
-            item.sums = sums.ranked(item.sums, self._ranks.rank)
+            item.sums, item.rewinds = sums.ranked(item.sums, self._ranks.rank), self._timeline.now.rewinds
             if self._ranks.all_write and item.sums:
                 self._moments[item.name] = self._timeline.now
         if self._link.ended is None and len(self._link.unsent) < _MOST_UNSENT:
@@ -140,7 +150,7 @@ class SendingReducer(LinkedReducer):
         while link.results:
             result = link.results.popleft()
             name = result.key or f"{result.axis} {result.step}"
-            result.moment = self._moments.pop(name, self._timeline.moment_of(result))
+            result.moment = self._moments.pop(name, self._timeline.now)
             self._log_result(result)
         self._fail_overdue_futures(ended)
         link.expects_results = bool(self._awaiting) or self._ranks.all_write
@@ -150,9 +160,14 @@ class SendingReducer(LinkedReducer):
         """The writer may be flushing while this rank waits for it in a collective, and gives no next step."""
         steps, now = self.steps[TRAINER], time.monotonic()
         for axis, part in list(steps.open.items()):
-            if (seen := self._seen.get(axis)) is None or seen[0] is not part.counts:
-                self._seen[axis] = (part.counts, now)
-            elif part.sums and now - seen[1] >= _IDLE_SECONDS:
+            seen = self._seen.get(axis)
+            if seen is None or seen.step != part.step:
+                self._seen[axis] = _Seen(part.step, part.counts, now, 0)
+            elif part.sums and seen.counts is not part.counts:
+                self._seen[axis] = _Seen(part.step, part.counts, now, max(seen.longest_gap, now - seen.at))
+            elif part.sums and now - seen.at >= _IDLE_SECONDS:
+                if not steps.is_as_usual(axis) and now - seen.at < 3 * seen.longest_gap:
+                    continue  # It may only be between two batches, as of an evaluation.
                 steps.hand_on(axis)
                 self._link.nudge()
 

@@ -1,5 +1,6 @@
 """Logs to Weights & Biases through its own SDK, in a child process."""
 
+import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import msgspec
 from busylog.capture.plain import PlainCopier
 from busylog.config.tree import plain, resolved
 from busylog.errors import SubscriberError
-from busylog.events import CHARTED, Alert, Event, File, Rewind, Status
+from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import receipts
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, last_intact
@@ -157,12 +158,17 @@ class WandB(Subscriber):
         if events and isinstance(events[0], Rewind):
             self.flush()
             self._rewind()
-        elif self._thinner is None:
-            self._rows.log(events)
-        else:
-            self._rows.log(self._thinner.add(events), is_thinned=True)
-            self._sent.events += len(counted := in_rows(events))
-            self._newest = counted[-1] if counted else self._newest
+            return
+        sent, count = self._sent, self._sent.events
+        try:
+            self._rows.log(
+                self._thinner.add(events) if self._thinner else events, is_thinned=bool(self._thinner)
+            )
+        except Exception:  # The batch will come again, and must not be counted twice.
+            sent.events, sent.landmarks[:] = count, [each for each in sent.landmarks if each.events <= count]
+            raise
+        if self._thinner and (counted := in_rows(events)):
+            sent.events, self._newest = count + len(counted), counted[-1]
 
     def flush(self) -> None:
         self._note_arrivals()
@@ -209,7 +215,13 @@ class WandB(Subscriber):
     def _log_again_after(self, skip: int) -> None:
         self._sent.events = skip
         for events in map(in_rows, self._run.history()):
-            self.write(events[skip:])
+            for _, batch in itertools.groupby(
+                events[skip:], lambda event: type(event) is Metrics or id(event)
+            ):
+                try:
+                    self.write(list(batch))
+                except Exception as error:  # Such as one that was set aside. It must not bar the rest.
+                    self._run.warn(f"an event could not be sent again ({type(error).__name__})")
             skip = max(skip - len(events), 0)
         self.flush()
 
@@ -268,7 +280,9 @@ class WandB(Subscriber):
         self._run.save_state()  # The numbers of the later rows are about to mean other events.
         row = sent.landmarks[-1].row if intact and not self._thinner and self._is_confirmable else UNNUMBERED
         if row < UNNUMBERED and self._cut_after(row):
-            self._log_again_after(kept)
+            held = receipts.events_on_service(sent, self._rows_found)
+            self._run.save_state()
+            self._log_again_after(held)
             return
         self._run.warn(
             "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
@@ -281,18 +295,25 @@ class WandB(Subscriber):
             self._rows.add_landmark(newest.wall_time)
 
     def _cut_after(self, row: int) -> bool:
+        """Returns whether the service now has no later rows."""
         import wandb
 
         self._wandb_run.finish()
         self._note_arrivals()
+        if receipts.gave_up(self._wandb_run):  # So the service may not even have that row.
+            self._restart(resume="allow")
+            return self._rows_found <= row + 1 or self._cut_after(row)
         try:
-            self._start(id=self._sent.id, resume_from=f"{self._sent.id}?_step={row}")
-            return True
+            self._restart(resume_from=f"{self._sent.id}?_step={row}")
         except wandb.Error:
-            self._start(id=self._sent.id, resume="allow")
+            self._restart(resume="allow")
             return False
-        finally:
-            self._rows = Rows(self._wandb_run, self._sent, self._summary, self._run.warn)
+        return True
+
+    def _restart(self, **how: str) -> None:
+        self._start(id=self._sent.id, **how)
+        self._rows = Rows(self._wandb_run, self._sent, self._summary, self._run.warn)
+        self._sent.folders.append(self._wandb_run.dir)
 
     def declare_output(self) -> tuple[str, dict[str, Any]] | None:
         if not self._is_ours:
