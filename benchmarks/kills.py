@@ -1,8 +1,8 @@
 """A seeded fault run: three ranks log, checkpoint and resume, while things go wrong at random.
 
-A fault kills one rank or all of them, shifts a rank's clock, or has the stand-in for W&B answer 429 or 500.
-Up to the last checkpoint, the journal, TensorBoard and CSV must hold each point exactly once, and the
-stand-in must hold each at least once.
+A fault kills one rank or all of them, often with their child processes, or shifts a rank's clock, or has the
+stand-in for W&B answer 429 or 500. Up to the last checkpoint, the journal, TensorBoard and CSV must hold
+each point exactly once, and the stand-in must hold each at least once.
 """
 
 import argparse
@@ -16,10 +16,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 
 import busylog
@@ -131,20 +133,25 @@ class Job:
             address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         shared = (self.run_dir, os.environ | address, self.shifts, emitted, chance.getrandbits(32))
         ranks = [_processes.Process(target=train, args=(rank, *shared)) for rank in range(WORLD)]
-        before = self.safe
+        rows = len(self.service.rows)
         for process in ranks:
             process.start()
+        while is_last and len(self.service.rows) == rows and all(process.is_alive() for process in ranks):
+            time.sleep(0.02)  # So that the last kill finds W&B at work, however slow this machine is.
+        before = self.safe
         for _ in range(chance.randint(0, 3)):
             time.sleep(chance.random() * 1.2)
             self.disturb()
         time.sleep(chance.random() * 1.5)
         while is_last and self.safe == before and all(process.is_alive() for process in ranks):
-            time.sleep(0.02)  # So that there is something to compare, however slow this machine is.
+            time.sleep(0.02)
         assert all(process.is_alive() for process in ranks), self.run_dir.with_suffix(".log").read_text()
         victims = ranks if chance.random() < 0.5 else [chance.choice(ranks)]
         self.tally.faults["kills of all ranks" if victims is ranks else "kills of one rank"] += 1
-        for process in victims:
-            process.kill()
+        with_children = victims is ranks and chance.random() < 0.7  # As when the machine goes.
+        for process in [*victims, *(psutil.Process(ranks[0].pid).children(True) if with_children else ())]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         killed_at = time.monotonic()
         time.sleep(chance.random() * 0.5)
         for process in ranks:  # As torchrun does.
