@@ -20,6 +20,7 @@ from busylog.reduce import sums
 from busylog.reduce.futures import Averages, FutureAverages, Futures
 from busylog.reduce.parts import Part
 from busylog.reduce.ranks.identity import is_local
+from busylog.reduce.reducer import TRACKED
 from busylog.reduce.windows import Update, Window, WindowEnd
 from busylog.text import utf8
 
@@ -97,7 +98,7 @@ class Tracker:
         )
         if reset:
             self._start_clocks()
-        producer.last_steps["trackers' averages"][axis] = number
+        producer.last_steps[TRACKED][axis] = number
         producer.on_line()
         self._futures.add(future)
         producer.put(end, EVENT_BYTES, copies)

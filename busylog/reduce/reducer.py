@@ -16,6 +16,8 @@ from busylog.warner import Warner
 
 TRAINER = ""
 """The name of the one producer whose steps are combined over ranks."""
+REDUCED, TRACKED = "reduced values", "trackers' averages"
+"""The two sorts of value that are written late. Checkpoints hold these words."""
 GRACE_SECONDS = 3.0
 """How long to wait for a rank that may not exist."""
 _MOST_EARLY_RESULTS = 1000

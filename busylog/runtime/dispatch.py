@@ -21,7 +21,7 @@ from busylog.reduce.reducer import TRAINER, Reducer
 from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd
 from busylog.runtime.checkpoint import Checkpoint
-from busylog.runtime.last_attempt import LastAttempt
+from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
 _FRAME_BYTES = 1 << 19  # As the queue counts them. Encoding a frame holds the GIL for under a millisecond.
@@ -180,7 +180,7 @@ class Dispatcher:
     def go_back(self, to: Checkpoint, now: float, is_from_this_session: bool) -> None:
         self._last_attempt.last.clear()
         if not is_from_this_session:
-            self._last_attempt.warn_of_holes(to.mark, {"events": to.steps, **to.last_steps})
+            self._last_attempt.warn_of_holes(to.mark, {EVENTS: to.steps, **to.last_steps})
         position = position_of(to.mark, to.session_start, self._journal.outline)
         mark = None if to.session_start is None else (to.session, to.number)
         rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark)

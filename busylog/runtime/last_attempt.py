@@ -5,12 +5,14 @@ from collections import defaultdict
 from busylog.journal.history import kept_records
 from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Scalars
 from busylog.journal.writer import JournalWriter
+from busylog.reduce.reducer import REDUCED, TRACKED
 from busylog.warner import Warner
 
 _RECENT_INDEX_ENTRIES = 16  # About 2 MB of journal.
 
+EVENTS = "events"
 LastSteps = dict[str, dict[str, int]]
-"""By sort, and then by axis. The sorts are "events", "reduced values" and "trackers' averages"."""
+"""By sort, and then by axis. The sorts are all `EVENTS`, and among them the `REDUCED` and the `TRACKED`."""
 
 
 class LastAttempt:
@@ -20,21 +22,19 @@ class LastAttempt:
         self._warn, self._notes = warn, list(writer.outline.notes) if writer else []
         self._steps: LastSteps = defaultdict(dict)
         self._start = writer.outline.index[-_RECENT_INDEX_ENTRIES:][0][0] if writer else 0
-        batches = (
-            kept_records(writer.path, writer.outline, self._start) if writer and writer.outline.end else ()
-        )
-        for record in (record for records in batches for record in records):
-            sort = "events"
-            if isinstance(record, Scalars):
-                self.last.setdefault(record.axis, {}).update(dict.fromkeys(record.values, record.step))
-                sort = (
-                    sort
-                    if not record.reduced
-                    else "reduced values"
-                    if record.note is None
-                    else "trackers' averages"
-                )
-            if record.axis is not None and record.step is not None:
+        for records in (
+            kept_records(writer.path, writer.outline, self._start) if writer and self._notes else ()
+        ):
+            for record in records:
+                self._note(record)
+
+    def _note(self, record: Record) -> None:
+        sorts = [EVENTS]
+        if isinstance(record, Scalars):
+            self.last.setdefault(record.axis, {}).update(dict.fromkeys(record.values, record.step))
+            sorts += [REDUCED if record.note is None else TRACKED] * record.reduced
+        if record.axis is not None and record.step is not None:
+            for sort in sorts:
                 self._steps[sort][record.axis] = max(record.step, self._steps[sort].get(record.axis, 0))
 
     def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:
@@ -46,11 +46,9 @@ class LastAttempt:
             return
         holes = []
         for sort, steps in expected.items():
-            for axis, step in steps.items() if not since or sort != "events" else ():
+            for axis, step in steps.items() if not since or sort != EVENTS else ():
                 found = self._steps[sort].get(axis)
-                if sort == "events":
-                    found = max((each[axis] for each in self._steps.values() if axis in each), default=None)
-                if found is None and not self._start and (step or sort != "events"):
+                if found is None and not self._start and (step or sort != EVENTS):
                     holes.append(f"{sort} up to {axis} {step:,}")
                 elif found is not None and found < step:
                     holes.append(f"{sort} from {axis} {found + 1:,} to {step:,}")

@@ -235,3 +235,18 @@ def test_steps_that_start_again_are_no_hole(run_dir, warned):
     with Bus(run_dir, []) as bus:
         bus.load_state_dict(told(run_dir, 1)[0])
     assert warned() == []
+
+
+def test_events_that_died_with_their_job_before_its_mark_are_named(run_dir, warned):
+    source = """
+        log(bus := Bus(run_dir, []), range(5))
+        bus.flush()
+        busylog.journal.writer.JournalWriter.append = lambda *_: time.sleep(1000)  # A slow disk.
+        log(bus, range(5, 8))
+        Path("told0.json").write_text(__import__("json").dumps(bus.state_dict()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    scripts.run(source, run_dir, code=-signal.SIGKILL)
+    with Bus(run_dir, []) as bus:
+        bus.load_state_dict(told(run_dir, 1)[0])
+    assert ["lacks events from step 5 to 7." in warning for warning in warned()] == [True]

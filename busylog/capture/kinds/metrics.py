@@ -8,7 +8,7 @@ from busylog.capture.kinds.base import Capture, OnAxis, declare
 from busylog.capture.weighted import put_update
 from busylog.errors import EventError
 from busylog.journal.records import Scalars, Span
-from busylog.reduce.reducer import TRAINER
+from busylog.reduce.reducer import REDUCED, TRAINER
 from busylog.reduce.sums import Reduction, checked_how
 from busylog.reduce.windows import Update
 
@@ -81,6 +81,6 @@ def update_for(event: Reducible, capture: Capture, step: int) -> Update | None:
     how = checked_how(event.reduce, checked_prefix(event.prefix))
     if "rate" in ([how] if isinstance(how, str) else how.values()):
         raise EventError('a step has no duration, so reduce="rate" needs a tracker')
-    capture.producer.last_steps["reduced values"][event.axis] = step
+    capture.producer.last_steps[REDUCED][event.axis] = step
     highest = max(step, capture.producer.highest_step(event.axis))
     return Update(how, time=capture.time, axis=event.axis, step=step, highest=highest)

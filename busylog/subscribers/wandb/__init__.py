@@ -1,9 +1,9 @@
 """Logs to Weights & Biases through its own SDK, in a child process."""
 
-import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -161,9 +161,8 @@ class WandB(Subscriber):
             return
         sent, count = self._sent, self._sent.events
         try:
-            self._rows.log(
-                self._thinner.add(events) if self._thinner else events, is_thinned=bool(self._thinner)
-            )
+            kept = self._thinner.add(events) if self._thinner else events
+            self._rows.log(kept, is_thinned=bool(self._thinner))
         except Exception:  # The batch will come again, and must not be counted twice.
             sent.events, sent.landmarks[:] = count, [each for each in sent.landmarks if each.events <= count]
             raise
@@ -171,7 +170,7 @@ class WandB(Subscriber):
             sent.events, self._newest = count + len(counted), counted[-1]
 
     def flush(self) -> None:
-        self._note_arrivals()
+        self._note_arrivals(0.05)
         if (thinner := self._thinner) is None:
             return
         self._rows.log(thinner.release(), is_thinned=True)
@@ -188,16 +187,17 @@ class WandB(Subscriber):
         if self._is_ours:
             self._wandb_run.finish(exit_code=_EXIT_CODES[status])
         if is_confirmable:
-            self._note_arrivals()
+            self._note_arrivals(5)
             if receipts.gave_up(self._wandb_run) or self._sent.files:
                 raise ConnectionError(
                     f"W&B did not take all of the run: see {self._wandb_run.settings.log_internal}"
                 )
             self._sent.folders.clear()
 
-    def _note_arrivals(self) -> None:
+    def _note_arrivals(self, seconds: float) -> None:
+        """After `finish` each answer is in, and `seconds` only allows for a busy machine."""
         for wall_time, artifact in list(self._rows.artifacts.items()):
-            if receipts.has_arrived(artifact):
+            if receipts.has_arrived(artifact, seconds):
                 del self._rows.artifacts[wall_time]
                 self._sent.files.remove(wall_time)
 
@@ -215,9 +215,8 @@ class WandB(Subscriber):
     def _log_again_after(self, skip: int) -> None:
         self._sent.events = skip
         for events in map(in_rows, self._run.history()):
-            for _, batch in itertools.groupby(
-                events[skip:], lambda event: type(event) is Metrics or id(event)
-            ):
+            # Metrics go in batches, and each other event alone.
+            for _, batch in groupby(events[skip:], lambda event: type(event) is Metrics or id(event)):
                 try:
                     self.write(list(batch))
                 except Exception as error:  # Such as one that was set aside. It must not bar the rest.
@@ -274,14 +273,14 @@ class WandB(Subscriber):
         intact = last_intact(sent.landmarks, self._run.history())
         if intact == len(sent.landmarks):
             return
-        del sent.landmarks[intact:]
-        kept = sent.landmarks[-1].events if intact else 0
+        kept, _, row = sent.landmarks[intact - 1] if intact else (0, 0, UNNUMBERED)
         sent.confirmed = min(sent.confirmed, kept)
-        self._run.save_state()  # The numbers of the later rows are about to mean other events.
-        row = sent.landmarks[-1].row if intact and not self._thinner and self._is_confirmable else UNNUMBERED
-        if row < UNNUMBERED and self._cut_after(row):
+        self._run.save_state()
+        is_cut = row < UNNUMBERED and self._is_confirmable and not self._thinner and self._cut_after(row)
+        del sent.landmarks[intact:]
+        if is_cut:
             held = receipts.events_on_service(sent, self._rows_found)
-            self._run.save_state()
+            self._run.save_state()  # The numbers of the later rows are about to mean other events.
             self._log_again_after(held)
             return
         self._run.warn(
@@ -299,7 +298,7 @@ class WandB(Subscriber):
         import wandb
 
         self._wandb_run.finish()
-        self._note_arrivals()
+        self._note_arrivals(5)
         if receipts.gave_up(self._wandb_run):  # So the service may not even have that row.
             self._restart(resume="allow")
             return self._rows_found <= row + 1 or self._cut_after(row)

@@ -13,9 +13,9 @@ def events_on_service(sent: Sent, rows: int) -> int:
     return max([sent.confirmed, *(landmark.events for landmark in sent.landmarks)])
 
 
-def has_arrived(artifact: Any) -> bool:
+def has_arrived(artifact: Any, seconds: float) -> bool:
     try:
-        artifact.wait(timeout=0.001)
+        artifact.wait(timeout=seconds)
     except Exception:  # It is still on its way, or has failed.
         return False
     return True
