@@ -64,6 +64,19 @@ def test_rows_and_files_that_wandb_turned_down_come_once(run_dir, tmp_path, monk
         assert "up to date" in command("sync", run_dir).stdout
 
 
+def test_a_flush_does_not_cancel_a_slow_artifact(run_dir, monkeypatch):
+    asked, flushed = threading.Event(), threading.Event()
+    with serving(monkeypatch) as service, Bus(run_dir, [WandB()], strict=True) as bus:
+        service.fault = lambda path, request: (
+            "createArtifact(" in str(request) and (asked.set() or not flushed.wait())
+        )
+        bus.emit(File("slow", __file__))
+        wait_until(asked.is_set)
+        bus.flush(None)
+        flushed.set()
+    assert service.artifacts == ["slow"]
+
+
 def test_a_rewind_does_not_hide_rows_that_were_turned_down(run_dir, monkeypatch):
     with serving(monkeypatch) as service, Bus(run_dir, [WandB(settings=QUICK)], strict=True) as bus:
         log(bus, range(10))

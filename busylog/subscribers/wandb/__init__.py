@@ -142,7 +142,8 @@ class WandB(Subscriber):
         if sent.id != self._wandb_run.id:
             sent = Sent(self._wandb_run.id)
         run.state["sent"] = self._sent = sent
-        self._rows = Rows(self._wandb_run, sent, self._summary, run.warn)
+        self._uploads = receipts.Uploads(sent) if self._is_confirmable else None
+        self._rows = self._new_rows()
         if self._code:
             self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
@@ -170,7 +171,8 @@ class WandB(Subscriber):
             sent.events, self._newest = count + len(counted), counted[-1]
 
     def flush(self) -> None:
-        self._note_arrivals(0.05)
+        if self._uploads is not None:
+            self._uploads.note_arrivals()
         if (thinner := self._thinner) is None:
             return
         self._rows.log(thinner.release(), is_thinned=True)
@@ -183,23 +185,24 @@ class WandB(Subscriber):
             self._run.warn("metrics come fast enough to be thinned, as asked. The journal has them all")
 
     def close(self, status: Status) -> None:
-        is_confirmable = self._is_confirmable
-        if self._is_ours:
-            self._wandb_run.finish(exit_code=_EXIT_CODES[status])
-        if is_confirmable:
-            self._note_arrivals(5)
-            if receipts.gave_up(self._wandb_run) or self._sent.files:
-                raise ConnectionError(
-                    f"W&B did not take all of the run: see {self._wandb_run.settings.log_internal}"
-                )
+        is_whole = not self._is_ours or self._finish(_EXIT_CODES[status])
+        if self._uploads is not None:
+            if not is_whole or self._sent.files:
+                log = self._wandb_run.settings.log_internal
+                raise ConnectionError(f"W&B did not take all of the run: see {log}")
             self._sent.folders.clear()
 
-    def _note_arrivals(self, seconds: float) -> None:
-        """After `finish` each answer is in, and `seconds` only allows for a busy machine."""
-        for wall_time, artifact in list(self._rows.artifacts.items()):
-            if receipts.has_arrived(artifact, seconds):
-                del self._rows.artifacts[wall_time]
-                self._sent.files.remove(wall_time)
+    def _new_rows(self) -> Rows:
+        on_artifact = self._uploads.add if self._uploads else None
+        return Rows(self._wandb_run, self._sent, self._summary, self._run.warn, on_artifact)
+
+    def _finish(self, exit_code: int = 0) -> bool:
+        """Returns whether the SDK has delivered every row."""
+        self._wandb_run.finish(exit_code=exit_code)
+        if self._uploads is None:
+            return True
+        self._uploads.note_arrivals(10)  # Each answer is in by now, but the machine may be busy.
+        return not receipts.gave_up(self._wandb_run)
 
     def _make_up_for(self, folders: list[str]) -> None:
         """Sends again what attempts that ended with no confirmation may not have delivered."""
@@ -297,9 +300,7 @@ class WandB(Subscriber):
         """Returns whether the service now has no later rows."""
         import wandb
 
-        self._wandb_run.finish()
-        self._note_arrivals(5)
-        if receipts.gave_up(self._wandb_run):  # So the service may not even have that row.
+        if not self._finish():  # Then the service may not even have that row.
             self._restart(resume="allow")
             return self._rows_found <= row + 1 or self._cut_after(row)
         try:
@@ -311,7 +312,7 @@ class WandB(Subscriber):
 
     def _restart(self, **how: str) -> None:
         self._start(id=self._sent.id, **how)
-        self._rows = Rows(self._wandb_run, self._sent, self._summary, self._run.warn)
+        self._rows = self._new_rows()
         self._sent.folders.append(self._wandb_run.dir)
 
     def declare_output(self) -> tuple[str, dict[str, Any]] | None:

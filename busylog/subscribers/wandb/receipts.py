@@ -1,10 +1,12 @@
 """What W&B's service has confirmed. The SDK's `log` returns long before, and may never get a row there."""
 
 import glob
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from busylog.subscribers.wandb.rows import Sent
+from busylog.threads import Lane
 
 
 def events_on_service(sent: Sent, rows: int) -> int:
@@ -13,12 +15,22 @@ def events_on_service(sent: Sent, rows: int) -> int:
     return max([sent.confirmed, *(landmark.events for landmark in sent.landmarks)])
 
 
-def has_arrived(artifact: Any, seconds: float) -> bool:
-    try:
-        artifact.wait(timeout=seconds)
-    except Exception:  # It is still on its way, or has failed.
-        return False
-    return True
+class Uploads:
+    """Artifacts on their way. A thread waits for each, as a wait with a timeout would cancel the upload."""
+
+    def __init__(self, sent: Sent) -> None:
+        self._sent, self._lane = sent, Lane("artifacts")
+        self._waits: dict[Future[Any], float] = {}
+
+    def add(self, wall_time: float, artifact: Any) -> None:
+        self._sent.files.append(wall_time)
+        self._waits[self._lane.start(artifact.wait)] = wall_time
+
+    def note_arrivals(self, seconds: float = 0) -> None:
+        for done in wait(self._waits, seconds).done:
+            wall_time = self._waits.pop(done)
+            if done.exception() is None:
+                self._sent.files.remove(wall_time)
 
 
 def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> None:

@@ -48,11 +48,17 @@ class Sent(msgspec.Struct):
 class Rows:
     """Logs to one `wandb.Run`. It never passes `step=`, as W&B drops a row whose step goes back."""
 
-    def __init__(self, run: Any, sent: Sent, summary: Mapping[str, str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        run: Any,
+        sent: Sent,
+        summary: Mapping[str, str],
+        warn: Callable[[str], None],
+        on_artifact: Callable[[float, Any], None] | None,
+    ) -> None:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
-        self._labels = Labels(sent.labels)
+        self._labels, self._on_artifact = Labels(sent.labels), on_artifact
         self._keys: dict[tuple[str, str], str] = {}
-        self.artifacts: dict[float, Any] = {}
         is_numbered = not (run.offline or run.disabled or run.settings.mode == "shared")
         self._next_row: int = run.step if is_numbered else UNNUMBERED
         if sent.config:
@@ -131,9 +137,8 @@ class Rows:
         artifact = wandb.Artifact(name, event.kind, metadata={event.axis: event.step})
         artifact.add_file(str(event.data), skip_cache=True)
         self._run.log_artifact(artifact, aliases=list(dict.fromkeys(["latest", *event.aliases])))
-        if not self._run.offline and not self._run.disabled:
-            self.artifacts[event.wall_time] = artifact
-            self._sent.files.append(event.wall_time)
+        if self._on_artifact:
+            self._on_artifact(event.wall_time, artifact)
 
     def _key(self, name: str, axis: str, suffix: str) -> str:
         if (name, suffix) not in self._keys:
