@@ -9,7 +9,7 @@ demo: $(DEMO_READY)
 	$(BIN)/busylog demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

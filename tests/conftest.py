@@ -32,6 +32,11 @@ with suppress(ImportError):  # `make gpu` runs without it.
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no core is left waiting for one at the end."""
+    items.sort(key=lambda item: not item.path.name.startswith(("test_benchmarks", "test_on_the_simulator")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

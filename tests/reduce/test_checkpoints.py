@@ -1,21 +1,14 @@
 """Checkpoints, flushes and restarts in a job of several ranks, and on clocks that are wrong."""
 
 import signal
-from contextlib import ExitStack
 
 import pytest
 from support import scripts
-from support.jobs import by_hand, told
+from support.jobs import by_hand, run_job, told
 
 import busylog
 from busylog import Bus, Metrics
 from busylog.reduce.ranks import identity
-
-
-def run_job(source, run_dir, world, code=0):
-    with ExitStack() as stack:
-        processes = [stack.enter_context(started) for started in by_hand(source, run_dir, world)]
-        return "".join(scripts.finished(process, code).stderr for process in processes)
 
 
 def test_the_writer_alone_flushes_whole_values_while_the_rest_wait_in_a_collective(run_dir):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import scripts
 from support.backends import board_scalars, wandb_run
-from support.jobs import ENV, START, by_hand, free_port, launcher, told, torchrun
+from support.jobs import ENV, START, by_hand, free_port, launcher, run_job, told, torchrun
 
 import busylog
 from busylog import Bus, Log, Metrics
@@ -367,7 +367,7 @@ def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
         if rank == 0:
             with Bus(run_dir, []) as bus: bus.load_state_dict(state)
     """
-    torchrun(source, run_dir)
+    run_job(source, run_dir)
     run = busylog.read(run_dir)
     assert (run.scalars("val"), run.scalars("back")) == ([(5, 0.5)], [(step, 0.5) for step in range(3)])
     assert run.scalars("pipeline") == [(110, 1)]
@@ -382,7 +382,7 @@ def test_a_writer_that_is_late_gets_the_result_too(run_dir):
             if rank == 0: wait_until(lambda: bus.latest("rank"))
             tell(train.emit(0).result())
     """
-    torchrun(source, run_dir)
+    run_job(source, run_dir)
     assert (told(run_dir, 2), busylog.read(run_dir).scalars("rank")) == ([{"rank": 1}] * 2, [(0, 1)])
 
 
@@ -400,6 +400,6 @@ def test_a_rare_tracker_is_still_matched_after_many_windows_of_another(run_dir):
                     results.append(tracker.emit(step, axis="epoch").result(60)["loss"])
         tell(results)
     """
-    assert "busylog:" not in torchrun(source, run_dir).stderr
+    assert "busylog:" not in run_job(source, run_dir)
     assert told(run_dir, 2) == [[0.5, 0.5, 1.5, 1.5]] * 2
     assert busylog.read(run_dir).scalars("val/loss") == [(0, 0.5), (0, 1.5)]

@@ -3,6 +3,7 @@
 import json
 import socket
 import textwrap
+from contextlib import ExitStack
 
 from support import scripts
 
@@ -36,6 +37,13 @@ def by_hand(source, run_dir, world, variables=("RANK", "WORLD_SIZE")):
     env = ENV | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), variables[1]: str(world)}
     source = START + textwrap.dedent(source)
     return [scripts.started(source, run_dir, env=env | {variables[0]: str(rank)}) for rank in range(world)]
+
+
+def run_job(source, run_dir, world=2):
+    """Saves the seconds that torchrun takes to start. Returns what the ranks wrote to standard error."""
+    with ExitStack() as stack:
+        processes = [stack.enter_context(started) for started in by_hand(source, run_dir, world)]
+        return "".join(scripts.finished(process).stderr for process in processes)
 
 
 def told(run_dir, world):
