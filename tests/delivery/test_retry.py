@@ -4,6 +4,8 @@ import io
 from types import SimpleNamespace
 from urllib.error import HTTPError
 
+import aiohttp
+import httpx
 import pytest
 import requests
 
@@ -71,10 +73,16 @@ def test_retry_after_holds_even_while_someone_waits(retries, headers, delay, is_
     assert (retries.delay(awaited=True), retries.is_hopeless) == (delay, is_hopeless)
 
 
-def test_the_answer_is_found_in_an_error_of_requests_behind_another():
-    (response := requests.Response()).status_code, response.headers["retry-after"] = 503, "2"
-    (error := RuntimeError()).__cause__ = requests.HTTPError(response=response)
-    assert (Failure.of(error).is_outage, Failure.of(error).retry_after) == (True, 2)
+def test_the_answer_is_found_in_each_clients_error_behind_another():
+    headers = {"Retry-After": "2"}
+    (response := requests.Response()).status_code, response.headers = 503, headers
+    for cause in (
+        requests.HTTPError(response=response),
+        httpx.HTTPStatusError("", request=None, response=httpx.Response(503, headers=headers)),
+        aiohttp.ClientResponseError(None, (), status=503, headers=headers),
+    ):
+        (error := RuntimeError()).__cause__ = cause
+        assert (Failure.of(error).is_outage, Failure.of(error).retry_after) == (True, 2)
 
 
 @pytest.mark.parametrize("failure", [OUTAGE, answer(429), answer(500), answer(401)], ids=range(4))
