@@ -41,7 +41,7 @@ class Part(Struct, array_like=True, omit_defaults=True):
 
     @property
     def name(self) -> str:
-        return self.key or f"{self.axis} {self.step}"
+        return _name(self)
 
 
 class Reached(Struct, array_like=True, frozen=True):
@@ -72,7 +72,16 @@ class Result(Struct, array_like=True):
     seconds: float
     iterations: int
 
+    @property
+    def name(self) -> str:
+        return _name(self)
+
     @classmethod
     def of(cls, total: Part, moment: Moment, partial: bool = False) -> "Result":
         values, window = finish(total.sums, total.seconds), (total.prefix, total.seconds, total.iterations)
         return cls(total.time, total.axis, total.step, values, moment, partial, total.key, *window)
+
+
+def _name(value: Part | Result) -> str:
+    """A result is matched to its parts by this."""
+    return value.key or f"{value.axis} {value.step}"

@@ -18,6 +18,7 @@ from busylog.delivery.worker import Worker
 from busylog.errors import EventError
 from busylog.journal import cursors
 from busylog.journal.records import Rewound, Status
+from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
 from busylog.runtime import endings, reporting
@@ -88,17 +89,15 @@ class Session:
     # Checkpoints and rewinds.
 
     def rewind(self, step: int, axis: str) -> None:
-        self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), None)
+        self._pause(None)
         rewind = Rewound(time.time(), axis, self.trainer.set_step(step, axis))
         self.trainer.last_steps.clear()
         self.loop.order(self.loop.dispatcher.rewind, rewind)
 
     def checkpoint(self, *, hurry: bool = True) -> dict[str, Any]:
         if self.state == "open":
-            loop, last_steps = (
-                self.loop,
-                {sort: steps.copy() for sort, steps in self.trainer.last_steps.copy().items()},
-            )
+            loop = self.loop
+            last_steps = {sort: steps.copy() for sort, steps in self.trainer.last_steps.copy().items()}
             place = (loop.run_id, loop.session, next(self._marks), time.time(), loop.steps.copy())
             self._last = Checkpoint(*place, loop.start, last_steps)
             loop.order(loop.dispatcher.mark, self._last)
@@ -113,12 +112,15 @@ class Session:
             msgspec.msgpack.encode(to)  # So that nothing in it can stop the loop.
         except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
             raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
-        loop.order(loop.dispatcher.pause, loop.steps.copy(), None)
+        self._pause(None)
         for axis in {*loop.steps, *to.steps}:
             self.trainer.set_step(to.steps.get(axis, 0), axis)
         self.trainer.last_steps.clear()
         if to.run_id == loop.run_id:  # Else this run only starts from another's checkpoint.
             loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session)
+
+    def _pause(self, why: Pause | None) -> None:
+        self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), why)
 
     # Flushing and closing.
 
@@ -126,7 +128,7 @@ class Session:
         barrier = Barrier(timeout, to_subscribers=to_subscribers)
         if self.state != "open":
             return self.report()
-        self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), "flush")
+        self._pause("flush")
         self.loop.send_barrier(barrier)
         barrier.wait(barrier.deadline if wait else 0)
         return self.report(barrier)

@@ -214,7 +214,7 @@ class Combiner:
 
     def _may_rejoin(self, peer: Peer, part: Part) -> bool:
         """A rank that has closed its bus gets a moment to build another, unless the writer is closing too."""
-        if (own := self.peers[self._rank].last) is None or own.state != "open":
+        if not _is_open(self.peers[self._rank]):
             return False
         if part.name not in self.missed:
             self.missed.append(part.name)

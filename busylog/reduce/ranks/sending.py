@@ -149,8 +149,7 @@ class SendingReducer(LinkedReducer):
         link.reached = self.steps[TRAINER].reached
         while link.results:
             result = link.results.popleft()
-            name = result.key or f"{result.axis} {result.step}"
-            result.moment = self._moments.pop(name, self._timeline.now)
+            result.moment = self._moments.pop(result.name, self._timeline.now)
             self._log_result(result)
         self._fail_overdue_futures(ended)
         link.expects_results = bool(self._awaiting) or self._ranks.all_write
