@@ -15,7 +15,7 @@ def floats(keys: int = 10) -> dict[str, float]:
     return {f"train/metric{index}": index + 0.5 for index in range(keys)}
 
 
-def _clock_cost() -> float:
+def clock_cost() -> float:
     return float(np.median([-(perf_counter_ns() - perf_counter_ns()) for _ in range(1000)]))
 
 
@@ -35,7 +35,7 @@ def latency(scale: float, per_second: int | None) -> Table:
                 while perf_counter_ns() < start + gap:
                     pass
             loggers[name].logger.drain()
-            return (np.array(spent) - _clock_cost()) / 1000
+            return (np.array(spent) - clock_cost()) / 1000
 
         results = {name: found[1:] for name, found in in_rounds(names, rounds + 1, measure).items()}
     pace = f"{per_second:,} calls a second" if per_second else "back to back"

@@ -47,7 +47,7 @@ class Logger:
         return True
 
 
-class _Bare(msgspec.Struct):
+class BareEvent(msgspec.Struct):
     values: Values
     step: int
 
@@ -56,8 +56,8 @@ class Bare(Logger):
     """The least that any queueing logger must do: copy the dict, build a struct, append."""
 
     def __init__(self, folder: Path) -> None:
-        entries: deque[_Bare] = deque()
-        self.log = lambda values, step: entries.append(_Bare(values.copy(), step))
+        entries: deque[BareEvent] = deque()
+        self.log = lambda values, step: entries.append(BareEvent(values.copy(), step))
         self.drain = entries.clear
 
 

@@ -20,6 +20,7 @@ from busylog.reduce.parts import Part, Reached
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.ranks.link import SEND_SECONDS
 from busylog.reduce.ranks.protocol import Message, Sender, WriterClosed
+from busylog.reduce.sums import of_update
 
 KEYS = [f"metric{index}" for index in range(10)]
 STEPS_A_SECOND = 10
@@ -44,7 +45,7 @@ def simulate(port: int, ranks: Sequence[int], steps: int) -> None:
         round_began = time.time()
         for rank, sender in senders.items():
             reached = min(max(int((time.time() - began) * STEPS_A_SECOND), 0), steps)
-            sums = {key: ("mean", float(rank), 1.0) for key in KEYS}
+            sums = of_update(KEYS, [float(rank)] * len(KEYS), 1, "mean")
             parts = [Part(0, "step", step, sums, step) for step in range(sent[rank], reached)]
             message = Message(rank, number, parts, Reached({"step": reached}))
             if reached == steps:

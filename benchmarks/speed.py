@@ -11,12 +11,17 @@ import calls
 import charts
 import extras
 import gpu_steps
+import long_runs
 import msgspec
+import shapes
 import steps
 from loggers import OPTIONAL_PEERS
 from method import Table
 
 BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
+    "shapes": lambda scale: [shapes.on_the_caller(scale)],
+    "process": lambda scale: [shapes.in_the_process(scale)],
+    "long": lambda scale: [long_runs.costs(scale), long_runs.sizes(scale)],
     "latency": lambda scale: [calls.latency(scale, None), calls.latency(scale, 1000)],
     "throughput": lambda scale: [calls.throughput(scale)],
     "cpu": steps.on_the_cpu,

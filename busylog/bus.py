@@ -186,8 +186,9 @@ class Bus:
         """The newest value of `name` that has reached the host. It never waits."""
         if (session := self._live) is None:
             return default
-        queued = session.queue.newest(name)
-        return session.loop.dispatcher.latest.get(name, default) if queued is None else queued
+        if (value := session.queue.newest(name)) is None:
+            value = session.loop.dispatcher.latest(name)
+        return default if value is None else value
 
     # Around the loop.
 

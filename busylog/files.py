@@ -1,9 +1,29 @@
 """File writes that happen whole or not at all."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+from google_crc32c import extend
+from msgspec import Struct
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Extent(Struct, frozen=True, array_like=True):
+    """The first bytes of a growing file."""
+
+    size: int = 0
+    checksum: int = 0
+
+    def plus(self, data: bytes) -> "Extent":
+        return Extent(self.size + len(data), extend(self.checksum, data))
+
+
+class Changed(Exception):
+    """A file no longer begins as it did."""
 
 
 def sync_path(path: Path) -> None:
@@ -49,11 +69,31 @@ def write_at(descriptor: int, size: int, data: bytes) -> int:
 
 
 def append(path: Path, size: int, data: bytes) -> int:
+    """As `write_at`. `data` may replace bytes after `size`, if it is no shorter."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
         return write_at(descriptor, size, data)
     finally:
         os.close(descriptor)
+
+
+def chunks_of(path: Path, start: int = 0, stop: int = 2**62) -> Iterator[bytes]:
+    """A missing file has none."""
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        while start < stop and (chunk := os.pread(file.fileno(), min(stop - start, _CHUNK_BYTES), start)):
+            start += len(chunk)
+            yield chunk
+
+
+def copy_checked(chunks: Iterable[bytes], output: BinaryIO, wanted: Extent) -> None:
+    """Copies as many bytes as `wanted` has, and raises `Changed` unless they are the same ones."""
+    copied = Extent()
+    for chunk in chunks:
+        output.write(chunk := chunk[: wanted.size - copied.size])
+        if (copied := copied.plus(chunk)).size == wanted.size:
+            break
+    if copied != wanted:
+        raise Changed
 
 
 def size_of(path: Path) -> int | None:

@@ -11,11 +11,11 @@ from busylog.capture.checks import checked_prefix
 from busylog.capture.compiled import is_compiling, outside_graph
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Pending
+from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import GetProducer
-from busylog.capture.scalars import EVENT_BYTES
 from busylog.capture.timers import Timer
 from busylog.capture.weighted import put_update
-from busylog.devices.finding import device_to_time, peak_memory
+from busylog.devices.finding import blame_transform, device_to_time, peak_memory
 from busylog.reduce import sums
 from busylog.reduce.futures import Averages, FutureAverages, Futures
 from busylog.reduce.parts import Part
@@ -49,7 +49,11 @@ class Tracker:
         if is_compiling():
             outside_graph(self.update, values, weight)
         elif (producer := self._producer()).admits():
-            put_update(producer, Update(self._window.how, self._window), values, weight, Copies())
+            try:
+                put_update(producer, Update(self._window.how, self._window), values, weight)
+            except RuntimeError as error:
+                blame_transform(error)
+                raise
 
     def timer(self, name: str) -> Timer:
         """Adds the seconds that a `with` block takes on the device."""

@@ -76,6 +76,23 @@ def patient(monkeypatch):
 
 
 @pytest.fixture
+def in_miniature(monkeypatch):
+    """A few events do what a long run does: each has a frame, and marks and indexes come often."""
+    for name, value in {
+        "runtime.dispatch._FRAME_BYTES": 1,
+        "journal.format.STRETCH_BYTES": 300,
+        "journal.format._STRETCH_OVER_DECLARATIONS": 1,
+        "journal.outline.STRETCH_BYTES": 300,
+        "journal.history._BATCH_BYTES": 100,
+        "journal.index.WORTH_STORING_BYTES": 500,
+        "journal.summary._MOST_CHUNKS": 4,
+        "runtime.indexer._WORTH_STORING_AT_CLOSE_BYTES": 1,
+        "subscribers.view._MARK_SPACING": 1,
+    }.items():
+        monkeypatch.setattr(f"busylog.{name}", value)
+
+
+@pytest.fixture
 def device(monkeypatch):
     fake = FakeDevice()
     monkeypatch.setitem(finding.known, FAKE_PLACE, fake)

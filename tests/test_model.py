@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
@@ -10,7 +11,11 @@ from support.backends import board_scalars, csv_scalars, float32
 
 import busylog
 from busylog import Bus, Metrics
-from busylog.subscribers import Csv, TensorBoard
+from busylog.json_lines import line_of
+from busylog.reading import overview
+from busylog.subscribers import Csv, Jsonl, TensorBoard
+
+pytestmark = pytest.mark.usefixtures("in_miniature")
 
 AXES = ("step", "epoch")
 axes, values, weights = st.sampled_from(AXES), st.integers(-50, 50), st.integers(1, 4)
@@ -33,7 +38,7 @@ class Run(RuleBasedStateMachine):
         self.open()
 
     def open(self):
-        self.bus = Bus(self.folder, [TensorBoard(), Csv()], strict=True)
+        self.bus = Bus(self.folder, [TensorBoard(), Csv(), Jsonl()], strict=True)
         self.tracker, self.window = self.bus.tracker(), []
         for axis, step in self.steps.items():
             self.bus.set_step(step, axis)
@@ -121,11 +126,19 @@ class Run(RuleBasedStateMachine):
         in_csv = {
             name: found for path in self.folder.glob("*.csv") for name, found in csv_scalars(path).items()
         }
+        assert (self.folder / "events.jsonl").read_bytes() == b"".join(map(line_of, run.events()))
+        summed_up = {
+            name: (s.count, s.step, s.last, s.min, s.max) for (name, _), s in overview(run)[1].items()
+        }
         for name in ("tracked", *(f"{kind}_{axis}" for kind in ("plain", "reduced") for axis in AXES)):
             expected = [(step, value) for _, each, step, value in self.points if each == name]
             assert run.scalars(name) == expected
             assert in_csv.get(name, []) == expected
             assert on_board.get(name, []) == float32(expected)
+            found = [value for _, value in expected]
+            assert summed_up.get(name, []) == (
+                expected and (len(found), *expected[-1], min(found), max(found))
+            )
 
 
 TestRun = Run.TestCase

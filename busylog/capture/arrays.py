@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     import torch
 
     from busylog.devices.slots import Device
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 class Array:
@@ -37,7 +43,14 @@ class Array:
                 raise EventError(f"{name!r} must hold real numbers, and {data!r:.60} doesn't")
         self.shape: tuple[int, ...] = tuple(self._data.shape)
         self.length = math.prod(self.shape)
-        self.size = 8 * self.length
+        self.size, self._dtype = 8 * self.length, self._data.dtype
+
+    @property
+    def letter(self) -> str:
+        """The narrowest of a layout's types that holds its values."""
+        if "float" in (name := _name_of(self._dtype)):
+            return "f" if self._dtype.itemsize <= 4 else "d"
+        return "Q" if name == "uint64" else "q"
 
     @property
     def has_negatives_on_the_host(self) -> bool:
@@ -46,7 +59,7 @@ class Array:
     @property
     def full_scale(self) -> float:
         """As audio: the loudest sample."""
-        return {"int16": 2.0**15, "int32": 2.0**31}.get(str(self._data.dtype).removeprefix("torch."), 1.0)
+        return {"int16": 2.0**15, "int32": 2.0**31}.get(_name_of(self._dtype), 1.0)
 
     def as_tensor(self) -> torch.Tensor:
         import torch
@@ -66,7 +79,7 @@ class Array:
             data = []
         elif is_tensor(data):
             data = data.cpu()  # Its device may have no float64.
-            data = (data.double() if data.is_floating_point() else data).numpy(force=True)
+            data = (data.float() if self.letter == "f" else data).numpy(force=True)
         self._data = np.array(data).reshape(-1)
 
     def flat(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

@@ -34,7 +34,7 @@ class Copies(Struct, gc=False):
     _stamps: Sequence[Stamp] = ()
     seconds: float | None = None
     """Once it has landed: the time between the stamps, by the device's clock."""
-    _scalars: dict[tuple[Device, torch.dtype, int], tuple[Values, list[str], list[torch.Tensor]]] = {}
+    _scalars: dict[tuple[Device, torch.dtype, int], tuple[Any, list[Any], list[torch.Tensor]]] = {}
     _sources: Sequence[Source] = ()
     _slots: Sequence[Slot] = ()
     _array_length: int = 0
@@ -44,16 +44,22 @@ class Copies(Struct, gc=False):
         """Times the device from `start` until now."""
         return cls(optional, DEVICE_VALUE_BYTES, [start, start.device.stamp()]) if start else cls(optional)
 
-    def add_scalar(self, device: Device, tensor: torch.Tensor, into: Values, name: str) -> None:
-        """`into[name]` is set when it lands. Those of one dtype are copied in one launch."""
-        _, names, tensors = self._scalars.setdefault((device, tensor.dtype, id(into)), (into, [], []))
-        names.append(name)
+    def add_scalar(self, device: Device, tensor: torch.Tensor, into: Any, key: str | int) -> None:
+        """`into[key]` is set when it lands. Those of one dtype are copied in one launch."""
+        _, keys, tensors = self._scalars.setdefault((device, tensor.dtype, id(into)), (into, [], []))
+        keys.append(key)
         tensors.append(tensor)
         self.size += DEVICE_VALUE_BYTES
 
     def add(self, source: Source) -> None:
         self._sources = (*self._sources, source)
         self.size += source.size + 1  # Never 0, which stands for nothing to copy.
+
+    def beside(self, other: Copies) -> Copies:
+        """Takes on the other's scalars and sources."""
+        self._scalars |= other._scalars
+        self._sources, self.size = (*self._sources, *other._sources), self.size + other.size
+        return self
 
     def start(self) -> bool:
         """Returns whether there is anything to wait for."""
@@ -76,8 +82,9 @@ class Copies(Struct, gc=False):
         """Puts each scalar in its place, unless something has yet to arrive."""
         if not (all(slot.passed() for slot in self._slots) and all(each.passed() for each in self._stamps)):
             return False
-        for slot, (into, names, _) in zip(self._slots, self._scalars.values(), strict=False):
-            into.update(zip(names, slot.read(len(names)).tolist(), strict=True))
+        for slot, (into, keys, _) in zip(self._slots, self._scalars.values(), strict=False):
+            for key, value in zip(keys, slot.read(len(keys)).tolist(), strict=True):
+                into[key] = value
         if self._stamps:
             self.seconds = self._stamps[0].seconds_until(self._stamps[1])
         return True
@@ -90,9 +97,9 @@ class Copies(Struct, gc=False):
     def abandon(self) -> int:
         """Returns how many values are lost. Their slots are never used again, as the device may yet write."""
         lost = self._array_length + bool(self._stamps)
-        for into, names, _ in self._scalars.values():
-            lost += len(names)
-            for name in names:
-                into.pop(name, None)
+        for into, keys, _ in self._scalars.values():
+            lost += len(keys)
+            for key in keys if isinstance(into, dict) else ():  # In a row, None stands for no value.
+                into.pop(key, None)
         self._slots = ()
         return lost

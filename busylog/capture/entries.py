@@ -1,14 +1,17 @@
 """All that crosses the queue to the bus's thread. It has passed its checks, and is plain data."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from busylog.capture.copies import Copies, Values
-from busylog.journal.records import Data, Record
+from busylog.capture.copies import Copies
+from busylog.capture.names import Names
+from busylog.capture.scalars import LETTERS, host_number
+from busylog.journal.records import Data, Record, Row, Span, row_of
 from busylog.reduce.windows import Update, WindowEnd
 
 
@@ -36,29 +39,45 @@ class Line(NamedTuple):
     record: Data
 
 
-Item = Record | Update | WindowEnd | Media | Line
+class Numbers(Struct, gc=False):
+    """The values of a `Metrics` or a timer. It is an entry by itself, unless it has copies to wait for."""
+
+    size: int
+    source: str
+    names: Names
+    values: Sequence[Any]
+    """Numbers that can't change, or None for a name that has no value."""
+    time: float
+    axis: str
+    step: int
+    span: Span | None = None
+
+    def row(self) -> Row | None:
+        """On the bus's thread."""
+        key = (self.axis, *map(type, values := self.values))
+        try:
+            if (layout := self.names.layouts.get(key)) is None:
+                layout = self.names.add_layout(key, self.axis, "".join([LETTERS[type(v)] for v in values]))
+            return Row(self.time, layout, self.step, layout.pack(*values), self.span)
+        except (KeyError, struct.error):  # There is a None, or an integer of 64 bits or more.
+            pairs = zip(self.names.full, values, strict=True)
+            kept = {name: host_number(name, value) for name, value in pairs if value is not None}
+            return row_of(self.time, self.axis, self.step, kept, self.span) if kept else None
+
+
+Item = Record | Numbers | Update | WindowEnd | Media | Line
 LateItem = Callable[[], Item | None]
 """Called on the bus's thread, once its copies have landed."""
 
 
-class Numbers(Struct, gc=False):
-    """The usual event, as cheaply as it can be queued: the trainer's Python numbers, on the axis "step"."""
-
-    size: int
-    values: Values
-    time: float
-    step: int
-
-
 class Pending(Struct, gc=False):
-    """Any other event."""
+    """Any event, with what it waits for."""
 
     size: int
     source: str
     """The producer's name."""
     item: Item | LateItem | None
     copies: Copies | None
-    """What it waits for, if anything."""
 
 
 class Order(Struct):

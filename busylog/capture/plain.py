@@ -95,7 +95,8 @@ class PlainCopier:
         count = math.prod(value.shape)
         if is_tensor(value) and not value.is_cpu:
             if self._copies is not None and count == 1 and not value.is_meta and not value.is_complex():
-                number = tensor_value(key := f"{path[0]} {self._count}", value, self._landed, self._copies)
+                key = f"{path[0]} {self._count}"
+                number = tensor_value(key, value, self._landed, key, self._copies)
                 return partial(self._landed.get, key) if number is None else number
         elif count <= _MAX_LISTED_ELEMENTS:
             listed = value.tolist()  # NumPy's long double has no Python type, and stays as it is.

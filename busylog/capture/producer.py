@@ -10,6 +10,7 @@ from typing import Literal
 from busylog.capture.checks import MAX_STEP, checked_name, checked_step
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Item, LateItem, Pending
+from busylog.capture.names import KnownNames
 from busylog.capture.queue import Queue
 from busylog.errors import EventError
 from busylog.reduce.ranks.identity import Ranks
@@ -31,8 +32,7 @@ class Producer:
     """Called before each event that becomes a line of text."""
     name: str = TRAINER
     state: Literal["open", "closed", "forked", "disabled"] = "open"
-    plain_names: set[str] = field(default_factory=set)
-    """Names that have passed their checks, and last came with a Python number."""
+    names: KnownNames = field(default_factory=KnownNames)
     lowest_level_sent: int = logging.WARNING
     """Of the log lines that a rank sends to the writer."""
     last_steps: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
@@ -85,7 +85,8 @@ class Producer:
         return step
 
     def highest_step(self, axis: str) -> int:
-        return max(self.steps.get(axis, 0), self._peaks.get(axis, 0))
+        step = self.steps.get(axis, 0)
+        return max(step, self._peaks.get(axis, 0)) if self._peaks else step
 
 
 GetProducer = Callable[[], Producer]

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from busylog.capture.copies import Copies
 from busylog.capture.entries import Entry, Line, Media, Numbers, Order, Pending
+from busylog.capture.scalars import host_number
 from busylog.errors import EventError
-from busylog.journal.records import Scalars
 from busylog.reduce.windows import WindowEnd
 from busylog.threads import BusThread
 from busylog.warner import Warner
@@ -39,13 +40,12 @@ class Queue:
 
     # For producers.
 
-    def offer(self, numbers: Numbers) -> bool:
-        """Takes the entry only if that needs no thought."""
-        if (added := self._added + numbers.size) > self._attention:
-            return False
-        self._added = added
-        self._entries.append(numbers)
-        return True
+    def put_numbers(self, numbers: Numbers, copies: Copies | None) -> None:
+        if copies is None and (added := self._added + numbers.size) <= self._attention:
+            self._added = added
+            self._entries.append(numbers)
+        else:
+            self.put(Pending(numbers.size, numbers.source, numbers, copies), "the event")
 
     def put(self, entry: Pending, what: str) -> bool:
         """Waits for room, and only then starts the copies. False if the bus has stalled, and it was shed."""
@@ -180,6 +180,8 @@ class Queue:
             except IndexError:
                 break
             found = entry.item if type(entry) is Pending and entry.copies is None else entry
-            if isinstance(found, Numbers | Scalars) and name in found.values:
-                return found.values[name]
+            if type(found) is Numbers and name in found.names.full:
+                value = found.values[found.names.full.index(name)]
+                if value is not None:
+                    return host_number(name, value)
         return None

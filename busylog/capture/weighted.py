@@ -4,53 +4,55 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from busylog.capture.copies import Copies, Values
+from busylog.capture.copies import Copies
+from busylog.capture.entries import Pending
 from busylog.capture.producer import Producer
-from busylog.capture.scalars import EVENT_BYTES, VALUE_BYTES, gather
+from busylog.capture.scalars import snapshot
 from busylog.errors import EventError
 from busylog.reduce.windows import Update
 
 
 def put_update(
-    producer: Producer, update: Update, source: object, weight: Any, copies: Copies, prefix: str = ""
+    producer: Producer, update: Update, source: object, weight: Any, prefix: object = None
 ) -> None:
     """Only a tracker's values and weights may be vectors."""
-    values = update.values
-    vectors: Values = {}
-    weight_vectors: Values = {}
-    gather(source, prefix, values, copies, vectors if update.window else None)
-    if type(weight) in (int, float) and 0 <= weight < 1e300:
+    names, update.values, copies = snapshot(producer.names, source, prefix, update.window is not None)
+    update.names = names.full
+    if is_plain_weight(weight):
         update.weights = weight
     else:
-        weights: Values = {}
-        update.weights = weights
-        update.shares_weight = not isinstance(weight, Mapping)
-        given, prefix = ({"weight": weight}, "") if update.shares_weight else (weight, prefix)
-        gather(given, prefix, weights, copies, weight_vectors if update.window else None)
-        for name, number in weights.items():
-            if number is not None and not 0 <= number < math.inf:
-                raise EventError(f"a weight must be a finite number from 0 up, not {number} for {name!r}")
-        if not update.shares_weight and values and weights and weights.keys().isdisjoint(values):
-            raise EventError(
-                f"the weights are for {sorted(weights)}, and none for the values {sorted(values)}"
-            )
-    if vectors or weight_vectors:
-        _add_vectors(update, vectors, weight_vectors, copies)
-    producer.put(update, EVENT_BYTES + VALUE_BYTES * len(values), copies, "the update")
+        copies = _add_weights(producer, update, weight, prefix, copies)
+    producer.queue.put(Pending(names.size, producer.name, update, copies), "the update")
 
 
-def _add_vectors(update: Update, vectors: Values, weight_vectors: Values, copies: Copies) -> None:
-    from busylog.capture.arrays import Array
+def is_plain_weight(weight: Any) -> bool:
+    return (type(weight) is int or type(weight) is float) and 0 <= weight < 1e300
 
-    for name, data in weight_vectors.items():
-        update.weights[name] = weight = Array(name, data)
-        if weight.has_negatives_on_the_host:
-            raise EventError(f"a weight must be a number from 0 up, and {name!r} has some below")
-        copies.add(weight)
-    for name, data in vectors.items():
-        update.values[name] = vector = Array(name, data)
-        key = "weight" if update.shares_weight else name
-        weight = update.weights[key] if key in weight_vectors else vector
-        if [n for n in weight.shape if n != 1] != [n for n in vector.shape if n != 1]:
-            raise EventError(f"{name!r} has shape {vector.shape}, but its weight has shape {weight.shape}")
-        copies.add(vector)
+
+def _add_weights(
+    producer: Producer, update: Update, weight: Any, prefix: object, copies: Copies | None
+) -> Copies | None:
+    is_shared = not isinstance(weight, Mapping)
+    given, prefix = ({"weight": weight}, None) if is_shared else (weight, prefix)
+    names, weights, more = snapshot(producer.names, given, prefix, update.window is not None)
+    update.weights, update.weight_names = weights, None if is_shared else names.full
+    by_name = dict(zip(names.full, weights, strict=True))
+    for name, each in by_name.items():
+        if hasattr(each, "has_negatives_on_the_host"):
+            if each.has_negatives_on_the_host:
+                raise EventError(f"a weight must be a number from 0 up, and {name!r} has some below")
+        elif each is not None and not 0 <= each < math.inf:
+            raise EventError(f"a weight must be a finite number from 0 up, not {each} for {name!r}")
+    if not is_shared and update.names and by_name and by_name.keys().isdisjoint(update.names):
+        raise EventError(
+            f"the weights are for {sorted(by_name)}, and none for the values {sorted(update.names)}"
+        )
+    for name, value in zip(update.names, update.values, strict=True) if more and copies else ():
+        each = by_name.get("weight" if is_shared else name)
+        if _sizes(value) and _sizes(each) and _sizes(value) != _sizes(each):
+            raise EventError(f"{name!r} has shape {value.shape}, but its weight has shape {each.shape}")  # type: ignore[union-attr]
+    return copies.beside(more) if copies and more else copies or more
+
+
+def _sizes(value: Any) -> list[int]:
+    return [size for size in getattr(value, "shape", ()) if size != 1]

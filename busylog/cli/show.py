@@ -3,71 +3,39 @@
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from busylog import hparams
-from busylog.events import HParams, Metrics
 from busylog.json_lines import json_safe
-from busylog.reading import read
+from busylog.reading import overview, read
 from busylog.text import printable, short_number
 
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from busylog.journal.summary import Series
+
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
-_BUCKETS = 64
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "interrupted": "yellow"}
 
 
-@dataclass(slots=True)
-class Series:
-    """A metric's summary, in constant memory."""
-
-    count: int = 0
-    step: int = 0
-    last: float = math.nan
-    min: float = math.inf
-    max: float = -math.inf
-    sums: list[float] = field(default_factory=list)
-    """Of `width` points each. Neighbours are added up as the series grows."""
-    width: int = 1
-
-    def add(self, step: int, value: float) -> None:
-        if self.count % self.width == 0:
-            if len(self.sums) == _BUCKETS:
-                self.sums = [a + b for a, b in zip(self.sums[::2], self.sums[1::2], strict=True)]
-                self.width *= 2
-            self.sums.append(0.0)
-        self.sums[-1] += value
-        self.count += 1
-        self.step, self.last = step, value
-        if value < self.min:
-            self.min = value
-        if value > self.max:
-            self.max = value
-
-    @property
-    def extremes(self) -> tuple[float, float]:
-        return (self.min, self.max) if self.min <= self.max else (math.nan, math.nan)
-
-    def sparkline(self, length: int, bars: str) -> str:
-        """A stretch that holds a NaN or an infinity shows as "!"."""
-        total, length = len(self.sums), min(length, len(self.sums))
-        means = []
-        for index in range(length):
-            start, stop = index * total // length, (index + 1) * total // length
-            means.append(
-                sum(self.sums[start:stop]) / (min(stop * self.width, self.count) - start * self.width)
-            )
-        finite = [mean for mean in means if math.isfinite(mean)] or [0]
-        low, high = min(finite) / 2, max(finite) / 2  # Halved, so that their difference is finite.
-        spread = math.inf if math.isclose(low, high) else high - low
-        return "".join(bars[round((m / 2 - low) / spread * 7)] if math.isfinite(m) else "!" for m in means)
+def sparkline(series: "Series", length: int, bars: str) -> str:
+    """A stretch that holds a NaN or an infinity shows as "!"."""
+    total, length = len(series.course), min(length, len(series.course))
+    means = []
+    for index in range(length):
+        _, counts, sums = zip(
+            *series.course[index * total // length : (index + 1) * total // length], strict=True
+        )
+        means.append(sum(sums) / sum(counts))
+    finite = [mean for mean in means if math.isfinite(mean)] or [0]
+    low, high = min(finite) / 2, max(finite) / 2  # Halved, so that their difference is finite.
+    spread = math.inf if math.isclose(low, high) else high - low
+    return "".join(bars[round((m / 2 - low) / spread * 7)] if math.isfinite(m) else "!" for m in means)
 
 
 class Summary:
@@ -76,23 +44,23 @@ class Summary:
         self.label, self.status = str(run_dir), run.status
         self.hparams: dict[str, Any] = {}
         self.final: dict[str, float] = {}
-        self.series: dict[tuple[str, str], Series] = {}
-        for event in run.events():
-            if isinstance(event, Metrics):
-                for name, value in event.values.items():
-                    series = self.series.get((name, event.axis))
-                    if series is None:
-                        series = self.series[name, event.axis] = Series()
-                    series.add(event.step or 0, value)
-            elif isinstance(event, HParams):
-                self.hparams = hparams.merged(self.hparams, event)
-                self.final.update(event.metrics or {})
+        settings, self.series = overview(run)
+        for event in settings:
+            self.hparams = hparams.merged(self.hparams, event)
+            self.final.update(event.metrics or {})
         self.damage = run.damage
 
     def as_data(self) -> dict[str, Any]:
         metrics = [
-            {"name": name, "axis": axis, "count": s.count, "step": s.step, "last": s.last}
-            | dict(zip(("min", "max"), s.extremes, strict=True))
+            {
+                "name": name,
+                "axis": axis,
+                "count": s.count,
+                "step": s.step,
+                "last": s.last,
+                "min": s.min,
+                "max": s.max,
+            }
             for (name, axis), s in self.series.items()
         ]
         return {
@@ -164,8 +132,8 @@ def _metrics_table(summaries: list[Summary], bars: str, length: int) -> "Table":
         for summary in summaries:
             if series := summary.series.get(key):
                 labels = [name, summary.label] if several else [name]
-                figures = map(short_number, (series.last, *series.extremes))
+                figures = map(short_number, (series.last, series.min, series.max))
                 at = f"{key[1]} {series.step:,}"
-                table.add_row(*map(printable, [*labels, at]), *figures, series.sparkline(length, bars))
+                table.add_row(*map(printable, [*labels, at]), *figures, sparkline(series, length, bars))
                 name = ""
     return table

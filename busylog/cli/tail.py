@@ -10,8 +10,10 @@ import click
 from busylog.events import Event
 from busylog.journal import format
 from busylog.journal.history import kept_records
+from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
-from busylog.journal.reader import Outline, damage_message, scan
+from busylog.journal.outline import Outline
+from busylog.journal.reader import Scanner, damage_message
 from busylog.journal.records import Record
 from busylog.reading import read
 from busylog.reading.restore import records_in, to_event
@@ -19,7 +21,7 @@ from busylog.subscribers.console import Console
 from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
-_RECENT_INDEX_ENTRIES = 2
+_RECENT_BYTES = 1 << 17
 
 
 @click.command()
@@ -43,19 +45,19 @@ def tail(run: Path, lines: int, every: float) -> None:
     """Follow a live run until it ends."""
     reader, warn = read(run), Warner()
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
-    outline = Outline.of(path)
+    outline = Index(path).outline()
     Console(every=0).write(
         [event for record in _last(path, outline, lines) if (event := to_event(record, media))]
     )
-    printer, offset = Console(every=every), outline.size
+    printer = Console(every=every)
+    scanner = Scanner(path, outline.stretches[-1].offset, lambda *span: warn(damage_message(path, *span)))
 
     def new_events() -> Iterator[list[Event]]:
-        nonlocal offset
-        for _, following, frame in scan(
-            path, offset, on_damage=lambda *span: warn(damage_message(path, *span))
-        ):
-            offset = following
-            yield [event for record in records_in(frame) or () if (event := to_event(record, media))]
+        for offset, following, frame in scanner.frames():
+            if offset >= outline.size:
+                if (records := records_in(frame)) is None:
+                    warn(damage_message(path, offset, following))
+                yield [event for record in records or () if (event := to_event(record, media))]
 
     is_live = True
     while is_live:
@@ -71,10 +73,10 @@ def tail(run: Path, lines: int, every: float) -> None:
 
 def _last(path: Path, outline: Outline, count: int) -> deque[Record]:
     """Reads ever more of the journal's end, until that holds enough."""
-    back = _RECENT_INDEX_ENTRIES
+    back = _RECENT_BYTES
     while True:
-        batches = kept_records(path, outline, outline.index[-back:][0][0])
+        batches = kept_records(path, outline, outline.position_of_last(back))
         last = deque((record for records in batches for record in records), count)
-        if len(last) == count or back >= len(outline.index):
+        if len(last) == count or back >= outline.size:
             return last
         back *= 8

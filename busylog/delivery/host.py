@@ -13,13 +13,14 @@ from busylog.events import Event, Metrics, Rewind, Status
 from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
-from busylog.journal.history import NO_LIMITS, Cuts, kept_records
+from busylog.journal.history import NO_LIMITS, Cuts, kept_in_place
+from busylog.journal.index import Index
 from busylog.journal.lock import Claim
-from busylog.journal.reader import Outline
-from busylog.journal.records import Rewound, Scalars
-from busylog.reading.restore import is_whole, records_in, to_event, to_metrics
+from busylog.journal.outline import Outline
+from busylog.journal.records import Record, Rewound, Row
+from busylog.reading.restore import as_metrics, is_whole, records_in, to_event
 from busylog.report import Report
-from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.base import Batch, Run, Subscriber
 from busylog.subscribers.selection import selector
 from busylog.threads import OwnLoop
 
@@ -77,6 +78,12 @@ class Outcome(NamedTuple):
     url: str | None = None
 
 
+def _takes_rows(subscriber: Subscriber) -> bool:
+    """A `write` that is nearer than `takes_rows` was not written for rows."""
+    owners = map(vars, (subscriber, *type(subscriber).__mro__))
+    return bool(next(own for own in owners if "write" in own or "takes_rows" in own).get("takes_rows"))
+
+
 class Host:
     """No method raises: a failure is part of the outcome."""
 
@@ -85,7 +92,11 @@ class Host:
         methods = (subscriber.open, subscriber.write, subscriber.tick, subscriber.flush, subscriber.close)
         self._loop = OwnLoop(type(subscriber).__name__) if any(map(iscoroutinefunction, methods)) else None
         self._select = (lambda events: events) if subscriber.only is None else selector(subscriber.only)
-        self.position = self._history_end = 0
+        self._takes_rows, self._takes_metrics = (
+            _takes_rows(subscriber),
+            issubclass(Metrics, subscriber.accepts),
+        )
+        self.position = self._history_end = self._furthest = 0
         self._is_rewinding = self._is_abandoned = False
         self._cursor_path: Path | None = None
         self._flushes: deque[tuple[float, int]] = deque()
@@ -112,6 +123,7 @@ class Host:
             warn=lambda message: self._services.warn(f"{setting.name}: {message}"),
             history=self._history,
             save_state=self._store,
+            unchanged_before=lambda: self._outline().unchanged_before.get(self._history_end - 1, 0),
         )
         return self._call(self._subscriber.open, self._run)
 
@@ -120,10 +132,12 @@ class Host:
         events, end, missing = self._batch(frames, start, stop, limit)
         self._is_rewinding = bool(events) and isinstance(events[0], Rewind)
         self._history_end = end if self._is_rewinding else max(start, self.position)
-        count = len(events := self._select(events))
-        outcome = self._call(self._subscriber.write, events) if events else self.poll()
-        if outcome.failure is None and start == self.position:
-            self.position = end
+        is_in_turn = start == self.position and end >= self._furthest
+        count = len(batch := self._as_wanted(events, end if is_in_turn else None))
+        outcome = self._call(self._subscriber.write, batch) if batch else self.poll()
+        if outcome.failure is None:
+            self._furthest = max(end, self._furthest)
+            self.position = end if start == self.position else self.position
         return outcome._replace(position=end, events=count, missing=missing)
 
     def flush(self, position: int, set_aside: list[int] | None = None) -> Outcome:
@@ -171,36 +185,34 @@ class Host:
 
     def _batch(
         self, frames: Sequence[Frame], start: int, stop: int, limit: int
-    ) -> tuple[list[Event], int, int]:
+    ) -> tuple[list[Any], int, int]:
         """The events, the position after them, and how many could not be had.
 
         A rewind is always alone, and a batch of one always begins at `start`, so a failure has a position.
         """
-        events: list[Event] = []
-        accepts, media, cuts = self._subscriber.accepts, self._setting.media, self._setting.cuts
+        events: list[Any] = []
+        cuts = self._setting.cuts
         # Who has seen nothing before a replay has nothing to rewind, and who is past a rewind must not.
         skips_rewinds = self._opened_at == self._setting.first or start < self._opened_at
-        takes_all_metrics = cuts is None and issubclass(Metrics, accepts)
         end, missing = start, 0
         for frame in frames:
             limits = cuts.limits_at(frame.first) if cuts else NO_LIMITS
             first = max(frame.first, start)
             records = (records_in(frame) or [])[first - frame.first : max(stop - frame.first, 0)]
             if (
-                takes_all_metrics
+                cuts is None
                 and first == end
                 and len(events) + len(records) < limit
-                and set(map(type, records)) == {Scalars}
+                and set(map(type, records)) == {Row}
             ):
-                events += to_metrics(records)  # The usual frame, in one go.
+                events += records if self._takes_metrics else ()  # The usual frame, in one go.
                 end += len(records)
                 continue
             for position, record in enumerate(records, first):
                 is_rewind = isinstance(record, Rewound)
-                event = to_event(record, media)
-                if event is None:
+                if (event := self._restored(record)) is None:
                     continue
-                wanted = isinstance(event, accepts)
+                wanted = self._accepts(event)
                 if cuts:
                     wanted &= not skips_rewinds if isinstance(record, Rewound) else limits.keep(record)
                 if wanted and not is_whole(event):
@@ -215,20 +227,39 @@ class Host:
                         return events, end, missing
         return events, stop, missing + stop - end
 
-    def _history(self) -> Iterator[list[Event]]:
+    def _restored(self, record: Record | Rewound) -> Row | Event | None:
+        return record if type(record) is Row else to_event(record, self._setting.media)
+
+    def _accepts(self, event: object) -> bool:
+        return self._takes_metrics if type(event) is Row else isinstance(event, self._subscriber.accepts)
+
+    def _as_wanted(self, events: list[Any], end: int | None) -> Batch:
+        """Only here does a row become a dict."""
+        events = self._select(events)
+        batch = Batch(events if self._takes_rows else as_metrics(events))
+        batch.end = end
+        return batch
+
+    def _outline(self) -> Outline:
         setting = self._setting
         if setting.run_dir is None:
-            return
+            return Outline()
         if setting.is_displaced:
             raise OSError(errno.ESTALE, DISPLACED.message)
-        path, end = setting.run_dir / format.FILE_NAME, self._history_end
-        outline = Outline.of(path)
-        if self._is_rewinding and outline.end < end:
+        outline = Index(setting.run_dir / format.FILE_NAME).outline()
+        if self._is_rewinding and outline.end < self._history_end:
             raise OSError(errno.ENOSPC, "the journal could not be written as far as the rewind")
-        for records in kept_records(path, outline, setting.first, end):
-            events = (to_event(record, setting.media) for record in records)
-            accepts = self._subscriber.accepts
-            yield self._select([event for event in events if isinstance(event, accepts) and is_whole(event)])
+        return outline
+
+    def _history(self, start: int = 0) -> Iterator[list[Event]]:
+        if (run_dir := self._setting.run_dir) is None:
+            return
+        span = max(start, self._setting.first), self._history_end
+        for first, records in kept_in_place(run_dir / format.FILE_NAME, self._outline(), *span):
+            events = map(self._restored, filter(None, records))
+            yield self._as_wanted(
+                [each for each in events if self._accepts(each) and is_whole(each)], first + len(records)
+            )
 
     def _store(self) -> None:
         if self._cursor_path and not self._is_abandoned and not self._setting.is_displaced:

@@ -11,7 +11,8 @@ from busylog.delivery.retry import Retries
 from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
-from busylog.journal.reader import Outline, scan
+from busylog.journal.outline import Outline
+from busylog.journal.reader import scan
 from busylog.journal.records import Note, Record
 from busylog.journal.writer import JournalWriter
 from busylog.threads import Lane, Wakeup
@@ -27,7 +28,7 @@ _LOOK_SECONDS = 1.0
 
 
 def _weight(frame: Frame) -> int:
-    return len(frame.payload) + 200
+    return len(frame.payload) + 200 + sum(layout.memory for layout in frame.layouts.values())
 
 
 class LiveJournal:
@@ -111,7 +112,7 @@ class LiveJournal:
         notes = []
         while self._unwritten and self._unwritten_bytes > self._max_bytes and not self._disk_works:
             frame = self._unwritten.popleft()
-            if frame.is_note:
+            if frame.kind == format.NOTE:
                 notes.append(frame)
             else:
                 self._unwritten_bytes -= _weight(frame)
@@ -211,9 +212,9 @@ def _batch(frames: Iterable[Frame], start: int, stop: int) -> tuple[list[Frame],
     for frame in frames:
         if frame.first >= stop:
             break
-        if frame.end > start:
+        if frame.end > max(start, frame.first):
             batch.append(frame)
-            size += _weight(frame)
+            size += len(frame.payload) + 200
             if size >= _READ_BYTES:
                 return batch, min(frame.end, stop)
     return batch, stop

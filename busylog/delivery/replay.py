@@ -64,7 +64,7 @@ def from_the_start(
         if new.is_in_folder and all(wanted.get(key) == note.options.get(key) for key in ("dir", "filename")):
             path = cursors.path_of(run_dir, note.name)
             if note.first and (cursor := cursors.load(path)):  # It joined late, so have it rebuild.
-                cursor.state.pop("files", None)
+                cursor.state |= {"files": None, "marks": None}
                 cursors.store(path, cursor)
             return replace(
                 _built(run_dir, backend, _stored(note, backend) | options), name=note.name, first=0

@@ -1,47 +1,55 @@
 """The bytes of a journal: a file header, then checksummed frames."""
 
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
 
 import msgspec
 from google_crc32c import value as crc32c
 
-from busylog.journal.records import Note, Record, Rewound
+from busylog.journal.layouts import Layout
+from busylog.journal.records import Data, Note, Record, Rewound, Row, Scalars, row_of
 
 FILE_NAME = "journal.busylog"
 MEDIA_FOLDER = "media"
-VERSION = 1
+VERSION = 2
 
 FILE_MAGIC = b"BUSYLOG\n"
 FRAME_MAGIC = b"\xb5\x1c\x9e\xf0"
-_FRAME_FIELDS = struct.Struct("<4sBQIII")
-FRAME_HEADER_SIZE = _FRAME_FIELDS.size + 4
+FRAME_FIELDS = struct.Struct("<4sBQIII")
+"""The magic, the kind, the first position, the count of positions, the payload's length and its checksum."""
+FRAME_HEADER_SIZE = FRAME_FIELDS.size + 4
+
+EVENTS, NOTE, DECLARATION, STRETCH = range(4)
+"""The kinds of frame. A stretch declares its own layouts, so reading can begin at the start of any."""
+
+STRETCH_BYTES, _LONGEST_STRETCH_BYTES = 1 << 17, 16 << 20
+_STRETCH_OVER_DECLARATIONS = 32
+_NO_LAYOUTS: Mapping[int, Layout] = {}
 
 
-class Frame(NamedTuple):
-    """A batch of events at positions `first` to `end`, or one note. Only a rewind's note takes a position."""
+class Frame(msgspec.Struct, gc=False):
+    """It takes the positions from `first` to `end`. Only events and a rewind's note take any."""
 
-    is_note: bool
+    kind: int
     first: int
     end: int
-    payload: bytes
+    payload: bytes = b""
+    layouts: Mapping[int, Layout] = msgspec.field(default_factory=lambda: _NO_LAYOUTS)
+    """By id. Its rows' are among them."""
 
 
-class FrameHeader(NamedTuple):
-    is_note: bool
-    first: int
-    end: int
-    length: int
-    checksum: int
-
-
-def _sealed(data: bytes) -> bytes:
+def sealed(data: bytes) -> bytes:
     return data + struct.pack("<I", crc32c(data))
 
 
+SEALED = crc32c(sealed(b""))
+"""The checksum of any bytes that end with their own."""
+
+
 def file_header(version: int = VERSION) -> bytes:
-    return _sealed(FILE_MAGIC + version.to_bytes(4, "little"))
+    return sealed(FILE_MAGIC + version.to_bytes(4, "little"))
 
 
 FILE_HEADER_SIZE = len(file_header())
@@ -54,27 +62,70 @@ def parse_version(header: bytes) -> int | None:
 
 def frame_bytes(frame: Frame) -> bytes:
     count, payload = frame.end - frame.first, frame.payload
-    fields = _FRAME_FIELDS.pack(FRAME_MAGIC, frame.is_note, frame.first, count, len(payload), crc32c(payload))
-    return _sealed(fields) + payload
+    fields = FRAME_FIELDS.pack(FRAME_MAGIC, frame.kind, frame.first, count, len(payload), crc32c(payload))
+    return sealed(fields) + payload
 
 
-def parse_frame_header(data: bytes) -> FrameHeader | None:
-    if len(data) != FRAME_HEADER_SIZE or not data.startswith(FRAME_MAGIC) or _sealed(data[:-4]) != data:
-        return None
-    _, is_note, first, count, length, checksum = _FRAME_FIELDS.unpack_from(data)
-    return FrameHeader(bool(is_note), first, first + count, length, checksum)
+class Declarer:
+    """Cuts a journal into stretches, and declares in each the layouts that it uses.
+
+    A layout is declared before its first two frames, so that one damaged declaration costs one frame at most.
+    """
+
+    def __init__(self) -> None:
+        self._start, self._repeated_bytes = -_LONGEST_STRETCH_BYTES, 0
+        self._times_declared: dict[int, int] = {}
+
+    def placed(self, frames: Iterable[Frame], offset: int) -> Iterator[tuple[Frame, bytes]]:
+        """The frames with their bytes, each after those that it needs."""
+        for frame in frames:
+            for each in (*self._before(frame, offset), frame):
+                offset += len(chunk := frame_bytes(each))
+                yield each, chunk
+
+    def _before(self, frame: Frame, offset: int) -> Iterator[Frame]:
+        length = min(_STRETCH_OVER_DECLARATIONS * self._repeated_bytes, _LONGEST_STRETCH_BYTES)
+        if offset - self._start >= max(length, STRETCH_BYTES):
+            self._start, self._repeated_bytes, self._times_declared = offset, 0, {}
+            yield Frame(STRETCH, frame.first, frame.first)
+        for id, layout in frame.layouts.items():
+            if (times := self._times_declared.get(id, 0)) < 2:
+                self._times_declared[id] = times + 1
+                self._repeated_bytes += times * (FRAME_HEADER_SIZE + len(layout.declaration))
+                yield Frame(DECLARATION, frame.first, frame.first, layout.declaration)
 
 
-# Names may be of a subclass of str, such as NumPy's: `emit` spends no time on converting them.
-_encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-decode_records = msgspec.msgpack.Decoder(list[Record]).decode
 decode_note = msgspec.msgpack.Decoder(Note).decode
+_decode_records = msgspec.msgpack.Decoder(list[Row | Data | Scalars]).decode
+_encode_records = msgspec.msgpack.Encoder(enc_hook=attrgetter("id")).encode
+_encode_note = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 
 
 def records_frame(first: int, records: Sequence[Record]) -> Frame:
-    return Frame(False, first, first + len(records), _encode(records))
+    layouts = {record.layout.id: record.layout for record in records if type(record) is Row}
+    return Frame(EVENTS, first, first + len(records), _encode_records(records), layouts)
 
 
 def note_frame(position: int, note: Note) -> Frame:
-    return Frame(True, position, position + isinstance(note, Rewound), _encode(note))
+    return Frame(NOTE, position, position + isinstance(note, Rewound), _encode_note(note))
+
+
+def records_of(frame: Frame) -> list[Record] | None:
+    """None if the frame of events can't be read whole."""
+    try:
+        records: list[Any] = _decode_records(frame.payload)
+        for record in records:
+            if type(record) is Row:
+                record.layout = layout = frame.layouts[record.layout]  # type: ignore[index]
+                if len(record.data) != layout.size:
+                    return None
+            elif type(record) is Scalars:
+                records = [row_of(*_fields(each)) if type(each) is Scalars else each for each in records]
+                break
+    except (*UNREADABLE, KeyError, TypeError):
+        return None
+    return records if len(records) == frame.end - frame.first else None
+
+
+_fields = msgspec.structs.astuple

@@ -4,15 +4,18 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from busylog.journal import format
-from busylog.journal.reader import OnDamage, Outline, scan
-from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Scalars
+from busylog.journal.outline import Outline
+from busylog.journal.reader import OnDamage, ignore, scan
+from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Row
+
+_BATCH_BYTES = 1 << 17
 
 
 class Limits(NamedTuple):
-    """What is dropped from one stretch of a journal."""
+    """What is dropped from one span of a journal."""
 
     steps: dict[str, int]
     """The first dropped step on each axis."""
@@ -22,12 +25,12 @@ class Limits(NamedTuple):
     def keep(self, record: Record) -> bool:
         if isinstance(record, Data) and record.kind in ("Log", "Alert"):
             return True  # Why the last attempt failed is worth keeping.
-        if self.undone_by and not (isinstance(record, Scalars) and _came_before(record, self.undone_by)):
+        if self.undone_by and not (isinstance(record, Row) and _came_before(record, self.undone_by)):
             return False
         return record.axis not in self.steps or record.step is None or record.step < self.steps[record.axis]
 
 
-def _came_before(record: Scalars, rewind: Rewound) -> bool:
+def _came_before(record: Row, rewind: Rewound) -> bool:
     if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
         return record.reduced and record.time <= (rewind.after or 0)
     session, number = record.before_mark or ("", 0)
@@ -41,49 +44,76 @@ class Cuts:
     """What a journal's rewinds drop."""
 
     def __init__(self, rewinds: Sequence[tuple[int, Rewound]]) -> None:
-        # From the last stretch to the first, each with the position where it ends.
-        stretches: list[tuple[float, Limits]] = [(math.inf, NO_LIMITS)]
+        # From the last span to the first, each with the position where it ends.
+        spans: list[tuple[float, Limits]] = [(math.inf, NO_LIMITS)]
         steps: dict[str, int] = {}
         for position, rewind in reversed(rewinds):
-            if position >= stretches[-1][0]:
+            if position >= spans[-1][0]:
                 continue  # A later rewind went back to before this one, and so undid it.
             if rewind.to is None:
                 steps = {**steps, rewind.axis: min(rewind.step, steps.get(rewind.axis, rewind.step))}
-                stretches.append((position, Limits(steps)))
+                spans.append((position, Limits(steps)))
             else:
-                stretches.append((position, Limits(steps, rewind)))
-                stretches.append((min(rewind.to, position), Limits(steps)))
-        self._stops = [stop for stop, _ in reversed(stretches)]
-        self._limits = [limits for _, limits in reversed(stretches)]
+                spans.append((position, Limits(steps, rewind)))
+                spans.append((min(rewind.to, position), Limits(steps)))
+        self._stops = [stop for stop, _ in reversed(spans)]
+        self._limits = [limits for _, limits in reversed(spans)]
 
     def limits_at(self, position: int) -> Limits:
         """These hold for a whole frame, as rewinds and marks fall between frames."""
         return self._limits[bisect_right(self._stops, position)]
 
+    def applied(self, first: int, records: list[Any]) -> list[Any]:
+        """Puts None in the place of each record that is dropped. They have the positions from `first` on."""
+        at = 0
+        while at < len(records):
+            index = bisect_right(self._stops, first + at)
+            stop, limits = int(min(self._stops[index] - first, len(records))), self._limits[index]
+            if limits != NO_LIMITS:
+                records[at:stop] = [each if limits.keep(each) else None for each in records[at:stop]]
+            at = stop
+        return records
 
-def kept_records(
-    path: Path,
-    outline: Outline,
-    start: int = 0,
-    stop: float = math.inf,
-    on_damage: OnDamage = lambda start, stop: None,
-) -> Iterator[list[Record]]:
-    """Batches of the records from `start` to `stop` that the rewinds before `stop` left."""
-    stop = min(stop, outline.end)
+
+def kept_in_place(
+    path: Path, outline: Outline, start: int = 0, stop: float = math.inf, on_damage: OnDamage = ignore
+) -> Iterator[tuple[int, list[Record | None]]]:
+    """Batches of the records from `start` to `stop`, each after its first position.
+
+    None stands for a record that the rewinds before `stop` dropped.
+    """
+    stop = int(min(stop, outline.end))
     cuts = Cuts([(position, rewind) for position, rewind in outline.all(Rewound) if position < stop])
-    for offset, following, frame in scan(path, outline.offset_before(start), on_damage=on_damage):
+    batch: list[Any] = []
+    first = end = full_at = 0
+
+    def finished() -> tuple[int, list[Record | None]]:
+        records = batch[max(start - first, 0) : stop - first]
+        return max(first, start), cuts.applied(max(first, start), records)
+
+    for offset, following, frame in scan(path, outline.offset_before(start), on_damage):
         if frame.first >= stop:
-            return
-        limits = cuts.limits_at(frame.first)
-        if frame.is_note or frame.end <= start:
+            break
+        if frame.kind != format.EVENTS or frame.end <= start:
             continue
-        try:
-            records = format.decode_records(frame.payload)
-        except format.UNREADABLE:
+        if (records := format.records_of(frame)) is None:
             on_damage(offset, following)
             continue
-        records = records[max(start - frame.first, 0) : int(stop) - frame.first]
-        yield records if limits == NO_LIMITS else list(filter(limits.keep, records))
+        if frame.first != end or offset >= full_at:
+            if batch:
+                yield finished()
+            batch, first, full_at = [], frame.first, offset + _BATCH_BYTES
+        batch += records
+        end = frame.end
+    if batch:
+        yield finished()
+
+
+def kept_records(
+    path: Path, outline: Outline, start: int = 0, on_damage: OnDamage = ignore
+) -> Iterator[list[Record]]:
+    for _, records in kept_in_place(path, outline, start, on_damage=on_damage):
+        yield list(filter(None, records))
 
 
 def position_of(mark: Marked, session_start: int | None, outline: Outline) -> int | None:

@@ -1,74 +1,100 @@
 """Reads frames from a journal that may be growing, torn or damaged."""
 
 import os
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
 
 from google_crc32c import value as crc32c
 
 from busylog.errors import JournalError
 from busylog.journal import format
-from busylog.journal.format import FILE_HEADER_SIZE, FRAME_HEADER_SIZE, Frame
-from busylog.journal.records import Note
+from busylog.journal.format import DECLARATION, FILE_HEADER_SIZE, FRAME_HEADER_SIZE, SEALED, STRETCH, Frame
+from busylog.journal.layouts import Layout, declared
 
 OnDamage = Callable[[int, int], None]
 """Told the byte offsets between which nothing could be read."""
 
-N = TypeVar("N", bound=Note)
+_READ_BYTES = 1 << 18
 
-_INDEX_SPACING = 1 << 17
-_SEARCH_BYTES = 1 << 16
+
+def ignore(start: int, stop: int) -> None:
+    pass
 
 
 def damage_message(path: Path, start: int, stop: int) -> str:
     return f"{path} is damaged between bytes {start:,} and {stop:,}; that part was skipped"
 
 
-def scan(
-    path: Path, offset: int = 0, *, on_damage: OnDamage = lambda start, stop: None, notes_only: bool = False
-) -> Iterator[tuple[int, int, Frame]]:
-    """Yields each whole frame with the offsets of its start and end. A torn tail ends the scan quietly.
+class Scanner:
+    """Goes through a journal from `offset`, where a stretch starts. Each `frames` goes on from the last."""
 
-    With `notes_only`, the payloads of events are neither read nor checked.
-    """
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if offset == 0 and size >= FILE_HEADER_SIZE:
-            _check_version(path, file, size, on_damage)
-        offset = max(offset, FILE_HEADER_SIZE)
-        while offset + FRAME_HEADER_SIZE <= size:
-            file.seek(offset)
-            header = format.parse_frame_header(file.read(FRAME_HEADER_SIZE))
-            if header is None:
-                following = _next_frame(file, offset + 1, size)
-                on_damage(offset, following)
-                offset = following
-                continue
-            stop = offset + FRAME_HEADER_SIZE + header.length
-            skimming = notes_only and not header.is_note and stop <= size and _starts_frame(file, stop)
-            file.seek(offset + FRAME_HEADER_SIZE)
-            payload = b"" if skimming or stop > size else file.read(header.length)
-            if skimming or (stop <= size and crc32c(payload) == header.checksum):
-                yield offset, stop, Frame(header.is_note, header.first, header.end, payload)
-            else:
-                # Bytes may be missing from the middle, so the length is no guide to the next frame.
-                following = _next_frame(file, offset + FRAME_HEADER_SIZE, size)
-                if stop > size and following == size:
+    def __init__(self, path: Path, offset: int = 0, on_damage: OnDamage = ignore) -> None:
+        self._path, self._offset, self._on_damage = path, offset, on_damage
+        self._known: dict[int, Layout] = {}
+        """The last stretch's too, in case this one's declarations are damaged."""
+        self._of_this_stretch: dict[int, Layout] = {}
+
+    def frames(self) -> Iterator[tuple[int, int, Frame]]:
+        """Each whole frame, with the offsets of its start and end. A torn tail ends them quietly."""
+        with self._path.open("rb", buffering=0) as file:
+            descriptor = file.fileno()
+            size = os.fstat(descriptor).st_size
+            if self._offset == 0 and size >= FILE_HEADER_SIZE:
+                check_version(self._path, descriptor, self._on_damage)
+                self._offset = FILE_HEADER_SIZE
+            wanted = _READ_BYTES
+            while (base := self._offset) + FRAME_HEADER_SIZE <= size:
+                data = os.pread(descriptor, asked := min(wanted, size - base), base)
+                size = size if len(data) == asked else base + len(data)  # A writer has cut a torn tail.
+                wanted = yield from self._frames_in(data, base)
+                if self._offset > base or len(data) < wanted <= size - base:
+                    wanted = max(wanted, _READ_BYTES)
+                    continue
+                # Bytes may be missing from the middle of a frame, so its length is no guide to the next.
+                following = _next_frame(descriptor, base + 1, size)
+                if wanted > size - base and following == size:
                     return
-                on_damage(offset, following)
-                stop = following
-            offset = stop
+                self._on_damage(base, following)
+                self._offset, wanted = following, _READ_BYTES
+
+    def _frames_in(self, data: bytes, base: int) -> Generator[tuple[int, int, Frame], None, int]:
+        """Stops at a frame that is bad, or not all in `data`. Returns how many bytes the latter has."""
+        at, size, unpack = 0, len(data), format.FRAME_FIELDS.unpack_from
+        while (start := at + FRAME_HEADER_SIZE) <= size and crc32c(data[at:start]) == SEALED:
+            magic, kind, first, count, length, checksum = unpack(data, at)
+            if (stop := start + length) > size:
+                return int(stop - at)
+            if magic != format.FRAME_MAGIC or crc32c(payload := data[start:stop]) != checksum:
+                break
+            if kind >= DECLARATION:
+                self._declare(kind, payload, base + at, base + stop)
+            self._offset = base + stop
+            yield base + at, base + stop, Frame(kind, first, first + count, payload, self._known)
+            at = stop
+        return 0
+
+    def _declare(self, kind: int, payload: bytes, start: int, stop: int) -> None:
+        if kind == STRETCH:
+            self._known, self._of_this_stretch = self._of_this_stretch, {}
+            return
+        try:
+            layout = declared(payload)
+        except format.UNREADABLE:
+            self._on_damage(start, stop)
+        else:
+            self._known[layout.id] = self._of_this_stretch[layout.id] = layout
 
 
-def _check_version(path: Path, file: BinaryIO, size: int, on_damage: OnDamage) -> None:
-    header = file.read(FILE_HEADER_SIZE)
+def scan(path: Path, offset: int = 0, on_damage: OnDamage = ignore) -> Iterator[tuple[int, int, Frame]]:
+    return Scanner(path, offset, on_damage).frames()
+
+
+def check_version(path: Path, descriptor: int, on_damage: OnDamage) -> None:
+    header, size = os.pread(descriptor, FILE_HEADER_SIZE, 0), os.fstat(descriptor).st_size
     version = format.parse_version(header)
     if version is None:
         # Zeros are what a power cut leaves of a new file.
-        if any(header) and format.FILE_MAGIC not in header and _next_frame(file, 0, size) == size:
+        if any(header) and format.FILE_MAGIC not in header and _next_frame(descriptor, 0, size) == size:
             raise JournalError(f"{path} is not a busylog journal")
         on_damage(0, FILE_HEADER_SIZE)
     elif version > format.VERSION:
@@ -78,54 +104,11 @@ def _check_version(path: Path, file: BinaryIO, size: int, on_damage: OnDamage) -
         )
 
 
-def _starts_frame(file: BinaryIO, offset: int) -> bool:
-    file.seek(offset)
-    return file.read(len(format.FRAME_MAGIC)) == format.FRAME_MAGIC
-
-
-def _next_frame(file: BinaryIO, offset: int, size: int) -> int:
-    for start in range(offset, size, _SEARCH_BYTES):
-        file.seek(start)
-        window = file.read(min(_SEARCH_BYTES + FRAME_HEADER_SIZE, size - start))
+def _next_frame(descriptor: int, offset: int, size: int) -> int:
+    for start in range(offset, size, _READ_BYTES):
+        window = os.pread(descriptor, min(_READ_BYTES + FRAME_HEADER_SIZE, size - start), start)
         found = -1
-        while (found := window.find(format.FRAME_MAGIC, found + 1)) >= 0:
-            if format.parse_frame_header(window[found : found + FRAME_HEADER_SIZE]):
+        while 0 <= (found := window.find(format.FRAME_MAGIC, found + 1)) <= len(window) - FRAME_HEADER_SIZE:
+            if crc32c(window[found : found + FRAME_HEADER_SIZE]) == SEALED:
                 return start + found
     return size
-
-
-@dataclass
-class Outline:
-    """A journal's notes and extent, which can be had without reading its events."""
-
-    notes: list[tuple[int, Note]] = field(default_factory=list)
-    """Each with its position."""
-    end: int = 0
-    """The position after the last event."""
-    size: int = 0
-    """The offset after the last whole frame."""
-    index: list[tuple[int, int]] = field(default_factory=lambda: [(0, 0)])
-    """Positions with their offsets, for seeking."""
-
-    @classmethod
-    def of(cls, path: Path, on_damage: OnDamage = lambda start, stop: None) -> "Outline":
-        outline = cls()
-        for start, stop, frame in scan(path, on_damage=on_damage, notes_only=True):
-            outline.extend(start, stop, frame)
-            if frame.is_note:
-                try:
-                    outline.notes.append((frame.first, format.decode_note(frame.payload)))
-                except format.UNREADABLE:
-                    on_damage(start, stop)
-        return outline
-
-    def extend(self, start: int, stop: int, frame: Frame) -> None:
-        if start - self.index[-1][1] >= _INDEX_SPACING:
-            self.index.append((frame.first, start))
-        self.end, self.size = max(self.end, frame.end), stop
-
-    def offset_before(self, position: int) -> int:
-        return self.index[bisect_right(self.index, position, key=lambda entry: entry[0]) - 1][1]
-
-    def all(self, kind: type[N]) -> list[tuple[int, N]]:
-        return [(position, note) for position, note in self.notes if isinstance(note, kind)]

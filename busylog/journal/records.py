@@ -1,8 +1,12 @@
 """What a journal stores. Fields are stored by position, so new ones go last and have defaults."""
 
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
+
+from busylog.journal.layouts import Layout, layout_of
 
 Status = Literal["finished", "failed", "interrupted", "crashed"]
 
@@ -19,10 +23,15 @@ class _Stored(Struct, array_like=True, omit_defaults=True, gc=False):
     time: float
 
 
-class Scalars(_Stored, tag=0):
-    axis: str
+class Row(_Stored, tag=2):
+    """The numbers of one `Metrics`, packed as `layout` says. The journal stores the layout's id."""
+
+    if TYPE_CHECKING:
+        layout: Layout
+    else:
+        layout: Any
     step: int
-    values: dict[str, int | float]
+    data: bytes
     span: Span | None = None
     rank: int = 0
     partial: bool = False
@@ -31,6 +40,45 @@ class Scalars(_Stored, tag=0):
     note: str | None = None
     before_mark: tuple[str, int] | None = None
     """For one that is written late: the session and number of the first mark that it came before."""
+
+    @property
+    def axis(self) -> str:
+        return self.layout.axis
+
+    @property
+    def values(self) -> dict[str, int | float]:
+        return dict(zip(self.layout.names, self.layout.unpack(self.data)))  # noqa: B905  It would be slower.
+
+
+def row_of(time: float, axis: str, step: int, values: Mapping[str, float], *options: Any) -> Row:
+    """For Python's floats, and integers of up to 64 bits. `options` are the fields after `data`."""
+    numbers = values.values()
+    types = "".join(["d" if isinstance(each, float) else "q" if each < 2**63 else "Q" for each in numbers])
+    layout = layout_of(axis, tuple(values), types)
+    return Row(time, layout, step, layout.pack(*numbers), *options)
+
+
+def by_layout(rows: Iterable[Any]) -> dict[Layout, list[int]]:
+    """Where each layout's rows are. Whatever is not a row is passed over."""
+    places: dict[Layout, list[int]] = defaultdict(list)
+    for at, row in enumerate(rows):
+        if type(row) is Row:
+            places[row.layout].append(at)
+    return places
+
+
+class Scalars(_Stored, tag=0):
+    """What format 1 has in place of a `Row`. It is only read."""
+
+    axis: str
+    step: int
+    values: Annotated[dict[str, int | float], Meta(min_length=1)]
+    span: Span | None = None
+    rank: int = 0
+    partial: bool = False
+    reduced: bool = False
+    note: str | None = None
+    before_mark: tuple[str, int] | None = None
 
 
 class Data(_Stored, tag=1):
@@ -78,5 +126,5 @@ class Rewound(_Stored, tag="rewound"):
     """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
 
 
-Record = Scalars | Data
+Record = Row | Data
 Note = Opened | Closed | Subscribed | Marked | Rewound

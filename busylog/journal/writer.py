@@ -11,9 +11,10 @@ from pathlib import Path
 from busylog import files
 from busylog.errors import RunExistsError
 from busylog.journal import cursors, format
-from busylog.journal.format import Frame
+from busylog.journal.format import Declarer, Frame
+from busylog.journal.index import Index
 from busylog.journal.lock import Claim, Lease, lock
-from busylog.journal.reader import Outline, damage_message
+from busylog.journal.reader import damage_message
 from busylog.warner import Warner
 
 
@@ -28,15 +29,17 @@ class JournalWriter:
             self._lease = lock(self._descriptor, folder)
             self._journal = Claim.of(self.path, self._descriptor)
             self.claim = self._lease.claim if self._lease else self._journal
-            self.outline = Outline.of(
-                self.path, lambda start, stop: warn(damage_message(self.path, start, stop))
-            )
+            index = Index(self.path, lambda start, stop: warn(damage_message(self.path, start, stop)), warn)
+            self.outline, self.indexed = index.outline(), index.stored_up_to
+            header = os.pread(self._descriptor, format.FILE_HEADER_SIZE, 0)
+            self._is_older = format.parse_version(header) not in (None, format.VERSION)
+            self._declarer = Declarer()
             if os.fstat(self._descriptor).st_size > self.outline.size:
                 os.ftruncate(self._descriptor, self.outline.size)
             if not self.outline.size:  # Any cursors are of a journal that was deleted.
                 cursors.remove_all(folder)
-            for unfinished in (folder / format.MEDIA_FOLDER).glob(".*.part"):
-                unfinished.unlink()
+            for unfinished in (*(folder / format.MEDIA_FOLDER).glob(".*.part"), *index.unfinished()):
+                unfinished.unlink(missing_ok=True)
         except BaseException:
             self.close()
             raise
@@ -75,12 +78,26 @@ class JournalWriter:
         if self._lease and self._lease.is_lost and os.fstat(self._descriptor).st_nlink:
             raise OSError(errno.ESTALE, "another job has taken over the folder")
         outline = self.outline
-        header = b"" if outline.size else format.file_header()
-        chunks = [format.frame_bytes(frame) for frame in frames]
-        files.write_at(self._descriptor, outline.size, b"".join([header, *chunks]))
-        outline.size += len(header)
-        for frame, chunk in zip(frames, chunks, strict=True):
+        if self._is_older or not outline.size:
+            self._write_header()
+        placed = list(self._declarer.placed(frames, outline.size))
+        try:
+            files.write_at(self._descriptor, outline.size, b"".join(chunk for _, chunk in placed))
+        except OSError:
+            self._declarer = Declarer()  # What it has just declared never reached the file.
+            raise
+        for frame, chunk in placed:
             outline.extend(outline.size, outline.size + len(chunk), frame)
+
+    def _write_header(self) -> None:
+        """This is the whole migration, as older frames are read as they are. A kill can't split the write."""
+        header = format.file_header()
+        if self._is_older:
+            os.pwrite(self._descriptor, header, 0)
+            os.fsync(self._descriptor)  # An older busylog must never meet new frames behind its own header.
+        else:
+            files.write_at(self._descriptor, 0, header)
+        self._is_older, self.outline.size = False, max(self.outline.size, len(header))
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,15 +11,19 @@ from busylog import hparams
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
 from busylog.journal import format
-from busylog.journal.history import kept_records
+from busylog.journal.history import Cuts, kept_records
+from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
-from busylog.journal.reader import Outline, damage_message
-from busylog.journal.records import Closed, Data, Opened, Record, Scalars
+from busylog.journal.outline import Outline
+from busylog.journal.reader import damage_message
+from busylog.journal.records import Closed, Opened, Record, Rewound, Row, by_layout
 from busylog.reading.restore import is_whole, to_event
 from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import pandas
+
+    from busylog.journal.summary import Series
 
 
 def read(run_dir: str | os.PathLike[str]) -> RunReader:
@@ -48,22 +51,21 @@ class RunReader:
             hint = f". There is one in {inside[0].parent}" if inside else ""
             why = f"it has no {format.FILE_NAME}" if self.run_dir.is_dir() else "there is no such folder"
             raise JournalError(f"{self.run_dir} is not a busylog run: {why}{hint}")
-        self._outline()
+        self._index = Index(self._path, self._on_damage, self._warn)
+        self._index.outline()
 
     @property
     def status(self) -> Status | Literal["running"]:
         is_live = is_being_written(self._path)  # Asked first, or a run that closes meanwhile looks crashed.
-        status = last_status(self._outline())
+        status = last_status(self._index.outline())
         return "running" if is_live and status == "crashed" else status
 
     @property
     def hparams(self) -> dict[str, Any]:
         """All of the run's `HParams`, merged."""
         merged: dict[str, Any] = {}
-        for records in self._batches():
-            for record in records:
-                if type(record) is Data and isinstance(event := self._event(record), HParams):
-                    merged = hparams.merged(merged, event)
+        for event in self._hparams(self._index.outline()):
+            merged = hparams.merged(merged, event)
         return merged
 
     def events(self) -> Iterator[Event]:
@@ -76,12 +78,12 @@ class RunReader:
     def scalars(self, name: str, *, axis: str | None = None) -> list[tuple[int, float]]:
         """The `(step, value)` pairs of one name: on `axis`, or else on the first that it was logged on."""
         points: list[tuple[int, float]] = []
-        for records in self._batches():
-            for record in records:
-                if type(record) is Scalars and name in record.values:
-                    axis = axis or record.axis
-                    if record.axis == axis:
-                        points.append((record.step, record.values[name]))
+        for rows in self._rows():
+            readers = {}
+            for layout in dict.fromkeys([row.layout for row in rows]):
+                if name in layout.names and layout.axis == (axis := axis or layout.axis):
+                    readers[layout] = layout.reader_of(name)
+            points += [(row.step, readers[row.layout](row.data)[0]) for row in rows if row.layout in readers]
         return points
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -93,28 +95,35 @@ class RunReader:
             raise ImportError(needs_extra("to_pandas", "pandas")) from None
         names: dict[str, int] = {}
         axes: dict[str, int] = {}
-        name_codes, axis_codes, counts = array("q"), array("q"), array("q")
-        steps, times, values = array("q"), array("d"), array("d")
-        for records in self._batches():
-            rows = [record for record in records if type(record) is Scalars]
-            listed = [name for row in rows for name in row.values]
-            for name in dict.fromkeys(listed):
-                names.setdefault(name, len(names))
-            name_codes.extend(map(names.__getitem__, listed))
-            values.fromlist([value for row in rows for value in row.values.values()])
-            counts.fromlist([len(row.values) for row in rows])
-            axis_codes.fromlist([axes.setdefault(row.axis, len(axes)) for row in rows])
-            steps.fromlist([row.step for row in rows])
-            times.fromlist([row.time for row in rows])
+        columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqdd"]
+        for rows in self._rows():
+            counts = np.array([len(row.layout.names) for row in rows], np.intp)
+            starts, total = counts.cumsum() - counts, counts.sum()
+            name_codes, axis_codes, values = (np.empty(total, dtype) for dtype in "iid")
+            for layout, places in by_layout(rows).items():
+                cells = starts[places][:, None] + np.arange(len(layout.names))
+                name_codes[cells] = [names.setdefault(name, len(names)) for name in layout.names]
+                axis_codes[cells] = axes.setdefault(layout.axis, len(axes))
+                values[cells] = layout.floats(b"".join([rows[at].data for at in places]))
+            steps = np.array([row.step for row in rows], np.int64).repeat(counts)
+            times = np.array([row.time for row in rows]).repeat(counts)
+            for column, part in zip(columns, (name_codes, axis_codes, steps, values, times), strict=True):
+                column.append(part)
+        name_codes, axis_codes, steps, values, times = map(np.concatenate, columns)
         return pandas.DataFrame(
             {
-                "name": pandas.Categorical.from_codes(np.asarray(name_codes), list(names)),
-                "axis": pandas.Categorical.from_codes(np.repeat(axis_codes, counts), list(axes)),
-                "step": np.repeat(steps, counts),
-                "value": np.asarray(values),
-                "wall_time": np.repeat(times, counts),
+                "name": pandas.Categorical.from_codes(name_codes, list(names)),
+                "axis": pandas.Categorical.from_codes(axis_codes, list(axes)),
+                "step": steps,
+                "value": values,
+                "wall_time": times,
             }
         )
+
+    def _hparams(self, outline: Outline) -> list[HParams]:
+        cuts = Cuts(outline.all(Rewound))
+        events = (self._event(record) for at, record in outline.hparams if cuts.limits_at(at).keep(record))
+        return [event for event in events if isinstance(event, HParams)]
 
     def _event(self, record: Record) -> Event | None:
         event = to_event(record, self.run_dir / format.MEDIA_FOLDER)
@@ -122,13 +131,19 @@ class RunReader:
             self._warn(f"{self._path} holds events that can't be read; they were skipped")
         return event
 
-    def _outline(self) -> Outline:
-        return Outline.of(self._path, self._on_damage)
-
     def _batches(self) -> Iterator[list[Record]]:
-        return kept_records(self._path, self._outline(), on_damage=self._on_damage)
+        return kept_records(self._path, self._index.outline(), on_damage=self._on_damage)
+
+    def _rows(self) -> Iterator[list[Row]]:
+        return ([record for record in records if type(record) is Row] for records in self._batches())
 
     def _on_damage(self, start: int, stop: int) -> None:
         if (start, stop) not in self.damage:
             self.damage.append((start, stop))
             self._warn(damage_message(self._path, start, stop))
+
+
+def overview(run: RunReader) -> tuple[list[HParams], dict[tuple[str, str], Series]]:
+    """A run's hparams, and each metric by name and axis, from its index."""
+    outline, summary = run._index.summary()
+    return run._hparams(outline), summary.series()

@@ -1,6 +1,6 @@
 """Turns stored records back into events."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -8,10 +8,11 @@ import msgspec
 
 from busylog.capture.kinds import custom
 from busylog.capture.kinds.base import KINDS, Named, kind_of
+from busylog.capture.scalars import host_number
 from busylog.events import Event, Metrics, Rewind
 from busylog.journal import format
 from busylog.journal.format import UNREADABLE, Frame
-from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.journal.records import Data, Record, Rewound, Row, row_of
 
 
 def _data_event(record: Data, media: Path) -> Event:
@@ -24,28 +25,34 @@ def _data_event(record: Data, media: Path) -> Event:
     return kind.event(**fields, wall_time=record.time, rank=record.rank)
 
 
-def to_metrics(records: Iterable[Any]) -> list[Metrics]:
-    return [
-        Metrics(
-            r.values,
-            r.step,
-            axis=r.axis,
-            span=r.span,
-            note=r.note,
-            partial=r.partial,
-            wall_time=r.time,
-            rank=r.rank,
-        )
-        if r.span or r.reduced or r.rank
-        else Metrics(r.values, r.step, axis=r.axis, wall_time=r.time)
-        for r in records
-    ]
+def as_metrics(events: Sequence[Any]) -> list[Any]:
+    return [_as_metrics(event) if type(event) is Row else event for event in events]
+
+
+def _as_metrics(row: Row) -> Metrics:
+    event = Metrics(row.values, row.step, axis=row.layout.axis, wall_time=row.time)
+    if row.span or row.reduced or row.rank:
+        event.span, event.note, event.partial, event.rank = row.span, row.note, row.partial, row.rank
+    return event
+
+
+def as_rows(events: Sequence[Any]) -> Sequence[Any]:
+    """A subscriber that takes rows may still be given `Metrics`, by another that wraps it."""
+    if Metrics not in set(map(type, events)):
+        return events
+    kept = (event for event in events if type(event) is not Metrics or event.values)
+    return [_as_row(event) if type(event) is Metrics else event for event in kept]
+
+
+def _as_row(event: Metrics) -> Row:
+    values = {name: host_number(name, value) for name, value in event.values.items()}
+    return row_of(event.wall_time, event.axis, event.step or 0, values)
 
 
 def to_event(record: Record | Rewound, media: Path) -> Event | None:
     """None stands for a record that can't be read."""
-    if isinstance(record, Scalars):
-        return to_metrics([record])[0]
+    if isinstance(record, Row):
+        return _as_metrics(record)
     if isinstance(record, Rewound):
         return Rewind(record.step, axis=record.axis, after=record.after, wall_time=record.time)
     try:
@@ -56,19 +63,17 @@ def to_event(record: Record | Rewound, media: Path) -> Event | None:
 
 def is_whole(event: Any) -> bool:
     """A file is missing if it could not be encoded, or if the job was killed first."""
-    if (fields := kind_of(type(event)).fields) is None or not fields.has_files:
+    if type(event) is Row or (fields := kind_of(type(event)).fields) is None or not fields.has_files:
         return True
     return all(path.is_file() for path in (event.data if isinstance(event.data, list) else [event.data]))
 
 
 def records_in(frame: Frame) -> list[Record] | list[Rewound] | None:
     """The record at each of the frame's positions, or None if the frame can't be read."""
+    if frame.kind != format.NOTE:
+        return format.records_of(frame) if frame.kind == format.EVENTS else []
     try:
-        if frame.is_note:
-            note = format.decode_note(frame.payload)
-            records: list[Record] | list[Rewound] = [note] if isinstance(note, Rewound) else []
-        else:
-            records = format.decode_records(frame.payload)
+        note = format.decode_note(frame.payload)
     except UNREADABLE:
         return None
-    return records if len(records) == frame.end - frame.first else None
+    return [note] if isinstance(note, Rewound) and frame.end == frame.first + 1 else []

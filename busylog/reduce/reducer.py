@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from busylog.journal.records import Data, Record, Scalars
+from busylog.journal.records import Data, Record, row_of
 from busylog.reduce.futures import Averages, Futures
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.identity import Ranks
@@ -111,9 +111,10 @@ class Reducer:
                 del self._early[next(iter(self._early))]
         self.partial += result.partial
         if values and not self._timeline.was_rewound(result):
-            record = Scalars(result.time, result.axis, result.step, values, partial=result.partial, note=note)
-            record.reduced, record.before_mark = True, self._timeline.first_mark_after(result)
-            self._log(record)
+            row = row_of(result.time, result.axis, result.step, values)
+            row.partial, row.reduced, row.note = result.partial, True, note
+            row.before_mark = self._timeline.first_mark_after(result)
+            self._log(row)
 
     def _answer(self, key: str, outcome: Averages | str) -> None:
         self.futures.settle(self._awaiting.pop(key)[0].future, outcome)

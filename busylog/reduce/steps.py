@@ -30,13 +30,14 @@ class StepSums:
 
     def add(self, time: float, axis: str, step: int, highest: int, more: sums.Sums) -> None:
         """`highest` is the highest step given so far on the axis."""
+        names = sums.names_in(more)
         if (part := self.open.get(axis)) is None or part.step != step:
             self._leave(axis)
             self.reach(axis, highest)
-            self.open[axis] = Part(time, axis, step, more, highest, counts=dict.fromkeys(more, 1))
+            self.open[axis] = Part(time, axis, step, more, highest, counts=dict.fromkeys(names, 1))
             return
         sums.merge(part.sums, more, self._warn)
-        part.time, part.counts = time, part.counts | {name: part.counts.get(name, 0) + 1 for name in more}
+        part.time, part.counts = time, part.counts | {name: part.counts.get(name, 0) + 1 for name in names}
 
     def reach(self, axis: str, step: int) -> None:
         """`step` has been given, so those before it are complete."""

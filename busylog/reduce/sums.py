@@ -1,18 +1,32 @@
-"""Partial sums, in float64, that combine in any order."""
+"""Partial sums, in float64, that combine in any order.
+
+Names that come together stay together, as a group that is added up a row at a time. A group is split into
+single names once some of them come without the rest.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Literal, cast, get_args
 
 from busylog.errors import EventError
 
 Reduction = Literal["mean", "sum", "min", "max", "last", "rate"]
-Sum = tuple[str, float, float]
-"""The reduction, the value so far, and its weight. For "last", the greater weight wins, or else the later."""
-Sums = dict[str, Sum]
+Group = tuple[str, ...]
+"""A reduction, and then names."""
+Sum = tuple[list[float], float]
+"""A group's values so far, and their weight. For "last", the greater weight wins, or else the later."""
+Sums = dict[Group, Sum]
+"""No name is in two groups. A sum is replaced and never changed, so a shallow copy is a whole one."""
 How = Reduction | Mapping[str, Reduction]
 
 _REDUCTIONS = get_args(Reduction)
+_COMBINE: dict[str, Callable[[float, float], float]] = {
+    **dict.fromkeys(("mean", "sum", "rate"), operator.add),
+    "min": lambda old, new: new if new < old or math.isnan(new) else old,
+    "max": lambda old, new: new if new > old or math.isnan(new) else old,
+}
 
 
 def checked_how(how: Any, prefix: str = "") -> How:
@@ -22,23 +36,46 @@ def checked_how(how: Any, prefix: str = "") -> How:
     return {f"{prefix}{name}": how[name] for name in how} if isinstance(how, Mapping) else cast(How, how)
 
 
-def of_update(values: Mapping[str, Any], weights: Any, how: How) -> Sums:
+def of_update(names: Sequence[str], values: Sequence[Any], weights: Any, how: How) -> Sums:
     """`weights` is a dict by name, or one for all. Outside a mean, it only matters whether one is 0."""
-    sums: Sums = {}
-    for name, value in values.items():
+    if isinstance(how, str) and type(weights) in (int, float) and set(map(type, values)) == {float}:
+        return _of_floats(names, values, weights, how)
+    terms = []
+    for name, value in zip(names, values, strict=True):
         weight = weights.get(name, 1) if type(weights) is dict else weights
         reduction = how if isinstance(how, str) else how.get(name, "mean")
-        if not (isinstance(value, int | float) and isinstance(weight, int | float)):
-            if found := _of_vector(reduction, value, weight):
-                sums[name] = found
-        elif weight and reduction == "mean":
-            sums[name] = (reduction, float(value) * weight, float(weight))
-        elif weight:
-            sums[name] = (reduction, float(value), 0.0)
+        if value is not None and (term := _term(reduction, value, 1 if weight is None else weight)):
+            terms.append((name, reduction, *term))
+    sums: Sums = {}
+    for (reduction, weight), alike in groupby(terms, lambda term: (term[1], term[3])):
+        names, _, values, _ = zip(*alike, strict=True)
+        sums[reduction, *names] = (list(values), weight)
     return sums
 
 
-def _of_vector(reduction: str, value: Any, weight: Any) -> Sum | None:
+def _of_floats(names: Sequence[str], values: Sequence[float], weight: float, how: str) -> Sums:
+    if not weight:
+        return {}
+    scaled = list(values) if how != "mean" or weight == 1 else [value * weight for value in values]
+    return {(how, *names): (scaled, float(weight) if how == "mean" else 0.0)}
+
+
+def _term(reduction: str, value: Any, weight: Any) -> tuple[float, float] | None:
+    if hasattr(value, "snapshot") or hasattr(weight, "snapshot"):
+        return _of_vector(reduction, value, weight)
+    if not weight:
+        return None
+    return (_float(value) * float(weight), float(weight)) if reduction == "mean" else (_float(value), 0.0)
+
+
+def _float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def _of_vector(reduction: str, value: Any, weight: Any) -> tuple[float, float] | None:
     import numpy as np
 
     values, weights = np.broadcast_arrays(np.asarray(value, np.float64), np.asarray(weight, np.float64))
@@ -48,43 +85,74 @@ def _of_vector(reduction: str, value: Any, weight: Any) -> Sum | None:
         return None
     with np.errstate(all="ignore"):
         if reduction == "mean":
-            return reduction, float((values * weights).sum()), float(weights.sum())
+            return float((values * weights).sum()), float(weights.sum())
         if not np.ndim(value):  # A scalar beside a vector of weights counts once.
-            return reduction, float(value), 0.0
+            return float(value), 0.0
         pick: Any = {"min": np.min, "max": np.max, "last": lambda kept: kept[-1]}.get(reduction, np.sum)
-        return reduction, float(pick(values)), 0.0
+        return float(pick(values)), 0.0
 
 
 def merge(into: Sums, more: Sums, warn: Callable[[str], None]) -> None:
-    for name, new in more.items():
-        old = into.get(name)
-        if old is None:
-            into[name] = new
-            continue
-        reduction, value, weight = old
-        if reduction != new[0]:
-            warn(
-                f"{name!r} is reduced by both {reduction} and {new[0]}; the values for {new[0]} were left out"
-            )
-        elif reduction == "mean" or reduction == "sum" or reduction == "rate":
-            into[name] = (reduction, value + new[1], weight + new[2])
-        elif reduction == "last":
-            into[name] = new if new[2] >= weight else old
-        elif math.isnan(new[1]) or (new[1] < value if reduction == "min" else new[1] > value):
-            into[name] = new
+    for group, new in more.items():
+        if (old := into.get(group)) is None:
+            _add_group(into, group, new, warn)
+        elif combine := _COMBINE.get(group[0]):
+            into[group] = (list(map(combine, old[0], new[0])), old[1] + new[1])
+        elif new[1] >= old[1]:
+            into[group] = new
+
+
+def _add_group(into: Sums, group: Group, new: Sum, warn: Callable[[str], None]) -> None:
+    singles = dict(_singles(group, new))
+    if singles.keys() <= into.keys():  # It was split before.
+        merge(into, singles, warn)
+    elif not (shared := split(into, set(group[1:]))):
+        into[group] = new
+    else:
+        for (reduction, name), each in singles.items():
+            if name not in shared:
+                into[reduction, name] = each
+            elif shared[name] == reduction:
+                merge(into, {(reduction, name): each}, warn)
+            else:
+                warn(
+                    f"{name!r} is reduced by both {shared[name]} and {reduction}; the values for "
+                    f"{reduction} were left out"
+                )
+
+
+def _singles(group: Group, whole: Sum) -> Iterator[tuple[Group, Sum]]:
+    return (((group[0], name), ([value], whole[1])) for name, value in zip(group[1:], whole[0], strict=True))
+
+
+def split(sums: Sums, names: set[str]) -> dict[str, str]:
+    """Gives each of these names a group to itself. Returns the reductions of those that are there."""
+    if touched := {group for group in sums if not names.isdisjoint(group[1:])}:
+        before = sums.copy()
+        sums.clear()
+        for group, whole in before.items():
+            sums.update(_singles(group, whole) if group in touched else [(group, whole)])
+    return {name: group[0] for group in touched for name in group[1:] if name in names}
+
+
+def take(sums: Sums, names: set[str]) -> Sums:
+    """Removes these names' sums, and returns them."""
+    reductions = split(sums, names)
+    return {group: sums.pop(group) for group in list(sums) if group[1] in reductions}
+
+
+def names_in(sums: Sums) -> list[str]:
+    return [name for group in sums for name in group[1:]]
 
 
 def ranked(sums: Sums, rank: int) -> Sums:
     """Makes the lowest rank's value the last, whatever order the ranks report in."""
-    return {
-        name: (how, value, -float(rank) if how == "last" else w) for name, (how, value, w) in sums.items()
-    }
+    return {group: (each[0], -float(rank)) if group[0] == "last" else each for group, each in sums.items()}
 
 
 def finish(sums: Sums, seconds: float) -> dict[str, float]:
-    results = {}
-    for name, (reduction, value, weight) in sums.items():
-        divisor = weight if reduction == "mean" else seconds if reduction == "rate" else 1
-        if divisor:
-            results[name] = value / divisor
+    results: dict[str, float] = {}
+    for (reduction, *names), (values, weight) in sums.items():
+        if divisor := weight if reduction == "mean" else seconds if reduction == "rate" else 1:
+            results.update(zip(names, [value / divisor for value in values], strict=True))
     return results

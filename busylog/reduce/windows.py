@@ -1,6 +1,7 @@
 """A tracker's window: its updates since the last reset. The queue's order decides which those are."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ class _Totals(NamedTuple):
     applied: int
     """The number of the last update or end that these include."""
     sums: sums.Sums
-    counts: dict[str, int]
+    counts: Counter[str]
     """Of updates, by name. Only the bus's thread reads it."""
 
 
@@ -26,17 +27,18 @@ class Window:
     prefix: str
     how: sums.How
     is_local: bool
-    totals: _Totals = field(default_factory=lambda: _Totals(0, {}, {}))
+    totals: _Totals = field(default_factory=lambda: _Totals(0, {}, Counter()))
     """Only the bus's thread writes it, and replaces it whole, so that `peek` needs no lock."""
 
     def apply(self, change: "Update | WindowEnd", warn: Callable[[str], None]) -> None:
         applied, merged, counts = self.totals
         if not isinstance(change, WindowEnd):
             sums.merge(merged := merged.copy(), change.sums(), warn)
-            for name in change.values:
-                counts[name] = counts.get(name, 0) + 1
+            counts.update(
+                name for name, value in zip(change.names, change.values, strict=True) if value is not None
+            )
         elif change.reset:
-            merged, counts = {}, {}
+            merged, counts = {}, Counter()
         change.number = applied + 1
         self.totals = _Totals(change.number, merged, counts)
 
@@ -59,20 +61,25 @@ class Update(Struct, gc=False):
 
     how: sums.How
     window: Window | None = None
-    values: dict[str, Any] = {}
-    weights: Any = 1
-    """A number, or a dict by name, in which "weight" is for all names if `shares_weight`."""
-    shares_weight: bool = False
     time: float = 0.0
     axis: str = "step"
     step: int = 0
     highest: int = 0
     """The highest step given on the axis so far."""
+    names: tuple[str, ...] = ()
+    values: Sequence[Any] = ()
+    weights: Any = 1
+    """A number; or a row that holds the one for all names, or else one for each of `weight_names`."""
+    weight_names: tuple[str, ...] | None = None
     number: int = 0
 
     def sums(self) -> sums.Sums:
-        weights = self.weights.get("weight", 1) if self.shares_weight else self.weights
-        return sums.of_update(self.values, weights, self.how)
+        weights = self.weights
+        if self.weight_names is not None:
+            weights = dict(zip(self.weight_names, weights, strict=True))
+        elif isinstance(weights, list | tuple):
+            (weights,) = weights
+        return sums.of_update(self.names, self.values, weights, self.how)
 
 
 @dataclass(slots=True)

@@ -8,11 +8,10 @@ import time
 
 from busylog.capture.entries import Item, Line, Media, Numbers, Order, Pending
 from busylog.capture.queue import Queue
-from busylog.capture.scalars import as_stored
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
-from busylog.journal.records import Data, Record, Rewound, Scalars
+from busylog.journal.records import Data, Record, Rewound, Row
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.combining import CombiningReducer
 from busylog.reduce.ranks.identity import Ranks
@@ -38,7 +37,7 @@ class Dispatcher:
         self._timeline = Timeline(session)
         shared = (ranks, self._timeline, self._add_record, queue.warn)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
-        self.latest: dict[str, int | float] = {}
+        self._latest: dict[str, int | float] = {}
         self.emitted = self.lost = self.dropped = self.from_subscribers = 0
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
@@ -55,17 +54,16 @@ class Dispatcher:
         self._end_frame()
 
     def _drain(self, abandon_devices: bool) -> None:
-        latest, batch, steps = self.latest, self._batch, self.reducer.steps[TRAINER]
+        batch = self._batch
         taken, frame_end = 0, _FRAME_BYTES
         for entry in self._queue.drain():
             if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
                 break
             if type(entry) is Numbers:
-                if steps.open:
-                    steps.reach("step", entry.step)
-                if values := as_stored(entry.values):
-                    latest.update(values)
-                    batch.append(Scalars(entry.time, "step", entry.step, values))
+                try:
+                    self._add_event(entry.source, entry.row())
+                except Exception as error:  # Another thread was changing the dict.
+                    self._drop(error)
             elif type(entry) is Pending:
                 if entry.copies is not None and not self._has_landed(entry, abandon_devices):
                     break
@@ -105,23 +103,22 @@ class Dispatcher:
         try:
             self._route(entry)
         except Exception as error:  # A kind has let something through. That must cost only this event.
-            self.dropped += 1
-            self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
+            self._drop(error)
         if entry.copies is not None:
             entry.copies.release()
 
+    def _drop(self, error: Exception) -> None:
+        self.dropped += 1
+        self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
+
     def _route(self, entry: Pending) -> None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
-        if entry.source != TRAINER:
-            self.from_subscribers += 1
         if type(item) is Media and item.store is not None:  # Else it was shed while it waited.
             self._media.add(self._journal.end + len(self._batch), item)
             item, entry.copies = item.record, None  # The media writer releases them.
-        if (type(item) is Scalars and item.values) or type(item) is Data:
-            if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
-                steps.reach(item.axis, item.step or 0)
-            self._add_record(item)
-        elif type(item) is Update:
+        item = item.row() if type(item) is Numbers else item
+        self._add_event(entry.source, item if isinstance(item, Row | Data) else None)
+        if type(item) is Update:
             self.reducer.add(entry.source, item)
         elif type(item) is WindowEnd:
             self.reducer.end_window(item)
@@ -129,10 +126,16 @@ class Dispatcher:
             entry.item = None
             self.reducer.add_line(item.record)
 
+    def _add_event(self, source: str, record: Record | None) -> None:
+        if source != TRAINER:
+            self.from_subscribers += 1
+        if record is not None:
+            if (steps := self.reducer.steps[source]).open and record.axis in steps.open:
+                steps.reach(record.axis, record.step or 0)
+            self._add_record(record)
+
     def _add_record(self, record: Record) -> None:
-        if isinstance(record, Scalars):
-            self.latest.update(record.values)
-        elif record.kind == "HParams":
+        if type(record) is Data and record.kind == "HParams":
             self._hparams.append((self._journal.end + len(self._batch), record))
         self._batch.append(record)
 
@@ -145,7 +148,16 @@ class Dispatcher:
                 self._last_attempt.warn_if_steps_go_back(self._batch)
             self._journal.append_records(self._batch)
             self.emitted += len(self._batch)
+            newest = {record.layout: at for at, record in enumerate(self._batch) if type(record) is Row}
+            for at in sorted(newest.values()):
+                self._latest.update(self._batch[at].values)  # type: ignore[union-attr]
             self._batch.clear()
+
+    def latest(self, name: str) -> int | float | None:
+        """From any thread."""
+        rows = (record for record in reversed(self._batch.copy()) if type(record) is Row)
+        row = next((row for row in rows if name in row.layout.names), None)
+        return self._latest.get(name) if row is None else row.values[name]
 
     # Orders, which come through the queue.
 
@@ -174,7 +186,7 @@ class Dispatcher:
         self._last_attempt.last.pop(rewind.axis, None)
         self._timeline.note_rewind(rewind, self._paused_at)
         if self._journal.end:
-            self.latest.clear()
+            self._latest.clear()
             self._journal.append_note(rewind)
 
     def go_back(self, to: Checkpoint, now: float, is_from_this_session: bool) -> None:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 
 from busylog.journal.history import kept_records
-from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Scalars
+from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Row
 from busylog.journal.writer import JournalWriter
 from busylog.reduce.reducer import REDUCED, TRACKED
 from busylog.warner import Warner
 
-_RECENT_INDEX_ENTRIES = 16  # About 2 MB of journal.
+_RECENT_BYTES = 1 << 20
 
 EVENTS = "events"
 LastSteps = dict[str, dict[str, int]]
@@ -21,21 +21,24 @@ class LastAttempt:
         """By axis and name, for the names that have not been logged again yet."""
         self._warn, self._notes = warn, list(writer.outline.notes) if writer else []
         self._steps: LastSteps = defaultdict(dict)
-        self._start = writer.outline.index[-_RECENT_INDEX_ENTRIES:][0][0] if writer else 0
-        for records in (
-            kept_records(writer.path, writer.outline, self._start) if writer and self._notes else ()
-        ):
-            for record in records:
-                self._note(record)
+        self._start = writer.outline.position_of_last(_RECENT_BYTES) if writer else 0
+        if writer and self._notes:
+            for records in kept_records(writer.path, writer.outline, self._start):
+                self._note(records)
 
-    def _note(self, record: Record) -> None:
-        sorts = [EVENTS]
-        if isinstance(record, Scalars):
-            self.last.setdefault(record.axis, {}).update(dict.fromkeys(record.values, record.step))
-            sorts += [REDUCED if record.note is None else TRACKED] * record.reduced
-        if record.axis is not None and record.step is not None:
-            for sort in sorts:
-                self._steps[sort][record.axis] = max(record.step, self._steps[sort].get(record.axis, 0))
+    def _note(self, records: list[Record]) -> None:
+        newest = {
+            record.layout: (at, record.step) for at, record in enumerate(records) if type(record) is Row
+        }
+        for layout, (_, step) in sorted(newest.items(), key=lambda item: item[1]):
+            self.last.setdefault(layout.axis, {}).update(dict.fromkeys(layout.names, step))
+        for record in records:
+            sorts = [EVENTS]
+            if isinstance(record, Row) and record.reduced:
+                sorts.append(REDUCED if record.note is None else TRACKED)
+            if (axis := record.axis) is not None and record.step is not None:
+                for sort in sorts:
+                    self._steps[sort][axis] = max(record.step, self._steps[sort].get(axis, 0))
 
     def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:
         """For a checkpoint whose job was killed before all that came before it had been written."""
@@ -59,10 +62,10 @@ class LastAttempt:
             )
 
     def warn_if_steps_go_back(self, records: list[Record]) -> None:
-        for record in records:
-            if not isinstance(record, Scalars) or not (last := self.last.get(record.axis)):
-                continue
-            for name in record.values.keys() & last.keys():
+        firsts = {record.layout: record for record in reversed(records) if type(record) is Row}
+        for record in (each for each in records if type(each) is Row and firsts[each.layout] is each):
+            last = self.last.get(record.axis, {})
+            for name in last.keys() & record.layout.names:
                 if record.step < (before := last.pop(name)):
                     axis = "" if record.axis == "step" else f", axis={record.axis!r}"
                     self._warn(

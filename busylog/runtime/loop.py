@@ -30,6 +30,7 @@ from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.dispatch import Dispatcher
+from busylog.runtime.indexer import Indexer
 from busylog.runtime.media_writer import MediaWriter
 from busylog.threads import BusThread, Lane, Wakeup
 from busylog.warner import Warner, logger
@@ -54,7 +55,7 @@ class Loop:
         self.queue = Queue(max_bytes, warn := Warner(self._call_aside), self._wakeup.set_from_thread)
         writer = JournalWriter(run_dir, warn) if run_dir else None
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
-        self.start = self.journal.end
+        self.start, self._indexer = self.journal.end, Indexer(writer) if writer else None
         self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
         media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
         cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
@@ -108,7 +109,8 @@ class Loop:
         finally:
             self._started.set()
             part: Any
-            for part in (*self._workers, self.dispatcher.reducer, self.media, self.journal, self._warnings):
+            parts = (self.dispatcher.reducer, self.media, self._indexer, self.journal, self._warnings)
+            for part in filter(None, (*self._workers, *parts)):
                 part.stop()
             self._warnings.join(0.1)
             if self.run_dir is None:
@@ -122,6 +124,8 @@ class Loop:
             self._started.set()
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
+            if self._indexer:
+                self._tasks.start_soon(self._indexer.keep_up)
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
                 self._send_steps()
@@ -199,6 +203,8 @@ class Loop:
         if await self._attend_to_all(barrier, Worker.close, barrier.deadline, *ending):
             await self.journal.sync()  # Subscribers emitted as they closed. The journal still keeps that.
             await self.media.finish(self.journal.end)
+        if self._indexer and not barrier.unfinished:
+            await self._indexer.finish()
         await self._give_warnings()
         self._tasks.cancel_scope.cancel()
 

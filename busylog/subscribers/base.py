@@ -29,12 +29,21 @@ class Run:
     """As `Bus.stats`. In a child process, it is empty."""
     warn: Callable[[str], None]
     """Warns the user, once for each message."""
-    history: Callable[[], Iterator[list[Event]]]
-    """Batches of all that came before the present call, less what was rewound."""
+    history: Callable[..., Iterator[list[Event]]]
+    """Batches of all that came before the present call, less what was rewound. It takes a first position."""
     save_state: Callable[[], None]
     """Stores `state` now."""
     url: str | None = None
     """Set this to have it in `Bus.stats`."""
+    unchanged_before: Callable[[], int] = int
+    """While a `Rewind` is being written: it changed nothing before the position that this gives."""
+
+
+class Batch(list[Any]):
+    """What `write` and `history` give."""
+
+    end: int | None = None
+    """The position after it, unless events have been given out of turn."""
 
 
 class Subscriber:
@@ -59,6 +68,8 @@ class Subscriber:
     """Seconds between calls to `tick`, which come whether or not there are events."""
     catches_up: bool = True
     """If False it has no cursor, and starts at the present each time."""
+    takes_rows: bool = False
+    """If True it gets a `Row` in place of each `Metrics`. A subclass with its own `write` asks anew."""
     wants_gifs: bool = False
     """If True, each video that is made from frames also gets a GIF beside its file."""
     sync_options: ClassVar[Mapping[str, type]] = {}

@@ -1,45 +1,57 @@
 """Writes every event as a line of JSON."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar
+
+import msgspec
 
 from busylog import files
 from busylog.events import Event
+from busylog.files import Extent
 from busylog.json_lines import line_of
 from busylog.subscribers.view import NamedView
 
 
-class Jsonl(NamedView):
+class Jsonl(NamedView[Extent]):
     """The lines that `busylog export --format jsonl` gives, in `dir`, by default the run's folder."""
 
-    _backend = "jsonl"
+    _backend, _mark_type = "jsonl", Extent
     sync_options: ClassVar = {"dir": str, "filename": str}
-    _size: int
+    _written: Extent
 
     def __init__(self, filename: str = "events.jsonl", *, dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__(filename, dir)
 
     def _append(self, events: Sequence[Event]) -> None:
-        self._size = files.append(self._folder / self._filename, self._size, b"".join(map(line_of, events)))
+        files.append(self._path, self._written.size, data := b"".join(map(line_of, events)))
+        self._written = self._written.plus(data)
 
     def _is_intact(self) -> bool:
-        return (
-            self._filename in self._claimed() and files.size_of(self._folder / self._filename) == self._size
-        )
+        return self._filename in self._claimed() and files.size_of(self._path) == self._written.size
 
     def _sync(self) -> None:
-        files.sync_path(self._folder / self._filename)
-        self._run.state["files"] = self._size
+        files.sync_path(self._path)
+        self._run.state["files"] = msgspec.to_builtins(self._written)
 
     def _resume(self) -> bool:
-        self._size = self._run.state.get("files", -1)
+        self._path = self._folder / self._filename
+        try:
+            self._written = msgspec.convert(self._run.state.get("files"), Extent)
+        except msgspec.ValidationError:
+            return False
         return self._is_intact()
 
-    def _rebuild(self, history: Iterable[Sequence[Event]]) -> None:
-        with files.replacing(self._claim(self._filename)) as scratch, scratch.open("wb") as output:
-            for events in history:
-                output.writelines(map(line_of, events))
-            size = output.tell()
+    def _mark(self) -> Extent:
+        return self._written
+
+    @contextmanager
+    def _replacing(self, mark: Extent | None) -> Iterator[None]:
+        path, self._written = self._claim(self._filename), mark or Extent()
+        with files.replacing(path) as self._path:
+            with self._path.open("wb") as output:
+                files.copy_checked(files.chunks_of(path), output, self._written)
+            yield
             self._forget_files()
-        self._size = size
+        self._path = path

@@ -5,11 +5,15 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import msgspec
 
-from busylog.events import Event, HParams, Metrics
+from busylog.events import Event, HParams
+from busylog.journal.layouts import Layout, layout_of
+from busylog.journal.records import Row
+from busylog.memo import Memo
 from busylog.subscribers.base import Run, Subscriber
 
 
@@ -34,7 +38,7 @@ class FunctionSubscriber(Subscriber):
             await result
 
 
-def selector(patterns: Iterable[str]) -> Callable[[list[Event]], list[Event]]:
+def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:
     """Keeps the values and media whose names match a pattern, and all events that have no such name."""
     wanted = tuple(patterns)
 
@@ -42,12 +46,27 @@ def selector(patterns: Iterable[str]) -> Callable[[list[Event]], list[Event]]:
     def matches(name: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in wanted)
 
-    def select(events: list[Event]) -> list[Event]:
-        kept: list[Event] = []
+    kept_of: Memo[Layout, tuple[list[bool], Layout | None]] = Memo()
+
+    def narrowed(row: Row) -> Row | None:
+        if (found := kept_of.get(layout := row.layout)) is None:
+            mask = list(map(matches, layout.names))
+            names, types = tuple(compress(layout.names, mask)), "".join(compress(layout.types, mask))
+            found = kept_of.keep(
+                layout, (mask, layout_of(layout.axis, names, types) if names else None), layout.names
+            )
+        mask, narrow = found
+        if narrow is None or narrow is layout:
+            return row if narrow else None
+        return msgspec.structs.replace(
+            row, layout=narrow, data=narrow.pack(*compress(layout.unpack(row.data), mask))
+        )
+
+    def select(events: list[Any]) -> list[Any]:
+        kept: list[Any] = []
         for event in events:
-            if isinstance(event, Metrics):
-                if values := {name: value for name, value in event.values.items() if matches(name)}:
-                    kept.append(msgspec.structs.replace(event, values=values))
+            if type(event) is Row:
+                kept += filter(None, [narrowed(event)])
             elif (
                 isinstance(event, HParams)
                 or not isinstance(name := getattr(event, "name", None), str)

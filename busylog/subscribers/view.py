@@ -4,11 +4,15 @@ import itertools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 from zlib import crc32
 
+import msgspec
+
+from busylog import files
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import Event, Rewind
@@ -16,7 +20,10 @@ from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.mirror import Mirror
 from busylog.subscribers.subscription import stored_folder
 
+M = TypeVar("M")
+
 _REMOTE_FLUSH_SECONDS = 30.0
+_MARK_SPACING = 256
 
 
 def checked_filename(filename: object) -> str:
@@ -75,36 +82,72 @@ class InFolder(Subscriber):
         return self._backend, {**options, "dir": url or self._given_folder}
 
 
-class View(InFolder, ABC):
+class View(InFolder, ABC, Generic[M]):
     """Its files hold each point once.
 
     `flush` notes their sizes beside the cursor. If they differ when the run is reopened, the last job died
-    between flushes, and they are rebuilt from the journal. So they are after a rewind.
+    between flushes, and they are rebuilt. So they are after a rewind. A rebuild keeps their bytes up to the
+    last mark that still holds, and takes only the rest from the journal.
     """
+
+    _mark_type: ClassVar[Any]
 
     def open(self, run: Run) -> None:
         super().open(run)
-        if not self._resume():
-            self._rebuild(run.history())
+        self._marks: list[tuple[int, M]] = []
+        """How far the files had got, at some of the journal's positions."""
+        with suppress(msgspec.ValidationError):
+            self._marks = msgspec.convert(run.state.get("marks"), list[tuple[int, self._mark_type]])  # type: ignore[name-defined]
+        self._is_built = self._resume()
+        self._repair()
 
     def write(self, events: Sequence[Event]) -> None:
         if not events or not isinstance(events[0], Rewind):
             self._repair()
             self._append(events)
+            self._marks = self._marked(self._marks, events)
         elif self._run.dir is None:
             self._run.warn("can't drop rewound points, as a bus with no folder keeps no journal")
         else:
-            self._rebuild(self._run.history())
+            unchanged = self._run.unchanged_before()
+            self._marks = [mark for mark in self._marks if mark[0] <= unchanged]
+            self._rebuild()
 
     def flush(self) -> None:
         self._repair()
         self._sync()
+        self._run.state["marks"] = msgspec.to_builtins(self._marks)
         self._push(keeps_last=True)
 
     def _repair(self) -> None:
         """Someone may have removed a file, or saved over it from a spreadsheet."""
-        if not self._is_intact():
-            self._rebuild(self._run.history())
+        if not (self._is_built and self._is_intact()):
+            self._rebuild()
+
+    def _rebuild(self) -> None:
+        self._is_built, marks = False, self._marks
+        position, mark = marks[-1] if marks else (0, None)
+        try:
+            with self._replacing(mark):
+                for events in self._run.history(position):
+                    self._append(events)
+                    marks = self._marked(marks, events)
+        except files.Changed:
+            self._marks = []
+            return self._rebuild()
+        self._is_built, self._marks = True, marks
+
+    def _marked(self, marks: list[tuple[int, M]], events: Sequence[Event]) -> list[tuple[int, M]]:
+        """The marks thin out with age, so a rewind's work is in proportion to how far it goes back."""
+        if (end := getattr(events, "end", None)) is None:
+            return []  # The files now hold more than what came before some position.
+        if end < (marks[-1][0] if marks else 0) + _MARK_SPACING or (mark := self._mark()) is None:
+            return marks
+        kept: list[tuple[int, M]] = []
+        for each, following in itertools.pairwise([*marks, (end, mark)]):
+            if following[0] - (kept[-1][0] if kept else 0) > end - following[0]:
+                kept.append(each)
+        return [*kept, (end, mark)]
 
     @abstractmethod
     def _is_intact(self) -> bool: ...
@@ -115,18 +158,25 @@ class View(InFolder, ABC):
 
     @abstractmethod
     def _resume(self) -> bool:
-        """Takes up the files if they are just as the last `flush` left them."""
+        """Takes up the files' description, and returns whether they are as the last `flush` left them."""
 
     @abstractmethod
-    def _rebuild(self, history: Iterable[Sequence[Event]]) -> None:
-        """Replaces the files, so that a reader finds the old or the new."""
+    def _mark(self) -> M | None:
+        """How far the files have got, with a checksum. It is never changed afterwards."""
+
+    @abstractmethod
+    def _replacing(self, mark: M | None) -> AbstractContextManager[None]:
+        """Starts new files, which are empty or as at `mark`, and puts them in the old ones' place at the end.
+
+        Raises `files.Changed` if the old ones no longer begin as they did at `mark`.
+        """
 
     @abstractmethod
     def _append(self, events: Sequence[Event]) -> None:
         """Adds all of the events, or none."""
 
 
-class NamedView(View, ABC):
+class NamedView(View[M], ABC):
     """A view whose files have names that someone else's could have too."""
 
     def __init__(self, filename: str, dir: str | os.PathLike[str] | None) -> None:

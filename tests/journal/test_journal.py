@@ -36,7 +36,7 @@ def sample(tmp_path_factory):
             log(bus, range(first, first + 3))
             bus.flush()
     path = folder / format.FILE_NAME
-    frames = [(start, stop, range(f.first, f.end)) for start, stop, f in scan(path) if not f.is_note]
+    frames = [(start, stop, range(f.first, f.end)) for start, stop, f in scan(path) if f.end > f.first]
     return path.read_bytes(), frames
 
 
@@ -58,11 +58,15 @@ def test_a_journal_cut_at_any_byte_gives_its_whole_frames_and_no_complaint(sampl
 
 def test_damage_at_any_byte_costs_one_frame_and_is_reported(sample, run_dir):
     data, frames = sample
+    path = journal_with(run_dir, data).run_dir / format.FILE_NAME
+    declared_at = next(start for start, _, frame in scan(path) if frame.kind == format.DECLARATION)
+    frames = [(declared_at, *frames[0][1:]), *frames[1:]]  # The first batch can't do without that one.
     for at in range(len(data)):
         run = journal_with(run_dir, data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
         kept = (step for start, stop, steps in frames if not start <= at < stop for step in steps)
         assert run.scalars("loss") == points(kept)
-        assert [start <= at < stop for start, stop in run.damage] == [True]
+        assert run.damage[0][0] <= at < run.damage[0][1]
+        assert run.damage[1:] in ([], [(run.damage[0][1], frames[0][1])])
 
 
 @settings(max_examples=150)
@@ -70,7 +74,7 @@ def test_damage_at_any_byte_costs_one_frame_and_is_reported(sample, run_dir):
 def test_a_damaged_and_cut_journal_resumes_with_all_that_was_untouched(sample, draws):
     data, frames = sample
     cut = draws.draw(st.integers(frames[1][1], len(data)))
-    at = draws.draw(st.integers(format.FILE_HEADER_SIZE, cut))
+    at = draws.draw(st.integers(frames[0][1], cut))  # Damage before this could take both declarations.
     removed, inserted = draws.draw(st.integers(0, 200)), draws.draw(st.binary(max_size=200))
     untouched = [
         s
@@ -103,7 +107,7 @@ def test_a_subscriber_is_told_of_what_damage_cost_it(run_dir):
             bus.flush()
     shutil.rmtree(run_dir / "cursors")
     path = run_dir / format.FILE_NAME
-    _, stop, _ = [found for found in scan(path) if not found[2].is_note][1]
+    _, stop, _ = [found for found in scan(path) if found[2].kind == format.EVENTS][1]
     path.write_bytes(path.read_bytes()[: stop - 1] + b"!" + path.read_bytes()[stop:])
     report = Bus(run_dir, [recorder := Recorder()]).close()
     assert (recorder.scalars("loss"), report.subscribers["Recorder"].shed) == (points([0, 2]), 1)
@@ -111,7 +115,7 @@ def test_a_subscriber_is_told_of_what_damage_cost_it(run_dir):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(format.file_header(2) + b"new", "format 2.*upgrade"), (b"some other file, not ours", "not a")],
+    [(format.file_header(3) + b"new", "format 3.*upgrade"), (b"some other file, not ours", "not a")],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_alone(run_dir, data, cause):
     with pytest.raises(JournalError, match=cause):
@@ -136,8 +140,8 @@ def test_a_strangers_journal_imports_nothing_and_reaches_nothing_outside(run_dir
     ]
     frames = [
         format.records_frame(0, records),
-        format.Frame(False, 5, 6, b"\xc1"),
-        format.Frame(True, 6, 6, b"\x90"),
+        format.Frame(format.EVENTS, 5, 6, b"\xc1"),
+        format.Frame(format.NOTE, 6, 6, b"\x90"),
     ]
     run = journal_with(run_dir, format.file_header() + b"".join(map(format.frame_bytes, frames)))
     assert [type(event) for event in run.events()] == [GenericEvent, GenericEvent]

@@ -9,7 +9,7 @@ import busylog.subscribers
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
-    {"text", "masking", "files", "report", "errors", "warner", "failures", "threads", "config"},
+    {"text", "memo", "masking", "files", "report", "errors", "warner", "failures", "threads", "config"},
     {"journal", "media", "devices"},
     {"reduce"},
     {"capture"},

@@ -12,6 +12,7 @@ from tensorboard import plugin_util
 from tensorboard.compat.proto import event_pb2
 
 from busylog import Bus, HParams, Metrics, Text
+from busylog.journal.records import row_of
 from busylog.subscribers import TensorBoard
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
@@ -23,7 +24,8 @@ both_loaders = pytest.mark.parametrize("loader", LOADERS)
     st.integers(0, 2**63 - 1),
 )
 def test_packed_scalars_are_what_protobuf_reads(values, step):
-    records = ScalarTemplate(values).records([1.5, 2.5], [3, step], [0] * len(values) + list(values.values()))
+    rows = [row_of(1.5, "step", 3, dict.fromkeys(values, 0.0)), row_of(2.5, "step", step, values)]
+    records = ScalarTemplate(values).records(rows)
     first, second = (event_pb2.Event.FromString(record[12:-4]) for record in records)
     assert (first.wall_time, first.step, second.wall_time, second.step) == (1.5, 3, 2.5, step)
     assert {value.tag: value.simple_value for value in second.summary.value} == values

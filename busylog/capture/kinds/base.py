@@ -13,8 +13,8 @@ from busylog import masking
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Destination, Item, LateItem, Line, Media
+from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
-from busylog.capture.scalars import EVENT_BYTES
 from busylog.errors import EventError
 from busylog.journal.records import Data
 from busylog.text import utf8

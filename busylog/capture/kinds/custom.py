@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from busylog.capture.kinds.base import Capture, Event, declare
-from busylog.capture.scalars import EVENT_BYTES
+from busylog.capture.names import EVENT_BYTES
 from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
 from busylog.journal.records import Data

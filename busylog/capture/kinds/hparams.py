@@ -35,6 +35,6 @@ def take(event: HParams, capture: Capture) -> None:
     name, capture.copies.optional = None if event.name is None else checked_name(event.name), True
     values = masking.masked(PlainCopier(capture.copies).mapping(event.values))
     metrics: dict[str, Any] = {}
-    scalars.gather({} if event.metrics is None else event.metrics, "", metrics, capture.copies)
+    scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies)
     if capture.put(_Stored(values, name, metrics or None)) and (save := saver_for(event.values, name)):
         capture.producer.put(Media(None, "the config's copy", lambda to: save(to.folder.parent)), 1)

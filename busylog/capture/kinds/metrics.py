@@ -1,19 +1,20 @@
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from busylog.capture import scalars
 from busylog.capture.checks import checked_prefix
-from busylog.capture.copies import Values
+from busylog.capture.entries import Numbers
 from busylog.capture.kinds.base import Capture, OnAxis, declare
+from busylog.capture.producer import Producer
+from busylog.capture.scalars import snapshot
 from busylog.capture.weighted import put_update
 from busylog.errors import EventError
-from busylog.journal.records import Scalars, Span
-from busylog.reduce.reducer import REDUCED, TRAINER
+from busylog.journal.records import Span
+from busylog.reduce.reducer import REDUCED
 from busylog.reduce.sums import Reduction, checked_how
 from busylog.reduce.windows import Update
 
 UNWEIGHTED = 1
-_MOST_PLAIN_NAMES, _LONGEST_PLAIN_NAME = 100_000, 200
+_OF_A_STEP = frozenset(get_args(Reduction)) - {"rate"}
 
 
 class Reducible(OnAxis, kw_only=True):
@@ -44,43 +45,38 @@ class Metrics(_Options, gc=False):
 
 @declare(Metrics)
 def take(event: Metrics, capture: Capture) -> None:
-    producer, axis, copies = capture.producer, event.axis, capture.copies
+    put_metrics(capture.producer, event, capture.time)
+
+
+def put_metrics(producer: Producer, event: Metrics, now: float) -> None:
+    axis = event.axis
     step = producer.step_for(event.step, axis)
-    prefix = "" if event.prefix is None else checked_prefix(event.prefix)
-    is_simple = event.reduce is None and event.weight is UNWEIGHTED
-    if not is_simple and (update := update_for(event, capture, step)):
-        put_update(producer, update, event.values, event.weight, copies, prefix)
+    if (event.reduce is not None or event.weight is not UNWEIGHTED) and (
+        update := update_for(event, producer, now, step)
+    ):
+        put_update(producer, update, event.values, event.weight, event.prefix)
     else:
-        values: Values = {}
-        is_plain, copies.optional = scalars.gather(event.values, prefix, values, copies), True
-        if not prefix and producer.name == TRAINER:
-            _remember(producer.plain_names, values, is_plain)
+        names, values, copies = snapshot(producer.names, event.values, event.prefix)
+        if copies:
+            copies.optional = True
         if values:
-            producer.put(Scalars(capture.time, axis, step, values), scalars.size_of(values), copies)
+            producer.queue.put_numbers(
+                Numbers(names.size, producer.name, names, values, now, axis, step), copies
+            )
     if event.step is not None:
         producer.move_to(step, axis)
 
 
-def _remember(plain_names: set[str], values: Values, is_plain: bool) -> None:
-    """Next time, `emit` takes Python numbers under these names by its quick path."""
-    if not is_plain:
-        if plain_names:
-            plain_names.difference_update(values)
-    elif not plain_names.issuperset(values):
-        if len(plain_names) > _MOST_PLAIN_NAMES:
-            plain_names.clear()
-        plain_names.update(name for name in values if len(name) <= _LONGEST_PLAIN_NAME)
-
-
-def update_for(event: Reducible, capture: Capture, step: int) -> Update | None:
+def update_for(event: Reducible, producer: Producer, now: float, step: int) -> Update | None:
     """An update with no values yet, if the event asks for a reduction."""
-    if event.reduce is None:
+    if (how := event.reduce) is None:
         if type(event.weight) is not int or event.weight != 1:
             raise EventError('a weight needs a reduction, such as reduce="mean"')
         return None
-    how = checked_how(event.reduce, checked_prefix(event.prefix))
-    if "rate" in ([how] if isinstance(how, str) else how.values()):
-        raise EventError('a step has no duration, so reduce="rate" needs a tracker')
-    capture.producer.last_steps[REDUCED][event.axis] = step
-    highest = max(step, capture.producer.highest_step(event.axis))
-    return Update(how, time=capture.time, axis=event.axis, step=step, highest=highest)
+    if type(how) is not str or how not in _OF_A_STEP:
+        how = checked_how(how, checked_prefix(event.prefix))
+        if "rate" in ([how] if isinstance(how, str) else how.values()):
+            raise EventError('a step has no duration, so reduce="rate" needs a tracker')
+    producer.last_steps[REDUCED][axis := event.axis] = step
+    highest = producer.highest_step(axis)
+    return Update(how, None, now, axis, step, step if step > highest else highest)

@@ -2,8 +2,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
+from busylog.capture.names import VALUE_BYTES
 from busylog.capture.plain import PlainCopier
-from busylog.capture.scalars import VALUE_BYTES
 from busylog.errors import EventError
 from busylog.text import utf8
 

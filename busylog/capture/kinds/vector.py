@@ -1,16 +1,14 @@
-from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from busylog.capture import scalars
-from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.entries import Item
 from busylog.capture.kinds.base import Capture, declare
 from busylog.capture.kinds.metrics import Reducible, update_for
+from busylog.capture.names import EVENT_BYTES, KnownNames, Names, learn
+from busylog.capture.weighted import is_plain_weight
 from busylog.errors import EventError
-from busylog.journal.records import Scalars
-
-_checked_names: deque[tuple[str, tuple[str, ...], list[str]]] = deque(maxlen=16)
+from busylog.journal.layouts import DTYPES
+from busylog.journal.records import Row
 
 
 class Vector(Reducible):
@@ -26,36 +24,32 @@ def take(event: Vector, capture: Capture) -> None:
     from busylog.capture.arrays import Array
 
     producer, now, axis, weight = capture.producer, capture.time, event.axis, event.weight
-    names, copies = _names(event), capture.copies
-    copies.add(vector := Array(names[0] if names else "a vector", event.data))
-    if vector.shape != (len(names),):
-        raise EventError(f"a Vector with {len(names)} names has data of shape {vector.shape}")
-    update = update_for(event, capture, step := producer.step_for(event.step, axis))
-    if update is not None and not (type(weight) in (int, float) and 0 <= weight < 1e300):
+    names, copies = _names(event, producer.names), capture.copies
+    copies.add(vector := Array(names.full[0] if names.full else "a vector", event.data))
+    if vector.shape != (len(names.full),):
+        raise EventError(f"a Vector with {len(names.full)} names has data of shape {vector.shape}")
+    update = update_for(event, producer, now, step := producer.step_for(event.step, axis))
+    if update is not None and not is_plain_weight(weight):
         raise EventError(f"a Vector's weight must be a Python number from 0 up, not {weight!r:.60}")
 
-    def named() -> Item:
-        values = scalars.as_stored(dict(zip(names, vector.flat().tolist(), strict=True)))
-        if update is None:
-            return Scalars(now, axis, step, values)
-        update.values, update.weights = values, weight
-        return update
+    def landed() -> Item:
+        if update is not None:
+            update.names, update.values, update.weights = names.full, vector.flat().tolist(), weight
+            return update
+        key = (axis, letter := vector.letter)
+        layout = names.layouts.get(key) or names.add_layout(key, axis, letter * len(names.full))
+        return Row(now, layout, step, vector.flat(DTYPES[letter]).tobytes())
 
-    if names:
-        producer.put(named, scalars.EVENT_BYTES + scalars.VALUE_BYTES * len(names), copies, "the vector")
+    if names.full:  # Names that the bus has met before take no more memory.
+        producer.put(landed, EVENT_BYTES if names.layouts else names.size, copies, "the vector")
     producer.set_step(event.step, axis)
 
 
-def _names(event: Vector) -> list[str]:
-    """Checked once, as they are the same at every step."""
+def _names(event: Vector, known: KnownNames) -> Names:
     if isinstance(event.names, str) or not isinstance(event.names, Iterable):
         raise EventError(f"a Vector needs a list of names, not {event.names!r:.60}")
-    prefix, given = checked_prefix(event.prefix), tuple(event.names)
-    for known_prefix, known, names in _checked_names.copy():
-        if known == given and known_prefix == prefix:
-            return names
-    names = [prefix + checked_name(name) for name in given]
-    if len(set(names)) < len(names):
-        raise EventError(f"{Counter(names).most_common(1)[0][0]!r} is given twice in one event")
-    _checked_names.appendleft((prefix, given, names))
-    return names
+    key = (event.prefix, *event.names)
+    try:
+        return known[key]
+    except (KeyError, TypeError):
+        return learn(known, key[0], key[1:])

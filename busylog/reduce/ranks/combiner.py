@@ -57,8 +57,9 @@ class _Total:
         if not self.earlier:
             return [Result.of(self.so_far, self.moment, self.partial)]
         by_moment: dict[Moment, sums.Sums] = {}
-        for name, value in self.so_far.sums.items():
-            by_moment.setdefault(self.earlier.get(name, self.moment), {})[name] = value
+        sums.split(self.so_far.sums, set(self.earlier))
+        for group, value in self.so_far.sums.items():
+            by_moment.setdefault(self.earlier.get(group[1], self.moment), {})[group] = value
         return [Result.of(replace(self.so_far, sums=own), at, self.partial) for at, own in by_moment.items()]
 
 
@@ -94,7 +95,7 @@ class Combiner:
         return True
 
     def add_own(self, part: Part) -> None:
-        now, names = self._timeline.now, set(part.sums)
+        now, names = self._timeline.now, set(sums.names_in(part.sums))
         for visit in self._totals.get((part.axis, part.step), ()) if names and part.key is None else ():
             if self._rank not in visit.left and visit.moment != now:
                 visit.earlier = dict.fromkeys(visit.counts.get(self._rank, ()), visit.moment) | visit.earlier
@@ -147,7 +148,7 @@ class Combiner:
                 continue
             if total.waiting and has_values:
                 self._expire(total)
-            if again := total.split_off.intersection(total.so_far.sums):
+            if again := total.split_off.intersection(sums.names_in(total.so_far.sums)):
                 total.partial = True
                 self._warn(
                     f"a rank gave more of {min(again)!r} at {total.so_far.name} after the writer's flush, "
@@ -187,12 +188,12 @@ class Combiner:
             has_paused = (last := self.peers[rank].last) and last.reached.is_past(part, total.own_pauses)
             if not (has_paused or has_given) and self._is_awaited(total, rank):
                 return None
-        whole = {name: part.sums.pop(name) for name in list(own) if name in part.sums}
+        names = sums.names_in(whole := sums.take(part.sums, set(own)))
         for counts in total.counts.values():
-            for name in whole:
+            for name in names:
                 del counts[name]
         total.own_pauses.clear()
-        total.split_off.update(whole)
+        total.split_off.update(names)
         earlier, total.earlier = total.earlier, {}
         return _Total(replace(part, sums=whole), total.moment, 0, [], earlier=earlier, partial=total.partial)
 
@@ -226,7 +227,11 @@ class Combiner:
         total.partial = True
         for rank in late:
             _close_step(self.peers[rank], part)
-        what = f"the tracker {part.prefix[:-1]!r}" if part.key else repr(min(part.sums, default=""))
+        what = (
+            f"the tracker {part.prefix[:-1]!r}"
+            if part.key
+            else repr(min(sums.names_in(part.sums), default=""))
+        )
         ranks = ", ".join(map(str, late[:8])) + (f" and {len(late) - 8} more" if len(late) > 8 else "")
         self._warn(
             f"rank {ranks} did not report {what} at {part.axis} {part.step} in time, so it is logged "

@@ -94,7 +94,7 @@ class _SendingLink(Link):
         while self.unsent and values < _MOST_VALUES_A_MESSAGE:
             if isinstance(item := self.unsent.popleft(), Part):
                 message.parts.append(item)
-                values += len(item.sums) + 1
+                values += sum(map(len, item.sums)) + 1
             else:
                 message.lines.append(item)
                 values += len(item.fields) // 100 + 1

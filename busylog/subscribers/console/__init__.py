@@ -22,11 +22,19 @@ from busylog.events import (
     Text,
     Video,
 )
+from busylog.journal.records import by_layout
+from busylog.reading.restore import as_metrics
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.console.screen import Screen
 from busylog.subscribers.console.text_log import TextLog
 from busylog.subscribers.console.wording import Line, Wording, log_text
 from busylog.text import counted, printable
+
+
+def _worth_showing(events: Sequence[Any]) -> list[Any]:
+    """Of each layout's rows, the first gives the names their order, and only the last is printed."""
+    between = {at for places in by_layout(events).values() for at in places[1:-1]}
+    return [event for at, event in enumerate(events) if at not in between or event.note is not None]
 
 
 class Console(Subscriber):
@@ -50,6 +58,7 @@ class Console(Subscriber):
         Progress,
         Rewind,
     )
+    takes_rows = True
     catches_up = False  # What a killed job never printed is old news.
 
     def __init__(
@@ -75,7 +84,7 @@ class Console(Subscriber):
 
     def write(self, events: Sequence[Any]) -> None:
         wording, screen = self._wording, self._screen
-        for event in events:
+        for event in as_metrics(_worth_showing(events) if wording.every else events):
             if isinstance(event, Metrics) and event.note is not None:
                 screen.show_line(wording.averages(event))
             elif isinstance(event, Progress):

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from busylog import files
 from busylog.events import Alert, Log, Metrics, Progress, Status
+from busylog.journal.records import Row
+from busylog.reading.restore import as_metrics
 from busylog.subscribers.base import Run
 from busylog.subscribers.console.wording import Wording, log_text, stamped
 from busylog.subscribers.view import InFolder, checked_filename
@@ -21,7 +23,7 @@ class TextLog(InFolder):
     accepts = (Log, Alert, Progress, Metrics)
     _backend = "text_log"
     sync_options: ClassVar = {"dir": str, "filename": str}
-    _may_be_remote = True
+    takes_rows = _may_be_remote = True
 
     def __init__(
         self,
@@ -49,7 +51,8 @@ class TextLog(InFolder):
         self._push()
 
     def write(self, events: Sequence[Any]) -> None:
-        self._append([text for event in events for text in self._texts(event)])
+        lines = as_metrics([event for event in events if type(event) is not Row or event.note is not None])
+        self._append([text for event in lines for text in self._texts(event)])
 
     def flush(self) -> None:
         files.sync_path(self._path)

@@ -1,7 +1,9 @@
 """Writes metrics as CSV: one file for each axis, one column for each name, one row for each step."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 from urllib.parse import quote
@@ -9,23 +11,37 @@ from urllib.parse import quote
 import msgspec
 
 from busylog import files
-from busylog.events import Event, Metrics, Rewind, Status
-from busylog.subscribers.csv.file import CsvFile, Layout, Row
+from busylog.errors import SubscriberError
+from busylog.events import Metrics, Rewind, Status
+from busylog.files import Extent
+from busylog.journal.records import Row
+from busylog.reading.restore import as_rows
+from busylog.subscribers.csv.file import CsvFile, Progress, Sheet, quoted
 from busylog.subscribers.view import NamedView
+from busylog.text import spreadsheet_safe
 
 _USUAL_NAME = "metrics.csv"
+_Mark = tuple[dict[str, Progress], Extent]
+"""Of each axis's file, and of the long one."""
 
 
-class Csv(NamedView):
+class Csv(NamedView[_Mark]):
     """A file for each axis, such as `metrics_epoch.csv`, in `dir`, by default the run's folder.
 
     With `axis`, it writes that axis alone, to `filename`. Without, another `filename` goes to the first
-    axis that is logged. `separator` takes the place of the slash in names.
+    axis that is logged. `separator` takes the place of the slash in names. Names that come after a file has
+    `max_columns` of them go to `metrics.long.csv`, which has a row for each value.
     """
 
     accepts = (Metrics, Rewind)
-    _backend = "csv"
-    sync_options: ClassVar = {"dir": str, "filename": str, "separator": str, "axis": str}
+    takes_rows = True
+    _backend, _mark_type = "csv", _Mark
+    sync_options: ClassVar = {"dir": str, "filename": str, "separator": str, "axis": str, "max_columns": int}
+    _files: dict[str, CsvFile]
+    _long: Extent
+    _held: dict[str, list[Row]]
+    """By axis, what the disk has not yet taken."""
+    _held_long: list[tuple[str, str, int, float]]
 
     def __init__(
         self,
@@ -34,41 +50,53 @@ class Csv(NamedView):
         dir: str | os.PathLike[str] | None = None,
         separator: str = "/",
         axis: str | None = None,
+        max_columns: int = 1024,
     ) -> None:
         super().__init__(filename, dir)
-        self._separator, self._axis = str(separator), axis
-
-    def _sync(self) -> None:
-        self._write_rows(keep_last=False)
-        for file in self._files.values():
-            files.sync_path(file.path)
-        self._run.state["files"] = [msgspec.to_builtins(file.layout) for file in self._files.values()]
+        if not hasattr(max_columns, "__index__") or max_columns < 1:
+            raise SubscriberError(f"max_columns must be a whole number from 1 up, not {max_columns!r:.80}")
+        self._separator, self._axis, self._max_columns = str(separator), axis, int(max_columns)
+        self._long_name = f"{PurePath(self._filename).stem}.long{PurePath(self._filename).suffix}"
 
     def close(self, status: Status) -> None:
-        self._write_rows(keep_last=False)
+        self._repair()
+        self._write_held()
         for file in self._files.values():
             file.join_splits()
         self.flush()
 
-    def _append(self, events: Sequence[Event]) -> None:
-        self._write_rows(keep_last=True)  # If the disk is still failing, take nothing new.
-        self._add_rows(self._rows, events)
-        try:
-            self._write_rows(keep_last=True)
-        except OSError:
-            return  # The rows are held, so writing the events again would double them. The next call raises.
+    def _append(self, events: Sequence[Any]) -> None:
+        self._write_held()  # If the disk is still failing, take nothing new.
+        for row in as_rows(events):
+            if self._axis is None or self._axis == row.layout.axis:
+                self._held[row.layout.axis].append(row)
+        with suppress(
+            OSError
+        ):  # The rows are held, so writing them again would double them. The next call raises.
+            self._write_held()
 
-    def _is_intact(self) -> bool:
-        return all(files.size_of(file.path) == file.layout.size for file in self._files.values())
+    def _write_held(self) -> None:
+        for axis, rows in list(self._held.items()):
+            sheet = Sheet(axis, self._separator, self._max_columns)
+            file = self._files.get(axis) or CsvFile(self._path(self._claim(self._name(axis)).name), sheet)
+            self._held_long += file.append(rows)
+            self._files[axis] = file
+            del self._held[axis]
+        if self._held_long:
+            self._write_long()
+            self._held_long = []
 
-    def _write_rows(self, keep_last: bool) -> None:
-        """The last row can wait for a flush, as the next event may belong in it."""
-        for axis, rows in self._rows.items():
-            if count := max(len(rows) - keep_last, 0):
-                file = self._files.get(axis) or self._new_file(self._claim(self._name(axis)), axis)
-                file.append(rows[:count])
-                self._files[axis] = file
-                del rows[:count]
+    def _write_long(self) -> None:
+        path, lines = self._path(self._claim(self._long_name).name), self._held_long
+        self._run.warn(
+            f"there are more than {self._max_columns:,} names, so the later ones go to {self._long_name}, "
+            "with a row for each value. Csv(max_columns=...) sets the number"
+        )
+        path.touch()
+        data = b"name,axis,step,value\n" * (not self._long.size)
+        data += quoted((spreadsheet_safe(name), spreadsheet_safe(axis), *rest) for name, axis, *rest in lines)
+        files.append(path, self._long.size, data)
+        self._long = self._long.plus(data)
 
     def _name(self, axis: str) -> str:
         usual = "step" if self._filename == _USUAL_NAME else None
@@ -77,23 +105,49 @@ class Csv(NamedView):
         name = PurePath(self._filename)
         return f"{name.stem}_{quote(axis, safe='')}{name.suffix}"
 
-    def _new_file(self, path: Path, axis: str) -> CsvFile:
-        return CsvFile(path, Layout(axis, self._separator))
+    def _path(self, name: str) -> Path:
+        return self._folder / (f".{name}.new" if self._is_replacing else name)
+
+    def _sizes(self) -> dict[str, int]:
+        """By each file's name."""
+        sizes = {self._name(axis): file.sheet.size for axis, file in self._files.items()}
+        return sizes | ({self._long_name: self._long.size} if self._long.size else {})
+
+    def _is_intact(self) -> bool:
+        return all(files.size_of(self._folder / name) == size for name, size in self._sizes().items())
+
+    def _sync(self) -> None:
+        self._write_held()
+        for file in self._files.values():
+            file.write_open_row()
+        for name in self._sizes():
+            files.sync_path(self._folder / name)
+        self._run.state["files"] = msgspec.to_builtins(
+            ([file.sheet for file in self._files.values()], self._long)
+        )
 
     def _resume(self) -> bool:
+        self._start_empty()
+        self._is_replacing = False
         try:
-            layouts = msgspec.convert(self._run.state.get("files"), list[Layout])
+            sheets, long = msgspec.convert(self._run.state.get("files"), tuple[list[Sheet], Extent])
         except msgspec.ValidationError:
             return False
-        self._files = {
-            layout.axis: CsvFile(self._folder / self._name(layout.axis), layout) for layout in layouts
-        }
-        self._rows: dict[str, list[Row]] = {}
-        sizes = {path: files.size_of(path) for path in self._claimed_files()}
-        is_alike = all(
-            each.separator == self._separator and self._axis in (None, each.axis) for each in layouts
-        )
-        return is_alike and sizes == {file.path: file.layout.size for file in self._files.values()}
+        options = (self._separator, self._max_columns)
+        if any(
+            (each.separator, each.most_columns) != options or self._axis not in (None, each.axis)
+            for each in sheets
+        ):
+            return False
+        self._files = {each.axis: CsvFile(self._folder / self._name(each.axis), each) for each in sheets}
+        self._long = long
+        return {path.name: files.size_of(path) for path in self._claimed_files()} == self._sizes()
+
+    def _start_empty(self) -> None:
+        self._files = {}
+        self._long = Extent()
+        self._held = defaultdict(list)
+        self._held_long = []
 
     def _claimed_files(self) -> list[Path]:
         claimed, stem = self._claimed(), PurePath(self._filename).stem
@@ -101,39 +155,38 @@ class Csv(NamedView):
             path for path in self._folder.iterdir() if path.name in claimed and path.name.startswith(stem)
         ]
 
-    def _rebuild(self, history: Iterable[Sequence[Event]]) -> None:
-        csv_files: dict[str, CsvFile] = {}
-        try:
-            for events in history:
-                batch: dict[str, list[Row]] = {}
-                self._add_rows(batch, events)
-                for axis, rows in batch.items():
-                    if axis not in csv_files:
-                        csv_files[axis] = self._new_file(
-                            self._folder / f".{self._claim(self._name(axis)).name}.new", axis
-                        )
-                    csv_files[axis].append(rows)
-            self._forget_files()
-            finished = {
-                axis: CsvFile(self._folder / self._name(axis), file.layout)
-                for axis, file in csv_files.items()
-            }
-            for path in set(self._claimed_files()) - {file.path for file in finished.values()}:
-                path.unlink()
-            for axis, file in csv_files.items():
-                file.join_splits()
-                file.path.replace(finished[axis].path)
-        finally:
-            for file in csv_files.values():
-                file.path.unlink(missing_ok=True)
-        self._files, self._rows = finished, {}
+    def _mark(self) -> _Mark | None:
+        progress = {axis: file.sheet.progress for axis, file in self._files.items()}
+        return None if self._held or self._held_long else (progress, self._long)
 
-    def _add_rows(self, rows_by_axis: dict[str, list[Row]], events: Sequence[Any]) -> None:
-        for event in events:
-            if self._axis in (None, event.axis):
-                rows = rows_by_axis.setdefault(event.axis, [])
-                last: Any = rows[-1] if rows else None
-                if last and last[0] == event.step and last[1].keys().isdisjoint(event.values):
-                    last[1].update(event.values)
-                else:
-                    rows.append((event.step, event.values))
+    @contextmanager
+    def _replacing(self, mark: _Mark | None) -> Iterator[None]:
+        old, self._is_replacing = self._files, True
+        self._start_empty()
+        try:
+            for axis, progress in mark[0].items() if mark else ():
+                if axis not in old:
+                    raise files.Changed
+                self._files[axis] = old[axis].copy_as_at(
+                    progress, self._path(self._claim(self._name(axis)).name)
+                )
+            if mark and mark[1].size:
+                source, self._long = self._claim(self._long_name), mark[1]
+                with self._path(self._long_name).open("wb") as output:
+                    files.copy_checked(files.chunks_of(source), output, self._long)
+            yield
+            self._write_held()
+            self._forget_files()
+            for path in self._claimed_files():
+                if path.name not in self._sizes():
+                    path.unlink()
+            for file in self._files.values():
+                file.write_open_row()
+            for name in self._sizes():
+                self._path(name).replace(self._folder / name)
+            for axis, file in self._files.items():
+                file.path = self._folder / self._name(axis)
+        finally:
+            for name in self._claimed():
+                self._path(PurePath(name).name).unlink(missing_ok=True)
+            self._is_replacing = False

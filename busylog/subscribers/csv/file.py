@@ -4,65 +4,151 @@ Below the header there are only numbers, so rows need no quoting and can be hand
 """
 
 import csv
-import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from math import isfinite
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import msgspec
 
 from busylog import files
+from busylog.files import Extent
+from busylog.journal.layouts import Layout
+from busylog.journal.records import Row
+from busylog.memo import Memo
 from busylog.subscribers.labels import Labels
 from busylog.text import spreadsheet_safe
 
-Row = tuple[int, Mapping[str, float]]
+Cells = list[int | float | str]
+"""A step, and then a number or an empty string for each column."""
 
 _MOST_ROWS_TO_JOIN = 200_000
+_CELLS_AT_A_TIME = 50_000
 
 
-class Layout(msgspec.Struct):
-    """What is known of a file. It is stored with the cursor."""
+class Progress(msgspec.Struct, frozen=True, array_like=True):
+    """How far a file has got."""
 
-    axis: str
-    separator: str = "/"
-    names: list[str] = []
-    size: int = 0
-    header_size: int = 0
+    columns: int = 0
+    settled: Extent = Extent()
+    """The header, and all rows but the open one."""
+    open_row: Cells = []
+    """The last row, which the next event may belong in. It is written at a flush, and again if it grows."""
     highest_step: int = -1
     may_have_splits: bool = False
 
 
-class CsvFile:
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path, self.layout = path, layout
-        self._known = set(layout.names)
+class Sheet(msgspec.Struct):
+    """What is known of a file. It is stored with the cursor."""
 
-    def append(self, rows: list[Row]) -> None:
-        """Adds all of the rows, or none."""
-        layout, known = self.layout, self._known
-        new = {
-            name: None
-            for _, values in rows
-            if not known.issuperset(values)
-            for name in values
-            if name not in known
-        }
-        if new or not layout.size:
-            padding = b"," * len(new) + b"\n"
-            self._rewrite([*layout.names, *new], (line[:-1] + padding for line in self._lines()))
-        names, highest, lines = layout.names, layout.highest_step, []
-        for step, values in rows:
-            if step > highest:
-                highest = step
-            else:
-                layout.may_have_splits = True
-            lines.append([step, *[values.get(name, "") for name in names]])
-        layout.size = files.append(self.path, layout.size, _as_csv(lines))
-        layout.highest_step = highest
+    axis: str
+    separator: str
+    most_columns: int
+    names: list[str] = []
+    size: int = 0
+    progress: Progress = Progress()
+
+
+class _Places(NamedTuple):
+    """Where a layout's values go."""
+
+    runs: list[tuple[slice, slice]]
+    """Of neighbouring cells, and the values that fill them."""
+    bits: int
+    """One for each of those cells."""
+    left_over: list[int]
+
+
+class CsvFile:
+    def __init__(self, path: Path, sheet: Sheet) -> None:
+        self.path, self.sheet = path, sheet
+        self._cell_of = {name: index for index, name in enumerate(sheet.names, 1)}
+        self._places: Memo[Layout, _Places] = Memo()
+
+    def append(self, rows: Sequence[Row]) -> list[tuple[str, str, int, float]]:
+        """Adds all of the rows, or none. Returns the name, axis, step and value of what has no column."""
+        layouts = dict.fromkeys([row.layout for row in rows])
+        self._add_columns(layout for layout in layouts if layout not in self._places)
+        places = {layout: self._places.get(layout) or self._place(layout) for layout in layouts}
+        columns, settled, cells, highest, may_have_splits = msgspec.structs.astuple(self.sheet.progress)
+        cells, blank = cells.copy(), [""] * columns
+        filled = sum(1 << index for index, cell in enumerate(cells) if cell != "")
+        lines: list[Cells] = []
+        text, left_over = [], []
+        for row in rows:
+            values, step = row.layout.unpack(row.data), row.step
+            runs, bits, others = places[row.layout]
+            if others:
+                left_over += [(row.layout.names[at], row.axis, step, values[at]) for at in others]
+            if bits and (not cells or cells[0] != step or filled & bits):
+                if cells:
+                    lines.append(cells)
+                if len(lines) * columns > _CELLS_AT_A_TIME:
+                    text.append(_as_csv(lines))
+                    lines = []
+                cells, filled = [step, *blank], 0
+                may_have_splits, highest = may_have_splits or step <= highest, max(step, highest)
+            for target, source in runs:
+                cells[target] = values[source]
+            filled |= bits
+        if data := b"".join([*text, _as_csv(lines)]):
+            self._write(data)
+        self.sheet.progress = Progress(columns, settled.plus(data), cells, highest, may_have_splits)
+        return left_over
+
+    def write_open_row(self) -> None:
+        line = _as_csv([cells] if (cells := self.sheet.progress.open_row) else [])
+        if self.sheet.size != self.sheet.progress.settled.size + len(line):
+            self._write(line)
+
+    def _write(self, data: bytes) -> None:
+        start = self.sheet.progress.settled.size
+        try:
+            files.append(self.path, start, data)
+        finally:
+            self.sheet.size = files.size_of(self.path) or 0
+
+    def _add_columns(self, layouts: Iterable[Layout]) -> None:
+        sheet, progress = self.sheet, self.sheet.progress
+        new = dict.fromkeys(name for layout in layouts for name in layout.names if name not in self._cell_of)
+        if added := list(new)[: sheet.most_columns - len(sheet.names)]:
+            ending = b"," * len(added) + b"\n"
+            chunks = (chunk.replace(b"\n", ending) for chunk in self._chunks())
+            self._rewrite(
+                [*sheet.names, *added], chunks, progress.open_row and progress.open_row + [""] * len(added)
+            )
+
+    def _place(self, layout: Layout) -> _Places:
+        cells = [(at, self._cell_of.get(name, 0)) for at, name in enumerate(layout.names)]
+        runs = []
+        for offset, group in groupby(cells, lambda pair: pair[1] and pair[1] - pair[0] + len(cells)):
+            (first, cell), count = (pairs := list(group))[0], len(pairs)
+            runs += [(slice(cell, cell + count), slice(first, first + count))] * bool(offset)
+        bits = sum(1 << cell for _, cell in cells if cell)
+        return self._places.keep(
+            layout, _Places(runs, bits, [at for at, cell in cells if not cell]), layout.names
+        )
+
+    def copy_as_at(self, progress: Progress, path: Path) -> "CsvFile":
+        """A file that is what this one was then. Raises `files.Changed` if that can't be had from it."""
+        sheet = msgspec.structs.replace(
+            self.sheet,
+            names=self.sheet.names[: progress.columns],
+            size=progress.settled.size,
+            progress=progress,
+        )
+        ending = b"," * (len(self.sheet.names) - progress.columns) + b"\n"
+        chunks = (chunk.replace(ending, b"\n") if len(ending) > 1 else chunk for chunk in self._chunks())
+        with path.open("wb") as output:
+            files.copy_checked(chain([_header(sheet, sheet.names)], chunks), output, progress.settled)
+        return CsvFile(path, sheet)
 
     def join_splits(self) -> None:
         """Moves a step's later rows into its first, wherever that repeats no name."""
-        if not self.layout.may_have_splits:
+        if not self.sheet.progress.may_have_splits:
             return
         late: dict[int, list[bytes]] = {}
         count = 0
@@ -72,8 +158,8 @@ class CsvFile:
                 count += 1
         for lines in late.values():
             lines.reverse()
-        self._rewrite(self.layout.names, self._joined(late, count))
-        self.layout.may_have_splits = False
+        self._rewrite(self.sheet.names, self._joined(late, count), [])
+        self.sheet.progress = msgspec.structs.replace(self.sheet.progress, may_have_splits=False)
 
     def _joined(self, late: dict[int, list[bytes]], count: int) -> Iterator[bytes]:
         moved: Counter[int] = Counter()
@@ -92,41 +178,44 @@ class CsvFile:
             yield line
 
     def _classified(self) -> Iterator[tuple[int, bytes, bool]]:
-        highest = -1
-        for line in self._lines():
-            step = int(line.partition(b",")[0])
-            yield step, line, step <= highest
-            highest = max(highest, step)
+        highest, open_row = -1, self.sheet.progress.open_row
+        for chunk in chain(self._chunks(), [_as_csv([open_row] if open_row else [])]):
+            for line in chunk.splitlines(keepends=True):
+                step = int(line.partition(b",")[0])
+                yield step, line, step <= highest
+                highest = max(highest, step)
 
-    def _lines(self) -> Iterator[bytes]:
-        if self.layout.size:
-            with self.path.open("rb") as file:
-                file.seek(self.layout.header_size)
-                yield from file
+    def _chunks(self) -> Iterator[bytes]:
+        """Of the settled rows, each ending with a line."""
+        rest, start = b"", len(_header(self.sheet, self.sheet.names))
+        for chunk in files.chunks_of(self.path, start, self.sheet.progress.settled.size):
+            lines, newline, rest = (rest + chunk).rpartition(b"\n")
+            yield lines + newline
 
-    def _rewrite(self, names: list[str], lines: Iterable[bytes]) -> None:
-        labels, axis = Labels({}), self.layout.axis
-        header = io.StringIO()
-        # The default line ending makes the writer quote both kinds of line break.
-        csv.writer(header).writerow(
-            map(
-                spreadsheet_safe,
-                [
-                    axis,
-                    *(
-                        labels.of(name, axis, [axis], name.replace("/", self.layout.separator))
-                        for name in names
-                    ),
-                ],
-            )
-        )
-        encoded = header.getvalue().removesuffix("\r\n").encode() + b"\n"
+    def _rewrite(self, names: list[str], chunks: Iterable[bytes], open_row: Cells) -> None:
+        settled = Extent()
         with files.replacing(self.path) as scratch, scratch.open("wb") as output:
-            output.write(encoded)
-            output.writelines(lines)
-            size = output.tell()
-        self.layout.names, self.layout.size, self.layout.header_size = names, size, len(encoded)
-        self._known = set(names)
+            for chunk in chain([_header(self.sheet, names)], chunks):
+                output.write(chunk)
+                settled = settled.plus(chunk)
+        changes = {"columns": len(names), "settled": settled, "open_row": open_row}
+        self.sheet.progress = msgspec.structs.replace(self.sheet.progress, **changes)
+        self.sheet.names, self.sheet.size = names, settled.size
+        self._cell_of = {name: index for index, name in enumerate(names, 1)}
+
+
+def _header(sheet: Sheet, names: list[str]) -> bytes:
+    labels, axis = Labels({}), sheet.axis
+    columns = (labels.of(name, axis, [axis], name.replace("/", sheet.separator)) for name in names)
+    return quoted([list(map(spreadsheet_safe, [axis, *columns]))])
+
+
+def quoted(lines: Iterable[Sequence[object]]) -> bytes:
+    """For lines that hold text."""
+    written: list[str] = []
+    # The default line ending makes the writer quote both kinds of line break.
+    csv.writer(SimpleNamespace(write=written.append)).writerows(lines)
+    return "".join([line[:-2] + "\n" for line in written]).encode()
 
 
 def _join(first: bytes, second: bytes) -> bytes | None:
@@ -136,11 +225,12 @@ def _join(first: bytes, second: bytes) -> bytes | None:
     return b",".join([steps[0], *(one or other for one, other in cells)]) + b"\n"
 
 
-def _as_csv(lines: list[list[float | str]]) -> bytes:
+def _as_csv(lines: list[Cells]) -> bytes:
     """Through JSON, whose encoder prints floats exactly and ten times as fast as `repr`."""
     if not lines:
         return b""
     encoded = msgspec.json.encode(lines)
-    if b"null" in encoded:  # JSON has no NaN and no infinity.
-        return "".join(",".join(map(str, line)) + "\n" for line in lines).encode()
-    return encoded[2:-2].replace(b"],[", b"\n").replace(b'""', b"") + b"\n"
+    if b"n" in encoded:  # JSON has null for NaN and infinity.
+        spelled = [[c if isinstance(c, str) or isfinite(c) else str(c) for c in line] for line in lines]
+        encoded = msgspec.json.encode(spelled)
+    return encoded[2:-2].replace(b"],[", b"\n").translate(None, b'"') + b"\n"

@@ -2,11 +2,11 @@
 
 import os
 import re
-import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from zlib import crc32
 
 import msgspec
@@ -15,11 +15,16 @@ from busylog import files, hparams
 from busylog.capture.checks import checked_step
 from busylog.errors import EventError, SubscriberError
 from busylog.events import CHARTED, Event, Status, TensorBoardRecord
+from busylog.reading.restore import as_rows
+from busylog.subscribers.tensorboard.description import EventFile, Mark
 from busylog.subscribers.view import View, checked_filename
 from busylog.text import utf8
 
+if TYPE_CHECKING:
+    from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
-class TensorBoard(View):
+
+class TensorBoard(View[Mark]):
     """Scalars, media and hparams, as one TensorBoard run in `dir`, by default the run's folder.
 
     `dir` may be an fsspec URL. TensorBoard's Python loader drops what it read from earlier files
@@ -27,9 +32,9 @@ class TensorBoard(View):
     """
 
     accepts: tuple[type[Event], ...] = (*CHARTED, TensorBoardRecord)
-    _backend = "tensorboard"
+    _backend, _mark_type = "tensorboard", Mark
     sync_options: ClassVar = {"dir": str, "purge_step": int, "suffix": str}
-    wants_gifs = _may_be_remote = True
+    takes_rows = wants_gifs = _may_be_remote = True
 
     def __init__(
         self,
@@ -49,91 +54,78 @@ class TensorBoard(View):
         import busylog.subscribers.tensorboard.event_file  # noqa: F401
 
     def _sync(self) -> None:
-        files.sync_path(self._folder / self._file.name)
+        files.sync_path(self._path)
+        self._file.forget_hparams_but({mark.hparams for _, mark in self._marks})
         self._run.state["files"] = self._file
 
     def close(self, status: Status) -> None:
+        self._repair()
         if self._file.hparams_changed:
-            self._replace_hparams()
+            try:
+                with self._replacing(self._mark()):  # The copy has all of them in its one record.
+                    self._is_built = False
+                self._is_built = True
+            except files.Changed:
+                self._is_built = False
             self.flush()
 
     def _append(self, events: Sequence[Event]) -> None:
-        self._writer.append(
-            events, lambda data: files.append(self._folder / self._file.name, self._file.size, data)
-        )
+        self._writer.append(as_rows(events), lambda data: files.append(self._path, self._file.size, data))
 
     def _is_intact(self) -> bool:
-        return files.size_of(self._folder / self._file.name) == self._file.size
+        return files.size_of(self._path) == self._file.size
 
     def _resume(self) -> bool:
-        from busylog.subscribers.tensorboard.event_file import EventFile, EventFileWriter
-
-        try:
-            file = msgspec.convert(self._run.state.get("files"), EventFile)
-        except msgspec.ValidationError:
-            return False
+        self._file = EventFile()
+        with suppress(msgspec.ValidationError):
+            self._file = msgspec.convert(self._run.state.get("files"), EventFile)
         own = self._own_files()
-        if not own or (own[-1].name, files.size_of(own[-1])) != (file.name, file.size):
+        if not own or own[-1].name != self._file.name or not self._file.body_at:
+            self._marks = []
             return False
-        self._file, self._writer = file, EventFileWriter(file, self._trial, self._run.warn)
+        self._path, self._writer = own[-1], self._new_writer()
         self._empty_older_files()
-        return True
+        return self._is_intact()
 
-    def _rebuild(self, history: Iterable[Sequence[Event]]) -> None:
-        from busylog.subscribers.tensorboard.event_file import EventFile, EventFileWriter
+    def _mark(self) -> Mark:
+        return self._file.mark()
 
-        file = EventFile()
-        writer = EventFileWriter(file, self._trial, self._run.warn)
+    def _new_writer(self) -> "EventFileWriter":
+        from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
-        def fill(output: BinaryIO) -> None:
-            file.size = output.tell()
-            for events in history:
-                writer.append(events, output.write)
-
-        file.name = self._add_file(fill)
-        self._file, self._writer = file, writer
-        self._empty_older_files()
-
-    def _replace_hparams(self) -> None:
-        """Copies the file with all the hparams in one record, which is far quicker than a rebuild."""
-        from busylog.subscribers.tensorboard import tfrecords
-
-        file = self._file
-        assert file.hparams_at is not None
-        start, stop = file.hparams_at
-        record = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(file.hparams))
-
-        def fill(output: BinaryIO) -> None:
-            with (self._folder / file.name).open("rb") as old:
-                output.seek(0)  # The old file has its own header.
-                while (left := start - old.tell()) > 0 and (chunk := old.read(min(left, 1 << 20))):
-                    output.write(chunk)
-                output.write(record)
-                old.seek(stop)
-                shutil.copyfileobj(old, output)
-                output.truncate()
-
-        file.name = self._add_file(fill)
-        file.size += len(record) - (stop - start)
-        file.hparams_at, file.hparams_changed = (start, start + len(record)), False
-        self._empty_older_files()
+        return EventFileWriter(self._file, self._trial, self._run.warn)
 
     # A running TensorBoard freezes if its current file is cut, replaced or deleted. So history is rewritten
     # by adding a file whose name sorts later, and then leaving only a header in the old one.
 
-    def _add_file(self, fill: Callable[[BinaryIO], None]) -> str:
+    @contextmanager
+    def _replacing(self, mark: Mark | None) -> Iterator[None]:
         from busylog.subscribers.tensorboard import tfrecords
 
         # The nanoseconds put writers that share a folder in order, even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         seconds = max([seconds, *(int(path.name.split(".")[3]) + 1 for path in self._own_files())])
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self._owner}{self._suffix}"
-        with files.replacing(self._folder / name) as scratch, scratch.open("wb") as output:
-            output.write(tfrecords.version_record(time.time()))
-            if self._purge_step is not None:
-                output.write(tfrecords.start_record(time.time(), self._purge_step))
-            fill(output)
-        return name
+        old, file = self._file, self._file.as_at(mark) if mark else EventFile()
+        file.name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self._owner}{self._suffix}"
+        with files.replacing(self._folder / file.name) as scratch:
+            with scratch.open("wb") as output:
+                output.write(tfrecords.version_record(time.time()))
+                if self._purge_step is not None:
+                    output.write(tfrecords.start_record(time.time(), self._purge_step))
+                file.body_at = output.tell()
+                if file.hparams:
+                    output.write(
+                        tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(file.hparams))
+                    )
+                    file.hparams_at = (file.body_at, output.tell())
+                if mark:
+                    files.copy_checked(old.chunks_of_body(self._folder), output, mark.body)
+                file.size = output.tell()
+            self._file, self._path = file, scratch
+            self._writer = self._new_writer()
+            yield
+        self._path = self._folder / file.name
+        self._empty_older_files()
 
     def _empty_older_files(self) -> None:
         from busylog.subscribers.tensorboard import tfrecords

@@ -1,107 +1,78 @@
 """Turns events into the records of one TensorBoard file."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-
-import msgspec
 
 from busylog import hparams
 from busylog.errors import BusylogError
 from busylog.events import (
     Audio,
-    Event,
     Histogram,
     HParams,
     Image,
-    Metrics,
     Table,
     TensorBoardRecord,
     Text,
     Video,
 )
+from busylog.journal.layouts import Layout
+from busylog.journal.records import Row, row_of
+from busylog.memo import Memo
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 from busylog.subscribers.tensorboard import tfrecords
+from busylog.subscribers.tensorboard.description import EventFile
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
-
-_MOST_TEMPLATE_TAGS = 100_000
-
-
-class EventFile(msgspec.Struct):
-    """What is known of the current file. It is stored with the cursor."""
-
-    name: str = ""
-    size: int = 0
-    labels: dict[str, dict[str, str]] = {}
-    hparams: dict[str, Any] = {}
-    hparams_at: tuple[int, int] | None = None
-    """Where its one hparams record starts and ends: TensorBoard shows only the first."""
-    hparams_changed: bool = False
 
 
 class EventFileWriter:
     def __init__(self, file: EventFile, trial: str, warn: Callable[[str], None]) -> None:
         self._file, self._trial, self._warn = file, trial, warn
         self._labels = Labels(file.labels)
-        self._templates: dict[tuple[str, ...], ScalarTemplate] = {}
-        self._template_tags = 0
-        self._last: dict[str, tuple[int, dict[str, Any]]] | None = {}
+        self._templates: Memo[Layout, ScalarTemplate] = Memo()
+        self._at_step: dict[str, tuple[int, list[Layout]]] | None = {}
+        """On each axis, the newest step and the layouts of its rows. None after a warning."""
+        self._without_repeats: Memo[tuple[Layout, ...], bool] = Memo()
 
-    def append(self, events: Sequence[Event], write: Callable[[bytes], object]) -> None:
+    def append(self, events: Sequence[Any], write: Callable[[bytes], object]) -> None:
         """The file's description changes only if `write` succeeds."""
         file, merged = self._file, self._file.hparams
-        records: list[bytes] = []
-        alike: dict[tuple[str, ...], tuple[ScalarTemplate, list[int], list[Any]]] = {}
-        for event in events:
-            if type(event) is Metrics:
-                key = (event.axis, *event.values)
-                _, places, group = alike.get(key) or alike.setdefault(key, (self._template(key), [], []))
-                places.append(len(records))
-                group.append(event)
-                records.append(b"")
+        records = [b""] * len(events)
+        alike: dict[Layout, tuple[ScalarTemplate, list[int]]] = {}
+        for place, event in enumerate(events):
+            if type(event) is Row:
+                layout = event.layout
+                (alike.get(layout) or alike.setdefault(layout, (self._template(layout), [])))[1].append(place)
             elif isinstance(event, HParams):
                 merged = hparams.merged(merged, event)
-                if event.metrics:
-                    records.append(self._scalars(event.wall_time, 0, "final", event.metrics))
+                records[place] = self._scalars(event.wall_time, 0, "final", event.metrics or {})
             else:
-                records += self._media(event)
-        for template, places, group in alike.values():
-            values = list(chain.from_iterable([event.values.values() for event in group]))
-            filled = template.records(
-                [event.wall_time for event in group], [event.step for event in group], values
-            )
-            for place, record in zip(places, filled, strict=True):
+                records[place] = b"".join(self._media(event))
+        for template, places in alike.values():
+            for place, record in zip(places, template.records([events[at] for at in places]), strict=True):
                 records[place] = record
-        first_hparams = b""
+        first_hparams, body = b"", b"".join(records)
         if merged and file.hparams_at is None:
             first_hparams = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(merged))
-        data = b"".join([first_hparams, *records])
-        write(data)
+        write(first_hparams + body)
+        if merged is not file.hparams and merged != file.hparams:
+            file.versions.append((file.versions[-1][0] + 1, merged))
+            file.hparams_changed = not first_hparams
         if first_hparams:
             file.hparams_at = (file.size, file.size + len(first_hparams))
-        elif merged is not file.hparams and merged != file.hparams:
-            file.hparams_changed = True
-        file.size, file.hparams = file.size + len(data), merged
-        # The usual batch has one set of names, at steps that all differ, and only its ends can hold a repeat.
-        groups = [group for _, _, group in alike.values()]
-        is_usual = len(groups) == 1 and len({event.step for event in groups[0]}) == len(groups[0]) > 1
-        self._warn_of_repeats([groups[0][0], groups[0][-1]] if is_usual else events)
+        file.size, file.body = file.size + len(first_hparams) + len(body), file.body.plus(body)
+        self._look_for_repeats(events)
 
-    def _scalars(self, wall_time: float, step: int, axis: str, values: Any) -> bytes:
-        return self._template((axis, *values)).records([wall_time], [step], list(values.values()))[0]
+    def _scalars(self, wall_time: float, step: int, axis: str, values: Mapping[str, float]) -> bytes:
+        if not values:
+            return b""
+        row = row_of(wall_time, axis, step, values)
+        return self._template(row.layout).records([row])[0]
 
-    def _template(self, key: tuple[str, ...]) -> ScalarTemplate:
-        """The key is an axis, and then names."""
-        template = self._templates.get(key)
-        if template is None:
-            self._template_tags += len(key)
-            if self._template_tags > _MOST_TEMPLATE_TAGS:
-                self._templates.clear()
-                self._template_tags = len(key)
-            template = self._templates[key] = ScalarTemplate(
-                self._labels.of(name, key[0]) for name in key[1:]
-            )
+    def _template(self, layout: Layout) -> ScalarTemplate:
+        if (template := self._templates.get(layout)) is None:
+            template = ScalarTemplate(self._labels.of(name, layout.axis) for name in layout.names)
+            self._templates.keep(layout, template, layout.names)
         return template
 
     def _media(self, event: Any) -> Iterator[bytes]:
@@ -145,22 +116,29 @@ class EventFileWriter:
             except BusylogError as error:
                 self._warn(f"can't show the video {event.name!r}: {error}")
 
-    def _warn_of_repeats(self, events: Sequence[Any]) -> None:
-        if (last := self._last) is None:
+    def _look_for_repeats(self, events: Sequence[Any]) -> None:
+        if (at_step := self._at_step) is None:
             return
-        for event in events:
-            if type(event) is not Metrics:
+        crowded = {}
+        for row in events:
+            if type(row) is Row:
+                found = at_step.get(axis := row.layout.axis)
+                if found is None or found[0] != row.step:
+                    at_step[axis] = (row.step, [row.layout])
+                else:
+                    found[1].append(row.layout)
+                    crowded[id(found)] = found
+        for step, layouts in crowded.values():
+            if tuple(layouts) in self._without_repeats:
                 continue
-            values: Any = event.values
-            step, seen = last.get(event.axis) or (-1, values)
-            if step != event.step:
-                last[event.axis] = (event.step or 0, values)
-            elif repeated := seen.keys() & values.keys():
-                self._warn(
-                    f"{min(repeated)!r} was logged twice at {event.axis} {step}. The journal keeps both "
-                    "values, but TensorBoard shows only the last: give each its own step"
-                )
-                self._last = None
-                return
-            else:
-                seen.update(values)
+            names: set[str] = set()
+            for layout in layouts:
+                if repeated := names.intersection(layout.names):
+                    self._warn(
+                        f"{min(repeated)!r} was logged twice at {layout.axis} {step}. The journal keeps both "
+                        "values, but TensorBoard shows only the last: give each its own step"
+                    )
+                    self._at_step = None
+                    return
+                names.update(layout.names)
+            self._without_repeats.keep(tuple(layouts), True, names)

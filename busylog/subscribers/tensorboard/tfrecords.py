@@ -8,7 +8,6 @@ import json
 import math
 import re
 import struct
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,9 +18,11 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
 from busylog.events import Bins
+from busylog.journal.records import Row
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
 _SIMPLE_VALUE = b"\x15" + bytes(4)
+_SHIFTS, _CONTINUES = np.arange(0, 63, 7), np.array([0x80] * 8 + [0])  # Of a varint's digits.
 
 
 def _masked(crc: Any) -> Any:
@@ -65,33 +66,31 @@ class ScalarTemplate:
             values += b"\x0a" + _varint(len(field)) + field
             ends.append(len(values))
         self._summary = b"\x2a" + _varint(len(values)) + values
-        # Counted back from the record's end, where its checksum is.
-        self._value_bytes = (np.array(ends, np.intp)[:, None] + np.arange(-8, -4) - len(values)).ravel()
+        self._from_the_end = np.array(ends, np.intp) - len(values) - 8
+        """Where each value is, counted back from the end of the record, which has a checksum there."""
 
-    def records(self, wall_times: Sequence[float], steps: Sequence[int], values: list[float]) -> list[bytes]:
-        """`values` has each step's, one after another."""
-        count, step_size = (
-            len(steps),
-            len(_varint(max(steps))),
-        )  # Shorter steps are padded, which protobuf allows.
+    def records(self, rows: Sequence[Row]) -> list[bytes]:
+        """The rows have one layout, whose names these tags stand for."""
+        steps = [row.step for row in rows]
+        step_size = len(_varint(max(steps)))  # Shorter steps are padded, which protobuf allows.
         data = b"\x09" + bytes(8) + b"\x10" + bytes(step_size) + self._summary
         blank = _length_header(len(data)) + data + bytes(4)
-        rows = np.frombuffer(bytearray(blank * count), np.uint8).reshape(count, -1)
-        rows[:, 13:21] = np.array(wall_times, "<f8")[:, None].view(np.uint8)
-        digits = np.array(steps, np.int64)[:, None] >> np.arange(0, 7 * step_size, 7) & 0x7F
-        digits[:, :-1] |= 0x80
-        rows[:, 22 : 22 + step_size] = digits
-        with np.errstate(over="ignore"):
-            floats = np.frombuffer(array("d", values)).astype("<f4")
-        rows[:, self._value_bytes] = floats.view(np.uint8).reshape(count, -1)
-        checksums = _masked(np.array(list(map(crc32c, _as_bytes(rows[:, 12:-4]))), np.uint64))
-        rows[:, -4:] = checksums.astype("<u4")[:, None].view(np.uint8)
-        return _as_bytes(rows)
+        buffer, count, size = bytearray(blank) * len(rows), len(rows), len(blank)
 
+        def field(dtype: str, start: int, places: int = 1) -> NDArray[Any]:
+            """A number of that type at each of these bytes of each record."""
+            return np.ndarray((count, places), dtype, buffer, start, (size, 1))
 
-def _as_bytes(rows: NDArray[np.uint8]) -> list[bytes]:
-    each: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows.shape[1]}").ravel().tolist()
-    return each
+        field("<f8", 13)[:, 0] = [row.time for row in rows]
+        digits = np.array(steps, np.int64)[:, None] >> _SHIFTS[:step_size] & 0x7F
+        field("u1", 22, step_size)[:] = digits | _CONTINUES[-step_size:]
+        with np.errstate(all="ignore"):
+            values = rows[0].layout.floats(b"".join([row.data for row in rows]))
+            field("<f4", 0, size - 3)[:, self._from_the_end + size] = values
+        checksums = np.array(list(map(crc32c, field(f"V{size - 16}", 12)[:, 0].tolist())), np.uint32)
+        field("<u4", size - 4)[:, 0] = _masked(checksums)
+        records: list[bytes] = field(f"V{size}", 0)[:, 0].tolist()
+        return records
 
 
 def version_record(wall_time: float) -> bytes:

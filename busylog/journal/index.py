@@ -1,0 +1,149 @@
+"""Keeps a journal's outline and summary in a file beside it, so that only the journal's end has to be read.
+
+The file is disposable. It is believed only if it is whole and still fits the journal, and whoever finds it
+far behind, a writer or a reader, replaces it if the folder allows.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import TYPE_CHECKING
+
+import msgspec
+from google_crc32c import value as crc32c
+
+from busylog.journal import format
+from busylog.journal.outline import Outline
+from busylog.journal.reader import OnDamage, check_version, ignore
+
+if TYPE_CHECKING:
+    from busylog.journal.summary import Summary
+
+FILE_NAME = "journal.index"
+WORTH_STORING_BYTES = 1 << 20
+"""Of journal that the index lacks."""
+MOST_NAMES = 20_000
+"""Past this many, counted in each layout, no summary is stored."""
+
+_MAGIC = b"BUSYLOG INDEX 1\n"
+_SAMPLE_BYTES = 1 << 14
+
+
+class _Contents(msgspec.Struct):
+    outline: Outline = msgspec.field(default_factory=Outline)
+    sample: int = 0
+    """The checksum of both ends of what it covers."""
+    seen: tuple[int, int] = (0, 0)
+    """The journal's size and time of change. A change that added nothing was no writer's."""
+    summary: bytes | None = b""
+    """Encoded, as few need it. It may be behind the outline. None if there are too many names."""
+
+
+class Index:
+    """Each call brings it up to date with the journal, and returns an object that is the caller's own."""
+
+    def __init__(
+        self, journal: Path, on_damage: OnDamage = ignore, warn: Callable[[str], None] = lambda text: None
+    ) -> None:
+        self._journal, self._path = journal, journal.with_name(FILE_NAME)
+        self._on_damage, self._warn = on_damage, warn
+        self._encoded = b""
+        self.stored_up_to = 0
+        """How many of the journal's bytes the file covers."""
+
+    def outline(self) -> Outline:
+        contents = self._up_to_date()
+        self._keep(contents, contents.outline.size - self.stored_up_to >= WORTH_STORING_BYTES)
+        return contents.outline
+
+    def summary(self) -> tuple[Outline, Summary]:
+        summary, read = self._summarise(contents := self._up_to_date(), whatever_it_takes=True)
+        self._keep(contents, read >= WORTH_STORING_BYTES)
+        return contents.outline, summary
+
+    def update(self, is_wanted: Callable[[], bool]) -> int:
+        """For the writer. Returns the size of the index."""
+        if (contents := self._up_to_date()).summary is not None:
+            self._summarise(contents, whatever_it_takes=False)
+        self._keep(contents, is_wanted())
+        return len(self._encoded)
+
+    def unfinished(self) -> Iterator[Path]:
+        return self._path.parent.glob(f".{FILE_NAME}.*.part")
+
+    def _up_to_date(self) -> _Contents:
+        with self._journal.open("rb", buffering=0) as file:
+            status = os.fstat(descriptor := file.fileno())
+            if status.st_size >= format.FILE_HEADER_SIZE:
+                check_version(self._journal, descriptor, self._on_damage)
+            seen = (status.st_size, status.st_mtime_ns)
+
+            def if_it_fits(contents: _Contents | None) -> _Contents | None:
+                if contents is None or contents.outline.size > seen[0]:
+                    return None
+                is_untouched = contents.seen == seen or contents.seen[0] != seen[0]
+                return contents if is_untouched and contents.sample == _sample(descriptor, contents) else None
+
+            if (contents := if_it_fits(_decoded(self._encoded))) is None:
+                contents = if_it_fits(self._load()) or _Contents()
+                self.stored_up_to = contents.outline.size
+            if contents.seen != seen:
+                contents.outline.catch_up(self._journal)
+                contents.sample, contents.seen = _sample(descriptor, contents), seen
+        for span in contents.outline.damage:
+            self._on_damage(*span)
+        return contents
+
+    def _summarise(self, contents: _Contents, *, whatever_it_takes: bool) -> tuple[Summary, int]:
+        """Also returns about how many bytes it had to read."""
+        from busylog.journal.summary import Summary
+
+        outline, summary = contents.outline, Summary()
+        with suppress(*format.UNREADABLE):
+            summary = msgspec.msgpack.decode(contents.summary or b"", type=Summary)
+        behind = outline.size - outline.offset_before(summary.end)
+        summary.catch_up(self._journal, outline, self._on_damage, None if whatever_it_takes else MOST_NAMES)
+        contents.summary = msgspec.msgpack.encode(summary) if summary.names <= MOST_NAMES else None
+        return summary, 0 if contents.summary is None else behind
+
+    def _load(self) -> _Contents | None:
+        try:
+            data = self._path.read_bytes() if self._path.is_file() else None
+        except OSError:
+            return None
+        if data is not None and crc32c(data) != format.SEALED:
+            self._warn(f"{self._path} is damaged, so the journal was read instead. Nothing is lost")
+            return None
+        return _decoded(data or b"")
+
+    def _keep(self, contents: _Contents, on_disk: bool) -> None:
+        self._encoded = format.sealed(_MAGIC + msgspec.msgpack.encode(contents))
+        if not on_disk:
+            return
+        scratch = self._path.with_name(f".{FILE_NAME}.{token_hex(4)}.part")  # Others may be at it too.
+        with suppress(OSError):
+            try:
+                scratch.write_bytes(self._encoded)
+                scratch.replace(self._path)
+                self.stored_up_to = contents.outline.size
+            finally:
+                scratch.unlink(missing_ok=True)
+
+
+def _decoded(data: bytes) -> _Contents | None:
+    with suppress(*format.UNREADABLE):
+        if data.startswith(_MAGIC):
+            return msgspec.msgpack.decode(memoryview(data)[len(_MAGIC) : -4], type=_Contents)
+    return None
+
+
+def _sample(descriptor: int, contents: _Contents) -> int:
+    """The file's header is left out, as a migration changes it."""
+    first, stop = format.FILE_HEADER_SIZE, contents.outline.size
+    length = max(min(_SAMPLE_BYTES, stop - first), 0)
+    return zlib.crc32(os.pread(descriptor, length, first) + os.pread(descriptor, length, stop - length))

@@ -1,0 +1,105 @@
+"""A layout says what a row of numbers means: its axis, its names, and the type of each value."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Annotated, Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from busylog.memo import Memo, bytes_for
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+DTYPES = {"f": "<f4", "d": "<f8", "q": "<i8", "Q": "<u8"}
+_decode = msgspec.msgpack.Decoder(
+    tuple[str, tuple[str, ...], Annotated[str, msgspec.Meta(pattern=r"\A[fdqQ]+\Z")]]
+).decode
+_alive: WeakValueDictionary[int, Layout] = WeakValueDictionary()
+_recent: Memo[tuple[str, tuple[str, ...], str], Layout] = Memo()
+
+
+class Layout:
+    """`types` has one of `struct`'s letters for each name: f, d, q or Q."""
+
+    def __init__(self, id: int, declaration: bytes) -> None:
+        self.id, self.declaration = id, declaration
+        self.axis, self.names, self.types = _decode(declaration)
+        if not len(self.types) == len(self.names) == len(set(self.names)):
+            raise msgspec.ValidationError("a layout needs one type for each name, and no name twice")
+        self.memory = bytes_for(self.names)
+        packer = struct.Struct("<" + self.types)
+        self.size, self.pack, self.unpack = packer.size, packer.pack, packer.unpack
+
+    def __reduce__(self) -> Any:
+        return declared, (self.declaration,)
+
+    def reader_of(self, name: str) -> Callable[[bytes], tuple[Any, ...]]:
+        """Gives one name's value from a row's data, in a tuple."""
+        before, letter = self.types[: (index := self.names.index(name))], self.types[index]
+        return struct.Struct(f"<{8 * index - 4 * before.count('f')}x{letter}").unpack_from
+
+    def floats(self, data: bytes) -> NDArray[Any]:
+        """The data of rows, joined, as a matrix of floats with a column for each name."""
+        import numpy as np
+
+        parts = self.by_type(data)
+        if len(parts) == 1 and parts[0][1].dtype.kind == "f":
+            return parts[0][1]
+        matrix = np.empty((len(data) // self.size, len(self.names)))
+        with np.errstate(invalid="ignore"):  # Of a signalling NaN.
+            for columns, values in parts:
+                matrix[:, columns] = values
+        return matrix
+
+    def by_type(self, data: bytes) -> list[tuple[Sequence[int], NDArray[Any]]]:
+        """As `floats`, but exact: for each type, which columns have it, and their values."""
+        import numpy as np
+
+        cells = np.frombuffer(data, np.uint8).reshape(-1, self.size)
+        return [
+            (columns, (cells if places is None else cells.take(places, axis=1)).view(dtype))
+            for dtype, columns, places in self._parts
+        ]
+
+    def joined(self, parts: Sequence[NDArray[Any]]) -> bytes:
+        """One row's data, from its values as `by_type` gives them."""
+        import numpy as np
+
+        row = np.empty(self.size, np.uint8)
+        for (_, _, places), values in zip(self._parts, parts, strict=True):
+            row[slice(None) if places is None else places] = values.view(np.uint8)
+        return row.tobytes()
+
+    @cached_property
+    def _parts(self) -> list[tuple[str, Sequence[int], Any]]:
+        """Each type with its columns, and with its bytes' places unless it has the whole row."""
+        import numpy as np
+
+        if len(letters := sorted(set(self.types))) == 1:
+            return [(DTYPES[letters[0]], range(len(self.names)), None)]
+        types = np.array(list(self.types))
+        of_each_byte = types.repeat(np.where(types == "f", 4, 8))
+        return [
+            (DTYPES[each], np.flatnonzero(types == each).tolist(), np.flatnonzero(of_each_byte == each))
+            for each in letters
+        ]
+
+
+def declared(declaration: bytes) -> Layout:
+    """Its id is a hash, so a row can never be read by another's layout, whatever a journal has lost."""
+    id = int.from_bytes(blake2b(declaration, digest_size=8).digest(), "little")
+    return _alive.get(id) or _alive.setdefault(id, Layout(id, declaration))
+
+
+def layout_of(axis: str, names: tuple[str, ...], types: str) -> Layout:
+    key = (axis, names, types)
+    return _recent.get(key) or _recent.keep(key, declared(_encode(key)), names)
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode  # An axis may be of a subclass of str.

@@ -1,0 +1,54 @@
+"""Keeps the journal's index near its end, on a thread of its own, so that no write waits for it."""
+
+from contextlib import suppress
+
+import anyio
+
+from busylog.errors import JournalError
+from busylog.journal.format import FILE_NAME
+from busylog.journal.index import WORTH_STORING_BYTES, Index
+from busylog.journal.writer import JournalWriter
+from busylog.threads import Lane
+
+_LOOK_SECONDS = 2.0
+_GROWTH_OVER_INDEX = 8
+"""The index is written whole, so the journal has to grow by this many times its size."""
+_WORTH_STORING_AT_CLOSE_BYTES = 1 << 15
+_CLOSE_SECONDS = 2.0
+
+
+class Indexer:
+    def __init__(self, writer: JournalWriter) -> None:
+        # Imported now and not on the thread: a fork during that import could hang the child.
+        import busylog.journal.summary  # noqa: F401
+
+        self._writer, self._lane = writer, Lane("index")
+        self._covered, self._size, self._is_stopped = writer.indexed, 0, False
+
+    async def keep_up(self) -> None:
+        while True:
+            await anyio.sleep(_LOOK_SECONDS)
+            await self._update_after(max(WORTH_STORING_BYTES, _GROWTH_OVER_INDEX * self._size))
+
+    async def finish(self) -> None:
+        with anyio.move_on_after(_CLOSE_SECONDS):  # Readers can do the rest.
+            await self._update_after(_WORTH_STORING_AT_CLOSE_BYTES)
+
+    async def _update_after(self, growth: int) -> None:
+        if (size := self._writer.outline.size) >= self._covered + growth:
+            await self._lane.run(self._update)
+            self._covered = size
+
+    def _update(self) -> None:
+        with suppress(
+            OSError, JournalError
+        ):  # The journal's own writes report what is wrong with the folder.
+            if folder := self._writer.folder_now():
+                index = Index(folder / FILE_NAME)
+                self._size = index.update(
+                    lambda: not self._is_stopped and self._writer.folder_now() == folder
+                )
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._lane.stop()
