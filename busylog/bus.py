@@ -16,6 +16,7 @@ from busylog import text_logging
 from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.emit import emit
+from busylog.capture.kinds.metrics import Metrics, put_metrics
 from busylog.capture.producer import DISABLED, GetProducer
 from busylog.capture.timers import Timed, Timer
 from busylog.config.tree import plain
@@ -137,6 +138,8 @@ class Bus:
             return
         if self._is_compiling():
             outside_graph(self.emit, event)
+        elif type(event) is Metrics:  # `emit` would get there too, but take half as long again.
+            put_metrics(self._producer(), event)
         else:
             emit(self._producer(), event)
 

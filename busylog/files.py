@@ -55,24 +55,26 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_at(descriptor: int, size: int, data: bytes) -> int:
-    """Extends a file of `size` bytes with all of `data`, or with none of it. Returns the new size."""
-    written = 0
+def write_at(descriptor: int, size: int, chunks: Iterable[bytes]) -> int:
+    """Extends a file of `size` bytes with all of the chunks, or with none. Returns the new size."""
+    end = size
     try:
-        while written < len(data):
-            written += os.pwrite(descriptor, data[written:], size + written)
-    except OSError:
+        for chunk in chunks:
+            while chunk:
+                end += (written := os.pwrite(descriptor, chunk, end))
+                chunk = chunk[written:]
+    except Exception:
         with suppress(OSError):
             os.ftruncate(descriptor, size)
         raise
-    return size + written
+    return end
 
 
-def append(path: Path, size: int, data: bytes) -> int:
-    """As `write_at`. `data` may replace bytes after `size`, if it is no shorter."""
+def append(path: Path, size: int, chunks: Iterable[bytes]) -> int:
+    """As `write_at`. The chunks may replace bytes after `size`, if they are no fewer."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
-        return write_at(descriptor, size, data)
+        return write_at(descriptor, size, chunks)
     finally:
         os.close(descriptor)
 

@@ -8,7 +8,7 @@ from time import perf_counter, time
 from typing import Any, Literal
 
 from busylog.capture.checks import checked_prefix
-from busylog.capture.compiled import is_compiling, outside_graph
+from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Pending
 from busylog.capture.names import EVENT_BYTES
@@ -36,7 +36,7 @@ class Tracker:
         reduce: sums.How,
         ranks: Literal["all", "local"],
     ) -> None:
-        self._producer, self._futures = producer, futures
+        self._producer, self._futures, self._is_compiling = producer, futures, quickest_is_compiling()
         self._window = Window(checked_prefix(prefix), sums.checked_how(reduce), is_local(ranks))
         self._start_clocks()
 
@@ -46,9 +46,9 @@ class Tracker:
 
     def update(self, values: Mapping[str, Any], weight: Any = 1) -> None:
         """Adds scalars or vectors, on any device. `weight` is one of those too, or a mapping by name."""
-        if is_compiling():
+        if self._is_compiling():
             outside_graph(self.update, values, weight)
-        elif (producer := self._producer()).admits():
+        elif (producer := self._producer()).state == "open" or producer.admits():
             try:
                 put_update(producer, Update(self._window.how, self._window), values, weight)
             except RuntimeError as error:
@@ -62,8 +62,11 @@ class Tracker:
     def peek(self) -> Averages:
         """This rank's averages so far, of what has reached the host. It never waits."""
         queue = self._producer().queue
-        entries = (entry for entry in queue.events() if isinstance(entry, Pending))
-        queued = [entry.item for entry in entries if not entry.copies or isinstance(entry.item, WindowEnd)]
+        queued = [
+            entry.item if isinstance(entry, Pending) else entry
+            for entry in queue.events()
+            if not (isinstance(entry, Pending) and entry.copies) or isinstance(entry.item, WindowEnd)
+        ]
         return Averages(sums.finish(self._window.peek(queued, queue.warn), perf_counter() - self._started))
 
     def emit(

@@ -19,9 +19,15 @@ if TYPE_CHECKING:
     from busylog.devices.slots import Device
 
 
-@cache
 def _name_of(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+@cache
+def _letter_for(dtype: Any) -> str:
+    if "float" in _name_of(dtype):
+        return "f" if dtype.itemsize <= 4 else "d"
+    return "Q" if _name_of(dtype) == "uint64" else "q"
 
 
 class Array:
@@ -44,13 +50,8 @@ class Array:
         self.shape: tuple[int, ...] = tuple(self._data.shape)
         self.length = math.prod(self.shape)
         self.size, self._dtype = 8 * self.length, self._data.dtype
-
-    @property
-    def letter(self) -> str:
+        self.letter = _letter_for(self._dtype)
         """The narrowest of a layout's types that holds its values."""
-        if "float" in (name := _name_of(self._dtype)):
-            return "f" if self._dtype.itemsize <= 4 else "d"
-        return "Q" if name == "uint64" else "q"
 
     @property
     def has_negatives_on_the_host(self) -> bool:
@@ -78,9 +79,12 @@ class Array:
         if not self.length:
             data = []
         elif is_tensor(data):
-            data = data.cpu()  # Its device may have no float64.
-            data = (data.float() if self.letter == "f" else data).numpy(force=True)
-        self._data = np.array(data).reshape(-1)
+            data = data if data.is_cpu else data.cpu()
+            # NumPy lacks most of torch's narrow floats.
+            data = (data.float() if self.letter == "f" and self._dtype.itemsize < 4 else data).numpy(
+                force=True
+            )
+        self._data = np.asarray(data).flatten()
 
     def flat(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """Its values, once the snapshot has landed."""

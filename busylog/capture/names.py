@@ -1,42 +1,62 @@
-"""A loop logs the same names at every step, so they are checked once and remembered."""
+"""A loop logs the same names at every step, so they are checked once and remembered, with their layout."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.errors import EventError
-from busylog.journal.layouts import Layout, layout_of
+from busylog.journal.layouts import Layout
 from busylog.memo import Memo
 
 EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates, for the budget, of what Python spends on each.
-_MOST_LAYOUTS = 4
 
 
 class Names:
-    """Names that have passed their checks, with their prefix."""
+    """The `keys` of an event, its `prefix` and its `axis`, as given, once they have been checked."""
 
-    __slots__ = ("full", "layouts", "size")
+    __slots__ = ("axis", "count", "full", "had_tensors", "keys", "prefix", "size", "usual", "values_of")
 
-    def __init__(self, prefix: object, given: Iterable[object]) -> None:
+    def __init__(self, keys: list[Any], prefix: object, axis: str) -> None:
+        self.keys, self.prefix, self.axis, self.count = keys, prefix, axis, len(keys)
         start = checked_prefix(prefix)
-        self.full = tuple([full_name(start, name) for name in given])
-        if len(set(self.full)) < len(self.full):
+        self.full = tuple([full_name(start, name) for name in keys])
+        if len(set(self.full)) < self.count:
             raise given_twice(Counter(self.full).most_common(1)[0][0])
-        self.size = EVENT_BYTES + VALUE_BYTES * len(self.full) + sum(map(len, self.full))
-        """Of an event that has them, for the queue's budget."""
-        self.layouts: dict[tuple[object, ...], Layout] = {}
-        """By the axis and the values' types. Only the bus's thread writes it."""
+        self.values_of: Callable[[Any], tuple[Any, ...]] = (
+            itemgetter(*keys) if self.count > 1 else lambda source: (source[keys[0]],) if keys else ()
+        )
+        """Takes a dict. In one call into C, it both finds each key and gathers the values."""
+        self.size = EVENT_BYTES + VALUE_BYTES * self.count + sum(map(len, self.full))
+        """Of an event that has them, until it is packed."""
+        self.had_tensors = False
+        """If so, they are read before the types are compared. That saves time, and changes nothing else."""
+        self.usual: tuple[object, Layout | None] = (None, None)
+        """The types that the values had last time, and the layout for those. Any thread may replace it."""
 
-    def add_layout(self, key: tuple[object, ...], axis: str, types: str) -> Layout:
-        if len(self.layouts) >= _MOST_LAYOUTS:
-            self.layouts.clear()
-        self.layouts[key] = layout = layout_of(axis, self.full, types)
-        return layout
 
+class KnownNames:
+    """One producer's."""
 
-KnownNames = Memo[tuple[Any, ...], Names]
-"""By the prefix and the names, as they were given."""
+    __slots__ = ("_all", "by_first")
+
+    def __init__(self) -> None:
+        self._all: Memo[tuple[Any, ...], Names] = Memo()
+        self.by_first: dict[object, Names] = {}
+        """The newest to begin with each key, which are the ones to try first."""
+
+    def find(self, keys: list[Any], prefix: object, axis: str) -> Names:
+        try:
+            names = self._all[prefix, axis, *keys]
+        except (KeyError, TypeError):
+            names = Names(keys, prefix, axis)
+            self._all.keep((prefix, axis, *keys), names, names.full)
+        if len(self.by_first) > len(self._all):  # The memo has emptied itself.
+            self.by_first.clear()
+        if keys:
+            self.by_first[keys[0]] = names
+        return names
 
 
 def full_name(prefix: str, name: object) -> str:
@@ -48,8 +68,3 @@ def full_name(prefix: str, name: object) -> str:
 
 def given_twice(name: str) -> EventError:
     return EventError(f"{name!r} is given twice in one event")
-
-
-def learn(known: KnownNames, prefix: object, given: Iterable[object]) -> Names:
-    names = Names(prefix, listed := list(given))
-    return known.keep((prefix, *listed), names, names.full)

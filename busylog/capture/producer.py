@@ -37,10 +37,12 @@ class Producer:
     """Of the log lines that a rank sends to the writer."""
     last_steps: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     """Of each sort of value that is written late, so that a resume can tell if any are missing."""
-    _peaks: dict[str, int] = field(default_factory=dict)
+    peaks: dict[str, int] = field(default_factory=dict)
     """Where steps stood before they went back."""
 
-    def put(self, item: Item | LateItem, size: int, copies: Copies | None = None, what: str = "") -> bool:
+    def put(
+        self, item: Item | LateItem | None, size: int, copies: Copies | None = None, what: str = ""
+    ) -> bool:
         return self.queue.put(Pending(size, self.name, item, copies), what)
 
     def beside(self, name: str) -> "Producer":
@@ -75,7 +77,7 @@ class Producer:
 
     def move_to(self, step: int, axis: str) -> None:
         if step < self.steps.get(axis, 0):
-            self._peaks[axis] = self.highest_step(axis)
+            self.peaks[axis] = self.highest_step(axis)
         self.steps[axis] = step
 
     def set_step(self, given: object, axis: str) -> int:
@@ -85,8 +87,7 @@ class Producer:
         return step
 
     def highest_step(self, axis: str) -> int:
-        step = self.steps.get(axis, 0)
-        return max(step, self._peaks.get(axis, 0)) if self._peaks else step
+        return max(self.steps.get(axis, 0), self.peaks.get(axis, 0))
 
 
 GetProducer = Callable[[], Producer]

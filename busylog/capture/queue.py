@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from busylog.capture.copies import Copies
-from busylog.capture.entries import Entry, Line, Media, Numbers, Order, Pending
-from busylog.capture.scalars import host_number
+from busylog.capture.entries import Entry, Line, Media, Order, Pending
 from busylog.errors import EventError
-from busylog.reduce.windows import WindowEnd
+from busylog.journal.records import Row
+from busylog.reduce.windows import Update, WindowEnd
 from busylog.threads import BusThread
 from busylog.warner import Warner
 
@@ -40,12 +39,13 @@ class Queue:
 
     # For producers.
 
-    def put_numbers(self, numbers: Numbers, copies: Copies | None) -> None:
-        if copies is None and (added := self._added + numbers.size) <= self._attention:
-            self._added = added
-            self._entries.append(numbers)
-        else:
-            self.put(Pending(numbers.size, numbers.source, numbers, copies), "the event")
+    def offer(self, entry: Row | Update, size: int) -> bool:
+        """Takes the entry only if that needs no thought."""
+        if (added := self._added + size) > self._attention:
+            return False
+        self._added = added
+        self._entries.append(entry)
+        return True
 
     def put(self, entry: Pending, what: str) -> bool:
         """Waits for room, and only then starts the copies. False if the bus has stalled, and it was shed."""
@@ -170,7 +170,7 @@ class Queue:
         except IndexError:
             return False
 
-    def events(self) -> list[Numbers | Pending]:
+    def events(self) -> list[Row | Update | Pending]:
         return [entry for entry in self._entries.copy() if not isinstance(entry, Order)]
 
     def newest(self, name: str) -> float | None:
@@ -180,8 +180,6 @@ class Queue:
             except IndexError:
                 break
             found = entry.item if type(entry) is Pending and entry.copies is None else entry
-            if type(found) is Numbers and name in found.names.full:
-                value = found.values[found.names.full.index(name)]
-                if value is not None:
-                    return host_number(name, value)
+            if type(found) is Row and name in found.layout.names:
+                return found.values[name]
         return None

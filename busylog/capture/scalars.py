@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import numbers
+import struct
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from math import inf, prod
-from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from busylog.capture.checks import checked_prefix
 from busylog.capture.copies import Copies, Values
-from busylog.capture.names import KnownNames, Names, full_name, given_twice, learn
+from busylog.capture.names import KnownNames, Names, full_name, given_twice
 from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
+from busylog.journal.layouts import Layout, layout_of
+from busylog.journal.records import Row, Span, row_of
 from busylog.text import utf8
 
 if TYPE_CHECKING:
@@ -23,79 +26,112 @@ if TYPE_CHECKING:
 MAX_DEPTH = 32
 SMALLEST_INT, LARGEST_INT = -(2**63), 2**64 - 1
 
-LETTERS: dict[type, str] = {float: "d", int: "q", bool: "q"}
+_LETTERS: dict[type, str] = {float: "d", int: "q", bool: "q"}
 """How each type of number that can't change is stored. NumPy's are added as they are met."""
 _NUMPY_LETTERS = {"float16": "f", "float32": "f", "float64": "d", "uint64": "Q"} | dict.fromkeys(
     ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"), "q"
 )
-_plain_types: set[type] = {*LETTERS, NoneType}
-_are_plain = _plain_types.issuperset
 _tensor_types: set[type] = set()
 
 
 def snapshot(
-    known: KnownNames, source: Any, prefix: object, takes_vectors: bool = False
-) -> tuple[Names, Sequence[Any], Copies | None]:
-    """The mapping's names, and its values as they are now. One on a device is None until the copies land."""
-    values = (*(source if type(source) is dict else _mapping(source)).values(),)
-    try:
-        names = known[(prefix, *source)]
-    except (KeyError, TypeError):
-        names = learn(known, prefix, source)
-    if _are_plain(map(type, values)):
-        return names, values, None
+    known: KnownNames, source: Any, prefix: object, axis: str, takes_vectors: bool = False
+) -> tuple[Names, Sequence[Any], Layout | None, Copies | None]:
+    """The mapping's names and its values as they are now, with their layout if they are as last time.
+
+    A value on a device is None until the copies land. So is one that was given as None.
+    """
+    if type(source) is not dict:
+        _check_mapping(source)
+        source = dict(source.items())
+    values = None
+    for first in source:  # The quickest way to the first key.
+        try:
+            names = known.by_first[first]
+            if len(source) == names.count and axis == names.axis and prefix == names.prefix:
+                values = names.values_of(source)
+        except KeyError:
+            pass
+        break
+    if values is None:
+        names = known.find([*source], prefix, axis)
+        values = names.values_of(source)
+    types, layout = names.usual
+    if not names.had_tensors and [*map(type, values)] == types:
+        return names, values, layout, None
     # Unlike .item(), .tolist() keeps the GIL.
     row = [v.tolist() if type(v) in _tensor_types and v.is_cpu and not v.ndim else v for v in values]
-    if _are_plain(map(type, row)):
-        return names, row, None
-    copies = Copies()
-    for index, (name, value) in enumerate(zip(names.full, row, strict=True)):
-        if type(value) in _plain_types:
+    if [*map(type, row)] == types:
+        return names, row, layout, None
+    copies, names.had_tensors = Copies(), any(map(is_tensor, values))
+    for index, value in enumerate(row):
+        if (kind := type(value)) in _LETTERS or value is None:
             continue
-        if type(value) not in _tensor_types and isinstance(value, Mapping):
-            return snapshot(known, flattened(source, checked_prefix(prefix)), None, takes_vectors)
-        if takes_vectors and (type(value) in (list, tuple) or prod(getattr(value, "shape", ())) != 1):
+        name = names.full[index]
+        if kind is dict or (kind not in _tensor_types and isinstance(value, Mapping)):
+            return snapshot(known, flattened(source, checked_prefix(prefix), {}), None, axis, takes_vectors)
+        if takes_vectors and (kind in (list, tuple) or prod(getattr(value, "shape", ())) != 1):
             from busylog.capture.arrays import Array
 
             row[index] = Array(name, value)
             copies.add(row[index])
         else:
             row[index] = _number(name, value, row, index, copies)
-    return names, row, copies
+    if copies.size:
+        return names, row, None, copies
+    _note_types(names, row)
+    return names, row, None, None
+
+
+def _note_types(names: Names, values: Sequence[Any]) -> Layout | None:
+    if (types := [*map(type, values)]) != (usual := names.usual)[0]:
+        letters = "".join([_LETTERS.get(kind, "") for kind in types])
+        is_whole = len(letters) == names.count > 0
+        names.usual = usual = (types, layout_of(names.axis, names.full, letters) if is_whole else None)
+    return usual[1]
+
+
+def packed(
+    names: Names, values: Sequence[Any], time: float, step: int, span: Span | None = None
+) -> Row | None:
+    """For any values that `snapshot` gave, once they have landed. None if there are none."""
+    if layout := _note_types(names, values):
+        with suppress(struct.error):  # An integer has 64 bits or more.
+            return Row(time, layout, step, layout.pack(*values), span)
+    pairs = zip(names.full, values, strict=True)
+    kept = {name: host_number(name, value) for name, value in pairs if value is not None}
+    return row_of(time, names.axis, step, kept, span) if kept else None
 
 
 def gather(source: object, values: Values, copies: Copies, takes_text: bool = False) -> None:
     """As `snapshot`, for the few scalars that another kind of event holds by name."""
-    for name, value in flattened(source, "").items():
+    for name, value in flattened(source, "", {}).items():
         if takes_text and isinstance(value, str):
             values[name] = utf8(value)
         else:
             values[name] = _number(name, value, values, name, copies)
 
 
-def flattened(source: object, prefix: str, depth: int = 0) -> Values:
-    """By checked, full names, and without None."""
+def flattened(source: Any, prefix: str, flat: Values, depth: int = 0) -> Values:
+    """Adds the values to `flat` by their checked, full names, but for None."""
     if depth > MAX_DEPTH:
         raise EventError(f"{prefix[:80]!r} is nested over {MAX_DEPTH} deep, or holds itself")
-    flat: Values = {}
-    for key, value in _mapping(source).items():
-        name = full_name(prefix, key)
-        if type(value) is not float and isinstance(value, Mapping):
-            more = flattened(value, name + "/", depth + 1)
-            if not flat.keys().isdisjoint(more):
-                raise given_twice(min(flat.keys() & more))
-            flat |= more
+    if type(source) is not dict:
+        _check_mapping(source)
+    for key, value in source.items():
+        name = prefix + key if type(key) is str and key and key.isascii() else full_name(prefix, key)
+        if type(value) is not float and (type(value) is dict or isinstance(value, Mapping)):
+            flattened(value, name + "/", flat, depth + 1)
+        elif name in flat and value is not None:
+            raise given_twice(name)
         elif value is not None:
-            if name in flat:
-                raise given_twice(name)
             flat[name] = value
     return flat
 
 
-def _mapping(source: object) -> Mapping[Any, Any]:
-    if type(source) is dict or isinstance(source, Mapping):
-        return source
-    raise EventError(f"metrics must be a mapping from names to scalars, not {type(source).__name__}")
+def _check_mapping(source: object) -> None:
+    if not isinstance(source, Mapping):
+        raise EventError(f"metrics must be a mapping from names to scalars, not {type(source).__name__}")
 
 
 def _number(name: str, value: Any, into: Any, key: str | int, copies: Copies) -> int | float | None:
@@ -104,8 +140,7 @@ def _number(name: str, value: Any, into: Any, key: str | int, copies: Copies) ->
     if type(value) in _tensor_types or is_tensor(value):
         return tensor_value(name, value, into, key, copies)
     if type(value).__module__ == "numpy" and (letter := _NUMPY_LETTERS.get(type(value).__name__)):
-        LETTERS[type(value)] = letter
-        _plain_types.add(type(value))
+        _LETTERS[type(value)] = letter
     return host_number(name, value)
 
 

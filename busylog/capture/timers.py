@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from busylog.capture.checks import checked_name
 from busylog.capture.compiled import is_compiling, outside_graph
 from busylog.capture.copies import Copies
-from busylog.capture.entries import Numbers
 from busylog.capture.names import Names
 from busylog.capture.producer import GetProducer, Producer
-from busylog.capture.scalars import flattened, host_number, snapshot
+from busylog.capture.scalars import flattened, host_number, packed, snapshot
 from busylog.devices.finding import device_to_time
 from busylog.errors import EventError
-from busylog.journal.records import Span
+from busylog.journal.records import Row, Span
 from busylog.reduce.windows import Update, Window
 
 if TYPE_CHECKING:
@@ -68,20 +67,20 @@ class Timer:
     def _log(self, producer: Producer, began: float, host_seconds: float, start: Stamp | None) -> None:
         copies = Copies.since(start)
         axis, window = self._axis, self._window
-        counts = flattened(self.rates, "") if self.rates else {}
+        counts = flattened(self.rates, "", {}) if self.rates else {}
         if self._name in counts:
             raise EventError(f"{self._name!r} names both a timer and one of its rates")
-        names, values, more = snapshot(producer.names, {self._name: 0.0, **counts}, None)
+        names, values, _, more = snapshot(producer.names, {self._name: 0.0, **counts}, None, axis)
         copies = copies.beside(more) if more else copies
         now, step = time(), producer.set_step(self._step, axis)
 
-        def measured() -> Numbers | Update:
+        def measured() -> Row | Update | None:
             seconds = host_seconds if copies.seconds is None else copies.seconds
             rates = [host_number("", count) / seconds if seconds > 0 else None for count in values[1:]]
             if window:
                 return Update(window.how, window, names=names.full, values=[seconds, *rates])
             span = Span(began, host_seconds, copies.seconds)
-            return Numbers(0, producer.name, names, [seconds, *rates], now, axis, step, span)
+            return packed(names, [seconds, *rates], now, step, span)
 
         producer.put(measured if copies.size else measured(), names.size, copies)
 
@@ -91,7 +90,7 @@ class Timed(Generic[T]):
 
     def __init__(self, producer: GetProducer, iterable: Iterable[T], name: str, axis: str) -> None:
         self._producer, self._iterable, self._axis = producer, iterable, axis
-        self._names = Names(None, [checked_name(name, "a timer's name")])
+        self._names = Names([checked_name(name, "a timer's name")], None, axis)
         producer().step_for(None, axis)
 
     def __len__(self) -> int:
@@ -110,6 +109,5 @@ class Timed(Generic[T]):
             finally:  # Only now has the loop's body given its step. It may also have left long ago.
                 if was_admitted and (producer := self._producer()).state == "open":
                     step, names = producer.step_for(None, self._axis), self._names
-                    values = ([span.host_seconds], time(), self._axis, step, span)
-                    producer.queue.put_numbers(Numbers(names.size, producer.name, names, *values), None)
+                    producer.put(packed(names, [span.host_seconds], time(), step, span), names.size)
             wall_start, started = time(), perf_counter()

@@ -5,24 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from busylog.capture.copies import Copies
-from busylog.capture.entries import Pending
 from busylog.capture.producer import Producer
 from busylog.capture.scalars import snapshot
 from busylog.errors import EventError
 from busylog.reduce.windows import Update
+
+UNWEIGHTED = 1
 
 
 def put_update(
     producer: Producer, update: Update, source: object, weight: Any, prefix: object = None
 ) -> None:
     """Only a tracker's values and weights may be vectors."""
-    names, update.values, copies = snapshot(producer.names, source, prefix, update.window is not None)
-    update.names = names.full
-    if is_plain_weight(weight):
+    names, update.values, _, copies = snapshot(producer.names, source, prefix, "", update.window is not None)
+    update.names, update.size, update.source = names.full, names.size, producer.name
+    if weight is UNWEIGHTED or is_plain_weight(weight):
         update.weights = weight
     else:
         copies = _add_weights(producer, update, weight, prefix, copies)
-    producer.queue.put(Pending(names.size, producer.name, update, copies), "the update")
+    if copies or not producer.queue.offer(update, names.size):
+        producer.put(update, names.size, copies, "the update")
 
 
 def is_plain_weight(weight: Any) -> bool:
@@ -34,7 +36,7 @@ def _add_weights(
 ) -> Copies | None:
     is_shared = not isinstance(weight, Mapping)
     given, prefix = ({"weight": weight}, None) if is_shared else (weight, prefix)
-    names, weights, more = snapshot(producer.names, given, prefix, update.window is not None)
+    names, weights, _, more = snapshot(producer.names, given, prefix, "", update.window is not None)
     update.weights, update.weight_names = weights, None if is_shared else names.full
     by_name = dict(zip(names.full, weights, strict=True))
     for name, each in by_name.items():

@@ -82,7 +82,8 @@ def kept_in_place(
 
     None stands for a record that the rewinds before `stop` dropped.
     """
-    stop = int(min(stop, outline.end))
+    if start >= (stop := int(min(stop, outline.end))):
+        return
     cuts = Cuts([(position, rewind) for position, rewind in outline.all(Rewound) if position < stop])
     batch: list[Any] = []
     first = end = full_at = 0

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from google_crc32c import value as crc32c
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 FILE_NAME = "journal.index"
 WORTH_STORING_BYTES = 1 << 20
 """Of journal that the index lacks."""
-MOST_NAMES = 20_000
-"""Past this many, counted in each layout, no summary is stored."""
 
 _MAGIC = b"BUSYLOG INDEX 1\n"
 _SAMPLE_BYTES = 1 << 14
@@ -57,26 +55,27 @@ class Index:
         """How many of the journal's bytes the file covers."""
 
     def outline(self) -> Outline:
-        contents = self._up_to_date()
+        with self._caught_up() as contents:
+            contents.outline.catch_up(self._journal)
         self._keep(contents, contents.outline.size - self.stored_up_to >= WORTH_STORING_BYTES)
         return contents.outline
 
     def summary(self) -> tuple[Outline, Summary]:
-        summary, read = self._summarise(contents := self._up_to_date(), whatever_it_takes=True)
-        self._keep(contents, read >= WORTH_STORING_BYTES)
+        contents, summary, read = self._summarised(is_needed=True)
+        self._keep(contents, read >= WORTH_STORING_BYTES and not summary.is_too_wide)
         return contents.outline, summary
 
     def update(self, is_wanted: Callable[[], bool]) -> int:
         """For the writer. Returns the size of the index."""
-        if (contents := self._up_to_date()).summary is not None:
-            self._summarise(contents, whatever_it_takes=False)
-        self._keep(contents, is_wanted())
+        self._keep(self._summarised(is_needed=False)[0], is_wanted())
         return len(self._encoded)
 
     def unfinished(self) -> Iterator[Path]:
         return self._path.parent.glob(f".{FILE_NAME}.*.part")
 
-    def _up_to_date(self) -> _Contents:
+    @contextmanager
+    def _caught_up(self) -> Iterator[_Contents]:
+        """Gives what is known and still fits the journal, for the block to bring up to date."""
         with self._journal.open("rb", buffering=0) as file:
             status = os.fstat(descriptor := file.fileno())
             if status.st_size >= format.FILE_HEADER_SIZE:
@@ -92,24 +91,31 @@ class Index:
             if (contents := if_it_fits(_decoded(self._encoded))) is None:
                 contents = if_it_fits(self._load()) or _Contents()
                 self.stored_up_to = contents.outline.size
-            if contents.seen != seen:
-                contents.outline.catch_up(self._journal)
-                contents.sample, contents.seen = _sample(descriptor, contents), seen
+            yield contents
+            contents.sample, contents.seen = _sample(descriptor, contents), seen
         for span in contents.outline.damage:
             self._on_damage(*span)
-        return contents
 
-    def _summarise(self, contents: _Contents, *, whatever_it_takes: bool) -> tuple[Summary, int]:
+    def _summarised(self, *, is_needed: bool) -> tuple[_Contents, Summary, int]:
         """Also returns about how many bytes it had to read."""
         from busylog.journal.summary import Summary
 
-        outline, summary = contents.outline, Summary()
-        with suppress(*format.UNREADABLE):
-            summary = msgspec.msgpack.decode(contents.summary or b"", type=Summary)
-        behind = outline.size - outline.offset_before(summary.end)
-        summary.catch_up(self._journal, outline, self._on_damage, None if whatever_it_takes else MOST_NAMES)
-        contents.summary = msgspec.msgpack.encode(summary) if summary.names <= MOST_NAMES else None
-        return summary, 0 if contents.summary is None else behind
+        with self._caught_up() as contents:
+            outline, summary = contents.outline, Summary()
+            with suppress(*format.UNREADABLE):
+                summary = msgspec.msgpack.decode(contents.summary or b"", type=Summary)
+            start, is_wanted = outline.offset_before(summary.end), is_needed or contents.summary is not None
+            is_level = is_wanted and summary.end == outline.end  # Then one reading serves both.
+
+            def on_rows(*batch: Any) -> None:
+                if is_level and (is_needed or not summary.is_too_wide):
+                    summary.add(*batch)
+
+            outline.catch_up(self._journal, on_rows)
+            if is_wanted := is_wanted and (is_needed or not summary.is_too_wide):
+                summary.catch_up(self._journal, outline, self._on_damage, is_needed)
+        contents.summary = msgspec.msgpack.encode(summary) if is_wanted and not summary.is_too_wide else None
+        return contents, summary, outline.size - start
 
     def _load(self) -> _Contents | None:
         try:

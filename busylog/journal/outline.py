@@ -1,17 +1,21 @@
 """What is known of a journal without reading its events again: notes, hparams, and where steps lie."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from busylog.journal import format
 from busylog.journal.format import EVENTS, NOTE, STRETCH, STRETCH_BYTES, Frame
+from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
-from busylog.journal.records import Data, Note, Rewound, Row
+from busylog.journal.records import Data, Note, Record, Rewound, by_layout
 
 N = TypeVar("N", bound=Note)
+OnRows = Callable[[int, list[Any], dict[Layout, Sequence[int]]], None]
+"""Takes a first position, the records from there, and where among them each layout's rows are."""
 
 
 class Stretch(msgspec.Struct, array_like=True):
@@ -62,9 +66,12 @@ class Outline(msgspec.Struct):
         if offset - (last := self.stretches[-1]).offset >= STRETCH_BYTES and position >= last.position:
             self.stretches.append(Stretch(position, offset))
 
-    def catch_up(self, path: Path) -> None:
-        """Takes in the frames after `size`."""
-        known = self.size
+    def catch_up(self, path: Path, on_rows: OnRows = lambda first, records, places: None) -> None:
+        """Takes in the frames after `size`. `on_rows` is shown their events too, whether rewound or not."""
+        if path.stat().st_size == self.size:
+            return
+        known, batch_ends_at = self.size, 0
+        batch: list[Record] = []
         self.damage = [span for span in self.damage if span[0] < known]
 
         def on_damage(start: int, stop: int) -> None:
@@ -73,29 +80,33 @@ class Outline(msgspec.Struct):
         for start, stop, frame in scan(path, self.stretches[-1].offset, on_damage):
             if start < known:
                 continue
-            if frame.first > self.end:
-                self.stretches[-1].has_gap = True
-            if not frame.layouts:  # Format 1 marks no stretches, and needs none.
-                self._add_stretch(frame.first, start)
+            records = format.records_of(frame) if frame.kind == EVENTS else None
+            if records is None or frame.first != self.end or start >= batch_ends_at:
+                self._take_events(batch, on_rows)
+                batch, batch_ends_at = [], start + STRETCH_BYTES * (4 if frame.layouts else 1)
+                self.stretches[-1].has_gap |= frame.first > self.end
+                if not frame.layouts:  # Format 1 marks no stretches, and needs none.
+                    self._add_stretch(frame.first, start)
             self.extend(start, stop, frame)
-            if frame.kind <= NOTE and not (self._take_events if frame.kind == EVENTS else self._take_note)(
-                frame
-            ):
+            if records is not None:
+                batch += records
+            elif frame.kind == EVENTS or (frame.kind == NOTE and not self._take_note(frame)):
                 self.stretches[-1].has_gap = True
                 on_damage(start, stop)
+        self._take_events(batch, on_rows)
 
-    def _take_events(self, frame: Frame) -> bool:
-        records, steps = format.records_of(frame), self.stretches[-1].steps
-        for position, record in enumerate(records or (), frame.first):
-            if type(record) is Row:
-                if record.step > steps.get(axis := record.layout.axis, -1):
-                    steps[axis] = record.step
-            elif record.axis is not None:
+    def _take_events(self, records: list[Any], on_rows: OnRows) -> None:
+        """They end at `end`."""
+        first, places, steps = self.end - len(records), by_layout(records), self.stretches[-1].steps
+        for layout, found in places.items():
+            steps[layout.axis] = max(steps.get(layout.axis, 0), *[records[at].step for at in found])
+        for position, record in enumerate(records, first) if Data in map(type, records) else ():
+            if type(record) is Data and record.axis is not None:
                 steps[record.axis] = max(record.step or 0, steps.get(record.axis, 0))
-            elif isinstance(record, Data) and record.kind == "HParams":
+            elif type(record) is Data and record.kind == "HParams":
                 record.fields = record.fields.copy()  # Else it keeps the whole frame alive.
                 self.hparams.append((position, record))
-        return records is not None
+        on_rows(first, records, places)
 
     def _take_note(self, frame: Frame) -> bool:
         try:

@@ -1,7 +1,7 @@
 """What a journal stores. Fields are stored by position, so new ones go last and have defaults."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
@@ -58,12 +58,15 @@ def row_of(time: float, axis: str, step: int, values: Mapping[str, float], *opti
     return Row(time, layout, step, layout.pack(*numbers), *options)
 
 
-def by_layout(rows: Iterable[Any]) -> dict[Layout, list[int]]:
+def by_layout(rows: Iterable[Any]) -> dict[Layout, Sequence[int]]:
     """Where each layout's rows are. Whatever is not a row is passed over."""
-    places: dict[Layout, list[int]] = defaultdict(list)
-    for at, row in enumerate(rows):
-        if type(row) is Row:
-            places[row.layout].append(at)
+    layouts = [row.layout if type(row) is Row else None for row in rows]
+    if layouts and layouts[0] and layouts.count(layouts[0]) == len(layouts):
+        return {layouts[0]: range(len(layouts))}
+    places: dict[Any, Any] = defaultdict(list)
+    for at, layout in enumerate(layouts):
+        places[layout].append(at)
+    places.pop(None, None)
     return places
 
 

@@ -22,6 +22,7 @@ from busylog.journal.outline import Outline
 from busylog.journal.reader import OnDamage
 from busylog.journal.records import Row, by_layout
 
+MOST_NAMES = 20_000
 _MOST_CHUNKS = 48
 
 
@@ -59,18 +60,29 @@ class Summary(msgspec.Struct):
     """By their layout's declaration."""
     names: int = 0
     """Counted in each layout with ten more for the layout itself."""
+    rewinds: int = 0
+    """How many of the journal's it has applied."""
 
-    def catch_up(self, path: Path, outline: Outline, on_damage: OnDamage, most_names: int | None) -> None:
-        """Gives up, and is then of no use, once it has more than `most_names`."""
-        changed = [first for at, first in outline.unchanged_before.items() if at >= self.end]
+    @property
+    def is_too_wide(self) -> bool:
+        """Such a one is not stored, and is worked out only for a reader that asks."""
+        return self.names > MOST_NAMES
+
+    def add(self, first: int, records: list[Any], places: dict[Layout, Sequence[int]]) -> None:
+        for layout, found in places.items():
+            self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
+            self._add(layout, [first + at for at in found], [records[at] for at in found])
+        self.end = max(self.end, first + len(records))
+
+    def catch_up(self, path: Path, outline: Outline, on_damage: OnDamage, is_needed: bool) -> None:
+        """Applies the rewinds since the last call, and reads what it then lacks."""
+        changed = list(outline.unchanged_before.values())[self.rewinds :]
         start = self._drop_from(min(changed)) if changed else self.end
         for first, records in kept_in_place(path, outline, start, on_damage=on_damage):
-            for layout, places in by_layout(records).items():
-                self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
-                if most_names and self.names > most_names:
-                    return
-                self._add(layout, [first + at for at in places], [records[at] for at in places])
-        self.end = outline.end
+            if self.is_too_wide and not is_needed:
+                return
+            self.add(first, records, by_layout(records))
+        self.end, self.rewinds = outline.end, len(outline.unchanged_before)
 
     def _drop_from(self, position: int) -> int:
         """Returns where the rows that went begin."""
@@ -121,7 +133,7 @@ class Summary(msgspec.Struct):
 def _chunk_of(layout: Layout, first: int, last: int, rows: Sequence[Row]) -> _Chunk:
     data = b"".join([row.data for row in rows])
     with np.errstate(all="ignore"):
-        sums = layout.floats(data).sum(axis=0, dtype="<f8").tobytes()
+        sums = _by_column(layout.floats(data)).sum(axis=1, dtype="<f8").tobytes()
     extremes = _extreme(layout, np.fmin, data), _extreme(layout, np.fmax, data)
     return _Chunk(first, last, len(rows), rows[-1].step, rows[-1].data, *extremes, sums)
 
@@ -150,4 +162,9 @@ def _extreme(layout: Layout, pick: np.ufunc, data: bytes) -> bytes:
     if len(data) == layout.size:
         return data
     with np.errstate(invalid="ignore"):
-        return layout.joined([pick.reduce(values, axis=0) for _, values in layout.by_type(data)])
+        return layout.joined([pick.reduce(_by_column(values), axis=1) for _, values in layout.by_type(data)])
+
+
+def _by_column(matrix: Any) -> Any:
+    """NumPy is slow along a short last dimension."""
+    return matrix.T.copy() if len(matrix) > matrix.shape[1] else matrix.T

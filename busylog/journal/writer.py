@@ -82,7 +82,7 @@ class JournalWriter:
             self._write_header()
         placed = list(self._declarer.placed(frames, outline.size))
         try:
-            files.write_at(self._descriptor, outline.size, b"".join(chunk for _, chunk in placed))
+            files.write_at(self._descriptor, outline.size, [b"".join([chunk for _, chunk in placed])])
         except OSError:
             self._declarer = Declarer()  # What it has just declared never reached the file.
             raise
@@ -96,7 +96,7 @@ class JournalWriter:
             os.pwrite(self._descriptor, header, 0)
             os.fsync(self._descriptor)  # An older busylog must never meet new frames behind its own header.
         else:
-            files.write_at(self._descriptor, 0, header)
+            files.write_at(self._descriptor, 0, [header])
         self._is_older, self.outline.size = False, max(self.outline.size, len(header))
 
     def sync(self) -> None:

@@ -71,6 +71,8 @@ class Update(Struct, gc=False):
     weights: Any = 1
     """A number; or a row that holds the one for all names, or else one for each of `weight_names`."""
     weight_names: tuple[str, ...] | None = None
+    size: int = 0
+    source: str = ""
     number: int = 0
 
     def sums(self) -> sums.Sums:

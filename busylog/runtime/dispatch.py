@@ -5,8 +5,10 @@ Entries leave the queue strictly in turn, so one that waits for its device holds
 
 import math
 import time
+from typing import Any
 
-from busylog.capture.entries import Item, Line, Media, Numbers, Order, Pending
+from busylog.capture.entries import Item, Line, Media, Order, Pending
+from busylog.capture.names import EVENT_BYTES
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
@@ -54,24 +56,25 @@ class Dispatcher:
         self._end_frame()
 
     def _drain(self, abandon_devices: bool) -> None:
-        batch = self._batch
+        batch, steps = self._batch, self.reducer.steps[TRAINER]
         taken, frame_end = 0, _FRAME_BYTES
         for entry in self._queue.drain():
             if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
                 break
-            if type(entry) is Numbers:
-                try:
-                    self._add_event(entry.source, entry.row())
-                except Exception as error:  # Another thread was changing the dict.
-                    self._drop(error)
-            elif type(entry) is Pending:
-                if entry.copies is not None and not self._has_landed(entry, abandon_devices):
-                    break
-                self._take(entry)
+            if type(entry) is Row:
+                if steps.open and entry.axis in steps.open:
+                    steps.reach(entry.axis, entry.step)
+                batch.append(entry)
+                taken += EVENT_BYTES + len(entry.data)
             elif type(entry) is Order:
                 self._end_frame()
                 entry.call()
-            if (taken := taken + entry.size) >= frame_end:
+            elif type(entry) is Pending and entry.copies and not self._has_landed(entry, abandon_devices):
+                break
+            else:
+                self._take(entry)
+                taken += entry.size  # type: ignore[union-attr]
+            if taken >= frame_end:
                 self._end_frame()
                 frame_end = taken + _FRAME_BYTES
         self._end_frame()
@@ -99,40 +102,34 @@ class Dispatcher:
         entry.item = entry.item if entry.copies.optional else None
         return True
 
-    def _take(self, entry: Pending) -> None:
+    def _take(self, entry: Any) -> None:
         try:
-            self._route(entry)
+            item = self._item_of(entry) if type(entry) is Pending else entry
+            if type(item) is Row or type(item) is Data:
+                if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
+                    steps.reach(item.axis, item.step or 0)
+                self._add_record(item)
+            elif type(item) is Update:
+                self.reducer.add(entry.source, item)
+            elif type(item) is WindowEnd:
+                self.reducer.end_window(item)
+            elif type(item) is Line:
+                entry.item = None
+                self.reducer.add_line(item.record)
         except Exception as error:  # A kind has let something through. That must cost only this event.
-            self._drop(error)
-        if entry.copies is not None:
+            self.dropped += 1
+            self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
+        if entry.source != TRAINER:
+            self.from_subscribers += 1
+        if type(entry) is Pending and entry.copies is not None:
             entry.copies.release()
 
-    def _drop(self, error: Exception) -> None:
-        self.dropped += 1
-        self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
-
-    def _route(self, entry: Pending) -> None:
+    def _item_of(self, entry: Pending) -> Item | None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
         if type(item) is Media and item.store is not None:  # Else it was shed while it waited.
             self._media.add(self._journal.end + len(self._batch), item)
             item, entry.copies = item.record, None  # The media writer releases them.
-        item = item.row() if type(item) is Numbers else item
-        self._add_event(entry.source, item if isinstance(item, Row | Data) else None)
-        if type(item) is Update:
-            self.reducer.add(entry.source, item)
-        elif type(item) is WindowEnd:
-            self.reducer.end_window(item)
-        elif type(item) is Line:
-            entry.item = None
-            self.reducer.add_line(item.record)
-
-    def _add_event(self, source: str, record: Record | None) -> None:
-        if source != TRAINER:
-            self.from_subscribers += 1
-        if record is not None:
-            if (steps := self.reducer.steps[source]).open and record.axis in steps.open:
-                steps.reach(record.axis, record.step or 0)
-            self._add_record(record)
+        return item
 
     def _add_record(self, record: Record) -> None:
         if type(record) is Data and record.kind == "HParams":

@@ -25,7 +25,7 @@ class Jsonl(NamedView[Extent]):
         super().__init__(filename, dir)
 
     def _append(self, events: Sequence[Event]) -> None:
-        files.append(self._path, self._written.size, data := b"".join(map(line_of, events)))
+        files.append(self._path, self._written.size, [data := b"".join(map(line_of, events))])
         self._written = self._written.plus(data)
 
     def _is_intact(self) -> bool:

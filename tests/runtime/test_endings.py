@@ -97,9 +97,9 @@ def test_sigterm_inside_emit_with_a_handler_that_closes(run_dir, handler):
         def handle(*_): {handler}
         signal.signal(signal.SIGTERM, handle)
         class Signalling(dict):
-            def values(self):
+            def items(self):
                 signal.raise_signal(signal.SIGTERM)
-                return super().values()
+                return super().items()
         log(bus, range(10))
         bus.emit(Metrics(Signalling(other=1.0)))
         assert bus.stats().problems

@@ -1,19 +1,23 @@
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
+from functools import partial
+from time import time
 from typing import Any, get_args
 
-from busylog.capture.checks import checked_prefix
-from busylog.capture.entries import Numbers
+from busylog.capture.checks import MAX_STEP, checked_prefix, checked_step, checked_time
+from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, OnAxis, declare
+from busylog.capture.names import EVENT_BYTES, Names
 from busylog.capture.producer import Producer
-from busylog.capture.scalars import snapshot
-from busylog.capture.weighted import put_update
+from busylog.capture.scalars import packed, snapshot
+from busylog.capture.weighted import UNWEIGHTED, put_update
 from busylog.errors import EventError
-from busylog.journal.records import Span
-from busylog.reduce.reducer import REDUCED
+from busylog.journal.records import Row, Span
+from busylog.reduce.reducer import REDUCED, TRAINER
 from busylog.reduce.sums import Reduction, checked_how
 from busylog.reduce.windows import Update
 
-UNWEIGHTED = 1
+_NOW = OnAxis().wall_time
 _OF_A_STEP = frozenset(get_args(Reduction)) - {"rate"}
 
 
@@ -45,30 +49,54 @@ class Metrics(_Options, gc=False):
 
 @declare(Metrics)
 def take(event: Metrics, capture: Capture) -> None:
-    put_metrics(capture.producer, event, capture.time)
+    put_metrics(capture.producer, event)
 
 
-def put_metrics(producer: Producer, event: Metrics, now: float) -> None:
-    axis = event.axis
-    step = producer.step_for(event.step, axis)
+def put_metrics(producer: Producer, event: Metrics) -> None:
+    """Each check is a quick test first, and a call only if that fails: a call costs a twentieth of it all."""
+    if producer.state != "open" and not producer.admits():
+        return
+    now, axis, step = event.wall_time, event.axis, event.step
+    now = time() if now is _NOW else checked_time(now)
+    try:
+        last = producer.steps[axis]
+    except (KeyError, TypeError):
+        last = producer.step_for(None, axis)
+    if step is None:
+        step = last
+    elif type(step) is not int or not 0 <= step <= MAX_STEP:
+        step = checked_step(step)
     if (event.reduce is not None or event.weight is not UNWEIGHTED) and (
-        update := update_for(event, producer, now, step)
+        update := update_for(event, producer, now, step, last)
     ):
         put_update(producer, update, event.values, event.weight, event.prefix)
     else:
-        names, values, copies = snapshot(producer.names, event.values, event.prefix)
-        if copies:
-            copies.optional = True
-        if values:
-            producer.queue.put_numbers(
-                Numbers(names.size, producer.name, names, values, now, axis, step), copies
-            )
-    if event.step is not None:
+        names, values, layout, copies = snapshot(producer.names, event.values, event.prefix, axis)
+        try:
+            data = layout.pack(*values) if layout is not None and producer.name == TRAINER else None
+        except struct.error:  # An integer has 64 bits or more.
+            data = None
+        if data is None or not producer.queue.offer(Row(now, layout, step, data), EVENT_BYTES + len(data)):  # type: ignore[arg-type]
+            _put_in_full(producer, names, values, copies, now, step)
+    if step < last:
         producer.move_to(step, axis)
+    elif event.step is not None:
+        producer.steps[axis] = step
 
 
-def update_for(event: Reducible, producer: Producer, now: float, step: int) -> Update | None:
-    """An update with no values yet, if the event asks for a reduction."""
+def _put_in_full(
+    producer: Producer, names: Names, values: Sequence[Any], copies: Copies | None, now: float, step: int
+) -> None:
+    """For names or types that are new, values on a device, a subscriber's event, or a filling queue."""
+    if copies:
+        copies.optional = True
+        producer.put(partial(packed, names, values, now, step), names.size, copies)
+    elif row := packed(names, values, now, step):
+        producer.put(row, names.size)
+
+
+def update_for(event: Reducible, producer: Producer, now: float, step: int, last: int) -> Update | None:
+    """An update with no values yet, if the event asks for a reduction. `last` is the present step."""
     if (how := event.reduce) is None:
         if type(event.weight) is not int or event.weight != 1:
             raise EventError('a weight needs a reduction, such as reduce="mean"')
@@ -78,5 +106,5 @@ def update_for(event: Reducible, producer: Producer, now: float, step: int) -> U
         if "rate" in ([how] if isinstance(how, str) else how.values()):
             raise EventError('a step has no duration, so reduce="rate" needs a tracker')
     producer.last_steps[REDUCED][axis := event.axis] = step
-    highest = producer.highest_step(axis)
-    return Update(how, None, now, axis, step, step if step > highest else highest)
+    highest = step if step >= last and not producer.peaks else max(step, producer.highest_step(axis))
+    return Update(how, None, now, axis, step, highest)

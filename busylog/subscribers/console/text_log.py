@@ -85,4 +85,4 @@ class TextLog(InFolder):
             self._run.state["flushed"] = size
             self._run.save_state()
             self._is_noted = True
-        files.append(self._path, size, "".join(f"{text}\n" for text in texts).encode())
+        files.append(self._path, size, ["".join(f"{text}\n" for text in texts).encode()])

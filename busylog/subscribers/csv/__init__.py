@@ -95,7 +95,7 @@ class Csv(NamedView[_Mark]):
         path.touch()
         data = b"name,axis,step,value\n" * (not self._long.size)
         data += quoted((spreadsheet_safe(name), spreadsheet_safe(axis), *rest) for name, axis, *rest in lines)
-        files.append(path, self._long.size, data)
+        files.append(path, self._long.size, [data])
         self._long = self._long.plus(data)
 
     def _name(self, axis: str) -> str:

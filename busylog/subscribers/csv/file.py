@@ -107,7 +107,7 @@ class CsvFile:
     def _write(self, data: bytes) -> None:
         start = self.sheet.progress.settled.size
         try:
-            files.append(self.path, start, data)
+            files.append(self.path, start, [data])
         finally:
             self.sheet.size = files.size_of(self.path) or 0
 

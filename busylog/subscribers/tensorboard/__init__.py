@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from zlib import crc32
@@ -70,7 +71,7 @@ class TensorBoard(View[Mark]):
             self.flush()
 
     def _append(self, events: Sequence[Event]) -> None:
-        self._writer.append(as_rows(events), lambda data: files.append(self._path, self._file.size, data))
+        self._writer.append(as_rows(events), partial(files.append, self._path, self._file.size))
 
     def _is_intact(self) -> bool:
         return files.size_of(self._path) == self._file.size

@@ -1,7 +1,9 @@
 """Turns events into the records of one TensorBoard file."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from busylog import hparams
@@ -17,12 +19,15 @@ from busylog.events import (
     Video,
 )
 from busylog.journal.layouts import Layout
-from busylog.journal.records import Row, row_of
+from busylog.journal.records import Row, by_layout, row_of
 from busylog.memo import Memo
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 from busylog.subscribers.tensorboard import tfrecords
 from busylog.subscribers.tensorboard.description import EventFile
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
+
+_CHUNK_BYTES = 1 << 20  # As layouts count memory, which is about four times what their records take.
+_layout_of = attrgetter("layout")
 
 
 class EventFileWriter:
@@ -34,34 +39,60 @@ class EventFileWriter:
         """On each axis, the newest step and the layouts of its rows. None after a warning."""
         self._without_repeats: Memo[tuple[Layout, ...], bool] = Memo()
 
-    def append(self, events: Sequence[Any], write: Callable[[bytes], object]) -> None:
-        """The file's description changes only if `write` succeeds."""
-        file, merged = self._file, self._file.hparams
-        records = [b""] * len(events)
-        alike: dict[Layout, tuple[ScalarTemplate, list[int]]] = {}
-        for place, event in enumerate(events):
-            if type(event) is Row:
-                layout = event.layout
-                (alike.get(layout) or alike.setdefault(layout, (self._template(layout), [])))[1].append(place)
-            elif isinstance(event, HParams):
-                merged = hparams.merged(merged, event)
-                records[place] = self._scalars(event.wall_time, 0, "final", event.metrics or {})
-            else:
-                records[place] = b"".join(self._media(event))
-        for template, places in alike.values():
-            for place, record in zip(places, template.records([events[at] for at in places]), strict=True):
-                records[place] = record
-        first_hparams, body = b"", b"".join(records)
+    def append(self, events: Sequence[Any], write: Callable[[Iterable[bytes]], int]) -> None:
+        """`write` returns the file's new size. The file's description changes only if that succeeds."""
+        file, merged, body = self._file, self._file.hparams, self._file.body
+        parts: list[Any] = []  # What may fail is made first, as cutting the file would freeze a reader.
+        for kind, group in groupby(events, type):
+            if (alike := list(group)) and kind is Row:
+                parts.append(alike)
+                for layout in dict.fromkeys(map(_layout_of, alike)):
+                    self._template(layout)  # Labels go to the first that asks.
+                continue
+            for event in alike:
+                if isinstance(event, HParams):
+                    merged = hparams.merged(merged, event)
+                    parts.append(self._scalars(event.wall_time, 0, "final", event.metrics or {}))
+                else:
+                    parts += self._media(event)
+        first_hparams = b""
         if merged and file.hparams_at is None:
             first_hparams = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(merged))
-        write(first_hparams + body)
+
+        def chunks() -> Iterator[bytes]:
+            nonlocal body
+            yield first_hparams
+            for part in parts:
+                for chunk in [part] if isinstance(part, bytes) else self._chunks_of(part):
+                    body = body.plus(chunk)
+                    yield chunk
+
+        size = write(chunks())
         if merged is not file.hparams and merged != file.hparams:
             file.versions.append((file.versions[-1][0] + 1, merged))
             file.hparams_changed = not first_hparams
         if first_hparams:
             file.hparams_at = (file.size, file.size + len(first_hparams))
-        file.size, file.body = file.size + len(first_hparams) + len(body), file.body.plus(body)
-        self._look_for_repeats(events)
+        file.size, file.body = size, body
+        for part in parts:
+            if not isinstance(part, bytes):
+                self._look_for_repeats(part)
+
+    def _chunks_of(self, rows: list[Row]) -> Iterator[bytes]:
+        """Small ones, since fresh megabytes cost more in page faults than all the rest of the work."""
+        count = max(_CHUNK_BYTES * len(sample := rows[::7]) // sum([row.layout.memory for row in sample]), 1)
+        for start in range(0, len(rows), count):
+            some = rows[start : start + count]
+            records = [b""] * len(some)
+            for layout, places in by_layout(some).items():
+                if len(places) == len(some):
+                    records = self._template(layout).records(some)
+                    break
+                for at, record in zip(
+                    places, self._template(layout).records([some[at] for at in places]), strict=True
+                ):
+                    records[at] = record
+            yield b"".join(records)
 
     def _scalars(self, wall_time: float, step: int, axis: str, values: Mapping[str, float]) -> bytes:
         if not values:
@@ -116,18 +147,23 @@ class EventFileWriter:
             except BusylogError as error:
                 self._warn(f"can't show the video {event.name!r}: {error}")
 
-    def _look_for_repeats(self, events: Sequence[Any]) -> None:
+    def _look_for_repeats(self, rows: list[Row]) -> None:
         if (at_step := self._at_step) is None:
             return
+        if (
+            len(rows) > 2
+            and len({row.step for row in rows}) == len(rows)
+            and len(set(map(_layout_of, rows))) == 1
+        ):
+            rows = [rows[0], rows[-1]]  # Only the ends of the usual batch can hold a repeat.
         crowded = {}
-        for row in events:
-            if type(row) is Row:
-                found = at_step.get(axis := row.layout.axis)
-                if found is None or found[0] != row.step:
-                    at_step[axis] = (row.step, [row.layout])
-                else:
-                    found[1].append(row.layout)
-                    crowded[id(found)] = found
+        for row in rows:
+            found = at_step.get(axis := row.layout.axis)
+            if found is None or found[0] != row.step:
+                at_step[axis] = (row.step, [row.layout])
+            else:
+                found[1].append(row.layout)
+                crowded[id(found)] = found
         for step, layouts in crowded.values():
             if tuple(layouts) in self._without_repeats:
                 continue
