@@ -29,7 +29,7 @@ def _latency(table: Table, figure: Figure) -> None:
 
 
 def _steps(table: Table, figure: Figure) -> None:
-    axes, estimates = figure.subplots(), [added for added, _ in table.data.values()]
+    axes, estimates = figure.subplots(), [added for added, *_ in table.data.values()]
     errors = [[each.median - each.low for each in estimates], [each.high - each.median for each in estimates]]
     axes.barh(list(table.data), [each.median for each in estimates], xerr=errors)
     axes.set(title=table.title, xlabel="% added, with 95% intervals")

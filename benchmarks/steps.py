@@ -1,7 +1,7 @@
 """Time added to a training step by logging ten tensors at every step."""
 
 from collections.abc import Callable, Sequence
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 import torch
@@ -71,20 +71,20 @@ def time_added(
     count = max(round(0.6 * min(scale * 5, 1) / seconds), 1)
     with opened(contenders) as loggers:
 
-        def measure(name: str) -> tuple[float, float]:
+        def measure(name: str) -> tuple[float, float, float]:
             logger = loggers[name].logger
-            log, start = logger.log, perf_counter()
+            log, start, used = logger.log, perf_counter(), process_time()
             for number in loggers[name].take(count):
                 log(dict(zip(NAMES, step(), strict=True)), number)
             wait()
             in_loop = perf_counter() - start
             logger.drain()
-            return (perf_counter() - start) / count, in_loop / count
+            return (perf_counter() - start) / count, in_loop / count, (process_time() - used) / count
 
         rounds = in_rounds(contenders, max(int(20 * scale), 1) + 1, measure)
     baseline = np.array(rounds.pop("nothing")[1:])
-    title = f"Time added to {title} of {np.median(baseline) * 1000:.2f} ms"
-    table = Table(title, ["", "% added", "% before the drain"])
+    title = f"Time added to {title} of {np.median(baseline[:, 0]) * 1000:.2f} ms"
+    table = Table(title, ["", "% added", "% before the drain", "% more CPU in this process"])
     for name, found in rounds.items():
         table.data[name] = added = [Estimate.of(each) for each in (100 * (found[1:] / baseline - 1)).T]
         table.rows.append([name, *(each.text("+.1f") for each in added)])

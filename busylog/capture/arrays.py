@@ -54,6 +54,10 @@ class Array:
         """The narrowest of a layout's types that holds its values."""
 
     @property
+    def is_on_host(self) -> bool:
+        return self._device is None
+
+    @property
     def has_negatives_on_the_host(self) -> bool:
         return self._device is None and bool((self._data < 0).any())
 
@@ -84,7 +88,8 @@ class Array:
             data = (data.float() if self.letter == "f" and self._dtype.itemsize < 4 else data).numpy(
                 force=True
             )
-        self._data = np.asarray(data).flatten()
+        array = np.asarray(data)
+        self._data = np.frombuffer(array.tobytes(), array.dtype)  # Unlike NumPy's copies, this keeps the GIL.
 
     def flat(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """Its values, once the snapshot has landed."""

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from busylog.capture.entries import Entry, Line, Media, Order, Pending
+from busylog.capture.names import EVENT_BYTES
 from busylog.errors import EventError
 from busylog.journal.records import Row
 from busylog.reduce.windows import Update, WindowEnd
@@ -21,6 +22,7 @@ from busylog.warner import Warner
 STALL_SECONDS = 5.0
 _HIGH_WATER_BYTES = 4 << 20
 _NEWEST_ENTRIES = 64
+_LARGE_RECORD_BYTES = 1 << 20
 
 
 class Queue:
@@ -29,6 +31,7 @@ class Queue:
         self.shed = 0
         # The journal's buffer has the last quarter. Media can't take it all, so scalars go on without it.
         self._limit, self._media_limit = max_bytes * 3 // 4, max_bytes * 5 // 8
+        self._longest_record = max(max_bytes // 16, _LARGE_RECORD_BYTES)
         self._high_water = min(_HIGH_WATER_BYTES, self._limit // 4)
         self._attention = self._high_water  # Up to here, adding needs no thought.
         self._added = self._freed = self._media_added = self._media_freed = self._progress = 0
@@ -75,6 +78,15 @@ class Queue:
                 f"{what} takes {size:,} bytes, and one event may take {self._media_limit:,}, which is "
                 "5/8 of the bus's max_bytes: log less at once, or raise max_bytes"
             )
+
+    def size_of_record(self, length: int, what: str) -> int:
+        """Unlike media, a record is copied some ten times on its way to a backend. A large one pays for that."""
+        if length > self._longest_record:
+            raise EventError(
+                f"{what} takes {length:,} bytes or more, and such an event may take {self._longest_record:,}, "
+                "which is 1/16 of the bus's max_bytes: log less at once, log a File, or raise max_bytes"
+            )
+        return EVENT_BYTES + length + 4 * max(length - _LARGE_RECORD_BYTES, 0)
 
     def _make_room(self, item: object, size: int, what: str) -> bool:
         self.check_size(size, what)

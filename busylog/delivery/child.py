@@ -22,21 +22,13 @@ from busylog.events import Event
 from busylog.failures import Failure
 from busylog.journal import cursors
 from busylog.journal.lock import try_lock
+from busylog.processes import JOB_SIGNALS, spawning, start
 from busylog.report import Report
 from busylog.subscribers.base import Subscriber
 
 _ORPHAN_SECONDS = 5.0
 _FAMILY = "BUSYLOG_CHILD"
 """A variable that all of a child's descendants inherit, wherever they go."""
-_JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-"""A scheduler sends these to every process of a job. They are for the script to act on."""
-_START = "import sys; sys.path[:] = sys.argv[2:]; from busylog.delivery.child import main; main(sys.argv[1])"
-
-# A loader's worker that is forked during a start would hold the start's pipes open, and so hang it.
-_spawning = threading.Lock()
-os.register_at_fork(
-    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
-)
 
 
 class InChild(Endpoint):
@@ -77,16 +69,11 @@ class InChild(Endpoint):
         return pipe.recv_bytes()
 
     def _start(self) -> Connection:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # The child starts with this thread's mask.
-        with _spawning, (ends := Pipe())[1] as theirs:
+        with spawning, (ends := Pipe())[1] as theirs:
             self._pipe = ends[0]
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *self._path],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=self._environment,
-                cwd=self._folder,
-                start_new_session=True,  # Ctrl-C, and signals to the job's group, must not end it early.
+            options = {"stdin": subprocess.DEVNULL, "env": self._environment, "cwd": self._folder}
+            self._process = start(
+                main, str(theirs.fileno()), self._path, pass_fds=[theirs.fileno()], **options
             )
         if self._is_stopped:
             raise EOFError
@@ -127,10 +114,10 @@ class InChild(Endpoint):
 
 
 def main(descriptor: str) -> None:
-    for number in _JOB_SIGNALS:
+    for number in JOB_SIGNALS:
         # Its own children inherit an ignored signal, and SIGTERM has to stay a way to end those.
         signal.signal(number, (lambda *_: None) if number == signal.SIGTERM else signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     os.set_inheritable(int(descriptor), False)
     pipe = Connection(int(descriptor))
     requests: SimpleQueue[Any] = SimpleQueue()

@@ -21,6 +21,8 @@ from busylog.report import SubscriberReport
 from busylog.subscribers.subscription import Subscription
 from busylog.threads import Lane, Wakeup
 
+_FEW = 1000
+
 
 class Worker:
     """Built on the caller's thread, with its own threads. From `run` on, it belongs to the bus's."""
@@ -54,7 +56,7 @@ class Worker:
         self._early: tuple[int, int] | None = None
         """The positions of an event that was taken out of turn, while those before it are still to come."""
         self._url: str | None = None
-        self._is_open, self._flushed, self._flush_due = False, 0, math.inf
+        self._is_open, self._flushed, self._flush_due, self._write_due = False, 0, math.inf, 0.0
         self._barriers: list[tuple[int, anyio.Event]] = []
         self._ending: tuple[Status, anyio.Event] | None = None
 
@@ -69,6 +71,12 @@ class Worker:
             error=failure.message if (failure := self._retries.failure) else None,
             url=self._url,
         )
+
+    def wake_if_due(self) -> None:
+        """When there are new events. Only those that a journal holds can wait."""
+        may_wait = self._journal.writer and not self._barriers and self._journal.end < self.position + _FEW
+        if not may_wait or time.monotonic() >= self._write_due:
+            self.wakeup.set()
 
     async def flush(self, position: int) -> None:
         """Returns once all before `position` is written and flushed, or has failed for too long."""
@@ -182,6 +190,7 @@ class Worker:
         outcome = self._noted(await self._lane.run(read_and_write))
         if outcome.failure is None:
             self._delivered += outcome.events
+            self._write_due = time.monotonic() + self._subscriber.write_interval
             self._flush_due = min(self._flush_due, time.monotonic() + self._subscriber.flush_interval)
         return outcome
 

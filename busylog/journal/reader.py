@@ -1,14 +1,22 @@
 """Reads frames from a journal that may be growing, torn or damaged."""
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from google_crc32c import value as crc32c
 
 from busylog.errors import JournalError
 from busylog.journal import format
-from busylog.journal.format import DECLARATION, FILE_HEADER_SIZE, FRAME_HEADER_SIZE, SEALED, STRETCH, Frame
+from busylog.journal.format import (
+    DECLARATION,
+    FILE_HEADER_SIZE,
+    FRAME_HEADER_SIZE,
+    FRAME_MAGIC,
+    SEALED,
+    STRETCH,
+    Frame,
+)
 from busylog.journal.layouts import Layout, declared
 
 OnDamage = Callable[[int, int], None]
@@ -42,36 +50,30 @@ class Scanner:
             if self._offset == 0 and size >= FILE_HEADER_SIZE:
                 check_version(self._path, descriptor, self._on_damage)
                 self._offset = FILE_HEADER_SIZE
-            wanted = _READ_BYTES
-            while (base := self._offset) + FRAME_HEADER_SIZE <= size:
-                data = os.pread(descriptor, asked := min(wanted, size - base), base)
-                size = size if len(data) == asked else base + len(data)  # A writer has cut a torn tail.
-                wanted = yield from self._frames_in(data, base)
-                if self._offset > base or len(data) < wanted <= size - base:
-                    wanted = max(wanted, _READ_BYTES)
-                    continue
-                # Bytes may be missing from the middle of a frame, so its length is no guide to the next.
-                following = _next_frame(descriptor, base + 1, size)
-                if wanted > size - base and following == size:
-                    return
-                self._on_damage(base, following)
-                self._offset, wanted = following, _READ_BYTES
-
-    def _frames_in(self, data: bytes, base: int) -> Generator[tuple[int, int, Frame], None, int]:
-        """Stops at a frame that is bad, or not all in `data`. Returns how many bytes the latter has."""
-        at, size, unpack = 0, len(data), format.FRAME_FIELDS.unpack_from
-        while (start := at + FRAME_HEADER_SIZE) <= size and crc32c(data[at:start]) == SEALED:
-            magic, kind, first, count, length, checksum = unpack(data, at)
-            if (stop := start + length) > size:
-                return int(stop - at)
-            if magic != format.FRAME_MAGIC or crc32c(payload := data[start:stop]) != checksum:
-                break
-            if kind >= DECLARATION:
-                self._declare(kind, payload, base + at, base + stop)
-            self._offset = base + stop
-            yield base + at, base + stop, Frame(kind, first, first + count, payload, self._known)
-            at = stop
-        return 0
+            unpack, data, base, at = format.FRAME_FIELDS.unpack_from, b"", self._offset, 0
+            while (offset := base + at) + FRAME_HEADER_SIZE <= size:
+                start = stop = at + FRAME_HEADER_SIZE
+                if is_sound := start <= len(data) and crc32c(data[at:start]) == SEALED:
+                    _, kind, first, count, length, checksum = unpack(data, at)
+                    stop += length
+                if len(data) < stop <= size - base:
+                    data = os.pread(
+                        descriptor, wanted := min(max(stop - at, _READ_BYTES), size - offset), offset
+                    )
+                    base, at = offset, 0
+                    size = size if len(data) == wanted else base + len(data)  # A writer has cut a torn tail.
+                elif is_sound and stop <= len(data) and crc32c(payload := data[start:stop]) == checksum:
+                    if kind >= DECLARATION:
+                        self._declare(kind, payload, offset, base + stop)
+                    self._offset, at = base + stop, stop
+                    yield offset, base + stop, Frame(kind, first, first + count, payload, self._known)
+                else:
+                    # Bytes may be missing from the middle of a frame, so its length is no guide to the next.
+                    following = _next_frame(descriptor, offset + 1, size)
+                    if base + stop > size == following:
+                        return
+                    self._on_damage(offset, following)
+                    self._offset, data, base, at = following, b"", following, 0
 
     def _declare(self, kind: int, payload: bytes, start: int, stop: int) -> None:
         if kind == STRETCH:
@@ -108,7 +110,7 @@ def _next_frame(descriptor: int, offset: int, size: int) -> int:
     for start in range(offset, size, _READ_BYTES):
         window = os.pread(descriptor, min(_READ_BYTES + FRAME_HEADER_SIZE, size - start), start)
         found = -1
-        while 0 <= (found := window.find(format.FRAME_MAGIC, found + 1)) <= len(window) - FRAME_HEADER_SIZE:
+        while 0 <= (found := window.find(FRAME_MAGIC, found + 1)) <= len(window) - FRAME_HEADER_SIZE:
             if crc32c(window[found : found + FRAME_HEADER_SIZE]) == SEALED:
                 return start + found
     return size

@@ -15,6 +15,7 @@ from PIL import GifImagePlugin, Image
 
 from busylog import files
 from busylog.errors import BusylogError, EventError, needs_extra
+from busylog.processes import call_apart
 
 try:
     import av
@@ -27,6 +28,7 @@ Pixels = NDArray[np.uint8]
 
 MAX_GIF_PIXELS = 64_000_000  # Pillow holds a whole GIF in memory, so a longer clip skips frames.
 _SHORTEST_GIF_FRAME_MS = 20  # Browsers slow anything shorter to 100 ms.
+_PIXELS_WORTH_A_PROCESS = 1_000_000
 _converting = threading.Lock()
 
 
@@ -44,19 +46,45 @@ def store(
     source: Path | Pixels, fps: float, target: Path, with_gif: bool, on_frame: Callable[[], None]
 ) -> None:
     """Writes `target`. If asked, frames also give a GIF beside it, truer than one made from the MP4."""
-    if isinstance(source, Path):
+    if not isinstance(source, Path):
+        order = np.argsort(source.strides)[::-1]  # As it lies in memory, so that sending it takes no copy.
+        arguments = (source.transpose(order), np.argsort(order), fps, target, with_gif)
+        _run(_encode, arguments, math.prod(source.shape[:3]), on_frame)
+    elif _plays_in_browsers(source):
         with files.replacing(target) as scratch:
-            if _plays_in_browsers(source):
-                shutil.copyfile(source, scratch)
-            else:
-                _write_mp4(_reporting(_decode(source), on_frame), _probe(source)[0], scratch)
-        return
+            shutil.copyfile(source, scratch)
+    else:
+        _run(_convert, (source, target), _probe(source)[1], on_frame)
+
+
+def _run(
+    work: Callable[..., None], arguments: tuple[Any, ...], pixels: int, on_frame: Callable[[], None]
+) -> None:
+    """Much of the encoders' work holds the GIL. For a small clip, that is less than starting a process."""
+    if pixels < _PIXELS_WORTH_A_PROCESS:
+        work(*arguments, on_frame)
+    else:
+        call_apart(work, arguments, on_frame)
+
+
+def _encode(
+    data: Pixels, order: Any, fps: float, target: Path, with_gif: bool, on_frame: Callable[[], None]
+) -> None:
+    frames = data.transpose(order)
     if with_gif or target.suffix == ".gif":
         with files.replacing(target.with_suffix(".gif")) as scratch:
-            _write_gif(_reporting(map(_rgb, source), on_frame), fps, math.prod(source.shape[:3]), scratch)
+            _write_gif(_reporting(map(_rgb, frames), on_frame), fps, math.prod(frames.shape[:3]), scratch)
     if target.suffix == ".mp4":
         with files.replacing(target) as scratch:
-            _write_mp4(_reporting(map(_rgb, source), on_frame), fps, scratch)
+            _write_mp4(_reporting(map(_rgb, frames), on_frame), fps, scratch)
+
+
+def _convert(source: Path, target: Path, on_frame: Callable[[], None]) -> None:
+    frames, (fps, pixels) = _reporting(_decode(source), on_frame), _probe(source)
+    with files.replacing(target) as scratch:
+        _write_gif(frames, fps, pixels, scratch) if target.suffix == ".gif" else _write_mp4(
+            frames, fps, scratch
+        )
 
 
 def as_gif(stored: Path) -> tuple[bytes, int, int]:
@@ -66,8 +94,7 @@ def as_gif(stored: Path) -> tuple[bytes, int, int]:
         if not gif.exists():
             if not HAS_PYAV:
                 raise BusylogError(needs_extra("turning an MP4 into a GIF", "video"))
-            with files.replacing(gif) as scratch:
-                _write_gif(_decode(stored), *_probe(stored), scratch)
+            _run(_convert, (stored, gif), _probe(stored)[1], lambda: None)
     with GifImagePlugin.GifImageFile(gif) as image:
         return gif.read_bytes(), *image.size
 

@@ -17,7 +17,7 @@ class Moment(NamedTuple):
     rewinds: int = 0
 
 
-class Part(Struct, array_like=True, omit_defaults=True):
+class Part(Struct, array_like=True, gc=False):
     """One rank's sums for a step or, with a `key`, for a tracker's window."""
 
     time: float
@@ -44,7 +44,7 @@ class Part(Struct, array_like=True, omit_defaults=True):
         return _name(self)
 
 
-class Reached(Struct, array_like=True, frozen=True):
+class Reached(Struct, array_like=True, frozen=True, gc=False):
     """How far a rank has got. It tells the combiner not to wait for a part that the rank doesn't have."""
 
     steps: dict[str, int] = {}

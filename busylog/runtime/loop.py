@@ -35,7 +35,8 @@ from busylog.runtime.media_writer import MediaWriter
 from busylog.threads import BusThread, Lane, Wakeup
 from busylog.warner import Warner, logger
 
-TICK_SECONDS = 0.1
+TICK_SECONDS, _LINKED_TICK_SECONDS = 0.2, 0.1
+"""A tick takes about a millisecond of the GIL, on cold caches. Ranks have to wait for each other's."""
 _URGENT_TICK_SECONDS = 0.002
 _MOST_ROUNDS, _ROUNDS_SECONDS = 4, 5.0
 
@@ -126,11 +127,12 @@ class Loop:
             self._tasks.start_soon(self.media.keep_writing)
             if self._indexer:
                 self._tasks.start_soon(self._indexer.keep_up)
+            usual = TICK_SECONDS if self._ranks.world == 1 else _LINKED_TICK_SECONDS
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
                 self._send_steps()
                 is_urgent = self.queue.length and (is_awaited or self.queue.is_filling)
-                await self._wakeup.wait(_URGENT_TICK_SECONDS if is_urgent else TICK_SECONDS)
+                await self._wakeup.wait(_URGENT_TICK_SECONDS if is_urgent else usual)
                 await anyio.lowlevel.checkpoint()
             self._tasks.cancel_scope.cancel()
 
@@ -150,7 +152,7 @@ class Loop:
         released = self.journal.released
         for worker in self._workers:
             if worker.position < released:
-                worker.wakeup.set()
+                worker.wake_if_due()
 
     def start_worker(self, worker: Worker) -> None:
         """An order. A subscriber that the run knows catches up, and any other starts here."""

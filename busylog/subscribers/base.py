@@ -62,6 +62,8 @@ class Subscriber:
     """Run a pickled copy in a child process. The class must be importable outside `__main__`."""
     flush_interval: float = 5.0
     """Seconds from a write to the `flush` that follows it unasked."""
+    write_interval: float = 0.0
+    """Seconds for which a few events may wait for more, as each call takes some of the trainer's time."""
     cursor_delay: float = 0.0
     """Seconds by which the stored cursor trails `flush`, for an SDK that buffers what it is given."""
     tick_interval: float = math.inf

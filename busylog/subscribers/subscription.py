@@ -117,7 +117,7 @@ def _checked(subscriber: Any, only: Any) -> Subscriber:
         isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _MAX_NAME_BYTES
     ):
         raise SubscriberError(f"{kind}.name must be 1 to {_MAX_NAME_BYTES} bytes of text, not {name!r:.80}")
-    for option in ("flush_interval", "tick_interval", "cursor_delay"):
+    for option in ("flush_interval", "write_interval", "tick_interval", "cursor_delay"):
         if not (isinstance(seconds := getattr(subscriber, option), int | float) and seconds >= 0):
             raise SubscriberError(
                 f"{kind}.{option} must be a number of seconds from 0 up, not {seconds!r:.80}"

@@ -90,6 +90,7 @@ class View(InFolder, ABC, Generic[M]):
     last mark that still holds, and takes only the rest from the journal.
     """
 
+    write_interval = 1.0
     _mark_type: ClassVar[Any]
 
     def open(self, run: Run) -> None:

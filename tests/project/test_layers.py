@@ -9,7 +9,19 @@ import busylog.subscribers
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
-    {"text", "memo", "masking", "files", "report", "errors", "warner", "failures", "threads", "config"},
+    {
+        "text",
+        "memo",
+        "masking",
+        "files",
+        "report",
+        "errors",
+        "warner",
+        "failures",
+        "threads",
+        "processes",
+        "config",
+    },
     {"journal", "media", "devices"},
     {"reduce"},
     {"capture"},

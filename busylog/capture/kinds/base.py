@@ -90,7 +90,7 @@ class Capture(msgspec.Struct, gc=False):
         """`fields` may hold calls that give a value once `copies` have landed. `size` is further memory."""
         record = self._record(fields)
         item = partial(_filled, record, fields) if self.copies.size else record
-        return self._put(item, record, size + len(record.fields), _described(record, fields))
+        return self._put(item, record, size, _described(record, fields))
 
     def put_line(self, fields: Fields) -> None:
         (record := self._record(fields)).rank = self.producer.ranks.rank
@@ -110,7 +110,8 @@ class Capture(msgspec.Struct, gc=False):
         return _filled(record, fields, _encode_early)
 
     def _put(self, item: Item | LateItem, record: Data, size: int, what: str) -> bool:
-        producer, size = self.producer, EVENT_BYTES + size
+        producer = self.producer
+        size += producer.queue.size_of_record(len(record.fields), what)
         producer.queue.check_size(size + self.copies.size, what)  # Even on a rank that doesn't write.
         is_queued = producer.ranks.writes and producer.put(item, size, self.copies, what)
         if record.axis is not None and self.event.step is not None:

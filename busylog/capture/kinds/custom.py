@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from busylog.capture.kinds.base import Capture, Event, declare
-from busylog.capture.names import EVENT_BYTES
 from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
 from busylog.journal.records import Data
@@ -44,8 +43,9 @@ def take(event: Any, capture: Capture) -> None:
         _decode(type(event), record)
     except (*_UNENCODABLE, NameError, msgspec.DecodeError) as error:
         raise EventError(f"{type(event).__name__}{_field_at_fault(event)} can't be logged: {error}") from None
+    size = producer.queue.size_of_record(len(record.fields), type(event).__name__)
     _emitted_classes[record.kind] = type(event)
-    producer.put(record, EVENT_BYTES + len(record.fields), None, type(event).__name__)
+    producer.put(record, size, None, type(event).__name__)
     if record.axis is not None:
         producer.set_step(given, record.axis)
 

@@ -26,7 +26,7 @@ def take(event: Vector, capture: Capture) -> None:
     producer, now, axis, weight = capture.producer, capture.time, event.axis, event.weight
     step, last = producer.step_for(event.step, axis), producer.step_for(None, axis)
     names, copies = _names(event, producer.names), capture.copies
-    copies.add(vector := Array(names.full[0] if names.count else "a vector", event.data))
+    vector = Array(names.full[0] if names.count else "a vector", event.data)
     if vector.shape != (names.count,):
         raise EventError(f"a Vector with {names.count} names has data of shape {vector.shape}")
     update = update_for(event, producer, now, step, last)
@@ -43,8 +43,13 @@ def take(event: Vector, capture: Capture) -> None:
             names.usual = (vector.letter, layout)
         return Row(now, layout, step, vector.flat(DTYPES[vector.letter]).tobytes())
 
-    if names.count:  # Names that the bus has met before take no more memory.
-        producer.put(landed, EVENT_BYTES if names.usual[1] else names.size, copies, "the vector")
+    size = EVENT_BYTES if names.usual[1] else names.size  # Names that have a layout take no more memory.
+    if names.count and vector.is_on_host:
+        vector.snapshot(copies)
+        producer.put(landed(), size + (4 if update else 1) * vector.size, None, "the vector")
+    elif names.count:
+        copies.add(vector)
+        producer.put(landed, size, copies, "the vector")
     producer.set_step(event.step, axis)
 
 

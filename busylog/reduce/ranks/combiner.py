@@ -105,7 +105,12 @@ class Combiner:
 
     def _add(self, rank: int, part: Part, now: float) -> _Total | None:
         key = (part.axis, part.step) if part.key is None else part.key
-        total = next((each for each in self._totals.get(key, ()) if rank not in each.left), None)
+        total: _Total | None
+        for total in self._totals.get(key, ()):  # This runs for each part of each rank, so it is kept lean.
+            if rank not in total.left:
+                break
+        else:
+            total = None
         if part.key is None and not part.sums and (total is None or rank not in total.counts):
             return None  # It belongs to a visit that has been logged.
         if total is None:
@@ -119,7 +124,8 @@ class Combiner:
         else:
             so_far = total.so_far
             sums.merge(so_far.sums, part.sums, self._warn)
-            so_far.highest = max(so_far.highest, part.highest)
+            if part.highest > so_far.highest:
+                so_far.highest = part.highest
             if part.key is not None:
                 so_far.seconds = max(so_far.seconds, part.seconds)
                 so_far.iterations = max(so_far.iterations, part.iterations)

@@ -3,12 +3,13 @@
 import time
 from collections import deque
 
+from busylog.journal.format import UNREADABLE
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.combiner import Combiner
 from busylog.reduce.ranks.identity import Ranks, Store, has_process_group
 from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
-from busylog.reduce.ranks.protocol import Message, RankState, Receiver
+from busylog.reduce.ranks.protocol import Message, RankState, Receiver, messages_in
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
 from busylog.reduce.timeline import Timeline
 from busylog.text import counted
@@ -17,7 +18,7 @@ from busylog.warner import Warner
 
 class _ReceivingLink(Link):
     def __init__(self, ranks: Ranks, on_news: Wake) -> None:
-        self.messages: deque[Message] = deque()
+        self.messages: deque[memoryview] = deque()
         self.results: deque[list[Result]] = deque()
         self.read_by_all = self.collections = 0
         self.missed: list[str] = []
@@ -29,7 +30,8 @@ class _ReceivingLink(Link):
             while self.results:
                 receiver.publish(self.results.popleft())
             receiver.forget_results(self.read_by_all)
-            self.messages.extend(receiver.collect(self.missed))
+            if collected := receiver.collect(self.missed):
+                self.messages.append(collected)
             self.collections += 1
         receiver.close()
 
@@ -61,9 +63,7 @@ class CombiningReducer(LinkedReducer):
         own = Message(self._ranks.rank, self._ticks, [], self.steps[TRAINER].reached, state=self._state)
         self._combiner.receive(own, now)
         for _ in range(len(link.messages)):
-            if self._combiner.receive(message := link.messages.popleft(), now):
-                for record in message.lines:
-                    self._log(record)
+            self._receive(link.messages.popleft(), now)
         results = self._combiner.decide(now, everything=everything)
         link.missed, self.shed = list(self._combiner.missed), self._combiner.left_out
         if self._logged_alone and link.is_connected:
@@ -83,6 +83,15 @@ class CombiningReducer(LinkedReducer):
             self._warn(
                 "values can't be combined over ranks before torch.distributed.init_process_group is called"
             )
+
+    def _receive(self, collected: memoryview, now: float) -> None:
+        try:
+            for message in messages_in(collected):
+                if self._combiner.receive(message, now):
+                    for record in message.lines:
+                        self._log(record)
+        except UNREADABLE:
+            self._warn("another rank's values can't be read: give every rank the same version of busylog")
 
     def _others(self) -> list[Message | None]:
         return [peer.last for rank, peer in enumerate(self._combiner.peers) if rank != self._ranks.rank]

@@ -8,7 +8,7 @@ Otherwise it sends again. No call here waits for another rank, and only spent ke
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -20,7 +20,7 @@ from busylog.reduce.ranks.identity import Ranks, Store
 RankState = Literal["open", "finished", "failed"]
 
 
-class Message(msgspec.Struct, array_like=True):
+class Message(msgspec.Struct, array_like=True, gc=False):
     """What a rank has for the writer since its last message."""
 
     rank: int
@@ -115,7 +115,8 @@ class Receiver:
             self._store.delete_key(f"{self._token}/results/{self._heartbeat.first_results}")
             self._heartbeat.first_results += 1
 
-    def collect(self, missed: Sequence[str] = ()) -> list[Message]:
+    def collect(self, missed: Sequence[str] = ()) -> memoryview:
+        """What has come since the last call, for `messages_in`."""
         self._heartbeat.missed = list(missed)
         number, start = self._heartbeat.segment, self._read
         moves_on = start > _SEGMENT_BYTES or time.monotonic() - self._opened_at > _SEGMENT_SECONDS
@@ -127,18 +128,22 @@ class Receiver:
             # One behind, so that a late append, which makes the key anew, is swept up too.
             self._store.delete_key(f"{self._token}/messages/{number - 1}")
             self._opened_at, self._read = time.monotonic(), 0
-        messages = []
-        while start < len(data):
-            stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
-            messages.append(_decode_message(data[start + 4 : stop]))
-            start = stop
-        return messages
+        return data[start:]
 
     def close(self) -> None:
         with _listing:
             del _open_here[self._token]
             self._store.set(f"busylog/{self._rank}", _encode(_open_here))
         _delete_all(self._store, self._token, self._heartbeat)
+
+
+def messages_in(data: memoryview) -> Iterator[Message]:
+    """One at a time. Thousands that were alive at once would set off full collections in the trainer."""
+    start = 0
+    while start < len(data):
+        stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
+        yield _decode_message(data[start + 4 : stop])
+        start = stop
 
 
 class WriterClosed(Exception):

@@ -26,7 +26,7 @@ from busylog.subscribers.tensorboard import tfrecords
 from busylog.subscribers.tensorboard.description import EventFile
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
-_CHUNK_BYTES = 1 << 20  # As layouts count memory, which is about four times what their records take.
+_CHUNK_BYTES = 2 << 20  # As layouts count memory, which is about four times what their records take.
 _layout_of = attrgetter("layout")
 
 

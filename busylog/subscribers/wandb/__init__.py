@@ -85,6 +85,7 @@ class WandB(Subscriber):
 
     accepts = (*CHARTED, File, Alert)
     sync_options = dict.fromkeys(_VARIABLES, str)
+    write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
 
     def __init__(

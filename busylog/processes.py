@@ -1,0 +1,76 @@
+"""Starts the child processes that keep slow Python code off the trainer's GIL."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from busylog.errors import BusylogError
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""A scheduler sends these to every process of a job. They are for the script to act on."""
+
+# A loader's worker that is forked during a start would hold the start's pipes open, and so hang it.
+spawning = threading.Lock()
+os.register_at_fork(
+    before=spawning.acquire, after_in_parent=spawning.release, after_in_child=spawning.release
+)
+
+
+def start(
+    main: Callable[[str], None], argument: str, path: Sequence[str], **options: Any
+) -> "subprocess.Popen[bytes]":
+    """From a thread of the bus, holding `spawning`. The child begins with `JOB_SIGNALS` blocked."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # It starts with this thread's mask.
+    call = f"from {main.__module__} import {main.__name__} as main; main(sys.argv[1])"
+    source = f"import sys; sys.path[:] = sys.argv[2:]; {call}"
+    # In a session of its own, Ctrl-C and signals to the job's group don't end it early.
+    return subprocess.Popen(
+        [sys.executable, "-c", source, argument, *path], start_new_session=True, **options
+    )
+
+
+def call_apart(
+    function: Callable[..., None], arguments: Sequence[Any], on_progress: Callable[[], None]
+) -> None:
+    """Calls `function(*arguments, on_progress)` in a process of its own, and raises its errors here."""
+    with spawning:
+        process = start(
+            _serve_one_call, "", list(map(str, sys.path)), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        with suppress(BrokenPipeError), process.stdin:
+            pickle.dump((function, arguments), process.stdin, 5)  # Protocol 5 doesn't copy an array.
+        while (word := process.stdout.read(1)) == b".":
+            on_progress()
+        if not word:
+            raise BusylogError(f"its process ended with exit code {process.wait()}")
+        if error := pickle.load(process.stdout):
+            raise error
+    finally:
+        process.stdout.close()  # At its next word it raises, and so removes what it has half written.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+        process.kill()
+        process.wait()
+
+
+def _serve_one_call(_: str) -> None:
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # Libraries may print.
+    with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):  # The parent has gone.
+        function, arguments = pickle.load(sys.stdin.buffer)
+        outcome: Exception | None = None
+        try:
+            function(*arguments, lambda: answers.write(b"."))
+        except OSError as error:  # Another library's class may not survive pickling.
+            outcome = OSError(error.errno, error.strerror or str(error))
+        except Exception as error:
+            outcome = BusylogError(f"{type(error).__name__}: {error}")
+        answers.write(b"!" + pickle.dumps(outcome))
