@@ -80,10 +80,10 @@ class Queue:
             )
 
     def size_of_record(self, length: int, what: str) -> int:
-        """Unlike media, a record is copied some ten times on its way to a backend. A large one pays for that."""
+        """Unlike media, a record is copied some ten times on its way, and a large one pays for that."""
         if length > self._longest_record:
             raise EventError(
-                f"{what} takes {length:,} bytes or more, and such an event may take {self._longest_record:,}, "
+                f"{what} takes {length:,} bytes or more, and its kind may take {self._longest_record:,}, "
                 "which is 1/16 of the bus's max_bytes: log less at once, log a File, or raise max_bytes"
             )
         return EVENT_BYTES + length + 4 * max(length - _LARGE_RECORD_BYTES, 0)

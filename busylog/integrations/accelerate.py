@@ -6,6 +6,7 @@ from typing import Any
 
 from busylog import Bus, HParams, Image, Metrics, Subscriber, Text
 from busylog.integrations._extras import require
+from busylog.integrations._saving import flush_journal
 
 require("accelerate")
 
@@ -56,7 +57,7 @@ class BusTracker(GeneralTracker):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         state = {"bus": self.tracker.state_dict(), "next_step": self._next_step}
-        self.tracker.flush(subscribers=False)
+        flush_journal(self.tracker)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

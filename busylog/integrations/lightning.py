@@ -7,6 +7,7 @@ from typing import Any
 
 from busylog import Bus, HParams, Metrics, Subscriber, read
 from busylog.integrations._extras import require
+from busylog.integrations._saving import flush_journal
 
 require("lightning")
 
@@ -125,7 +126,7 @@ class _Hooks(Callback):  # type: ignore[misc]
                 "due": {"epoch": trainer.current_epoch, **values} if values else {},
                 "due_at": step,
             }
-        bus.flush(subscribers=False)
+        flush_journal(bus)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         bus, step = self.logger.experiment, trainer.fit_loop.epoch_loop._batches_that_stepped

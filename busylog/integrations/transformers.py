@@ -6,6 +6,7 @@ from typing import Any
 
 from busylog import Bus, HParams, Metrics, Subscriber, Text
 from busylog.integrations._extras import require
+from busylog.integrations._saving import flush_journal
 
 require("transformers")
 
@@ -73,14 +74,14 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         """The Trainer calls nothing just before it saves, so flush at each call that may be the last."""
         if control.should_save:
-            self._open(args).flush(subscribers=False)
+            flush_journal(self._open(args))
 
     on_epoch_end = on_step_end
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._open(args).flush(subscribers=False)  # A best score is saved next.
+        flush_journal(self._open(args))  # A best score is saved next.
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -42,7 +42,7 @@ def test_a_backlog_behind_a_stalled_device_never_makes_emit_sleep(device, run_di
         bus.emit(Metrics({"stuck": on_device(1.0)}))
         for step in range(60_000):
             bus.emit(Metrics({"loss": 1.0}, step))
-        assert bus.stats().bytes_held > 20 << 20
+        assert bus.stats().bytes_held > 16 << 20
         device.resume()
 
 

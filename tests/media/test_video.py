@@ -3,6 +3,7 @@ import threading
 
 import av
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image, ImageSequence
@@ -167,3 +168,24 @@ def test_scalars_reach_the_journal_while_a_video_is_encoded(run_dir, monkeypatch
         assert everything.events == []
         release.set()
     assert [type(event) for event in everything.events] == [Video, Metrics]
+
+
+def test_a_large_clip_is_encoded_in_a_process_that_then_ends(run_dir, monkeypatch, tmp_path):
+    monkeypatch.setattr(video, "_PIXELS_WORTH_A_PROCESS", 1000)
+    monkeypatch.setattr(video, "_write_gif", None)  # Not in this process.
+    with Bus(run_dir, [TensorBoard()], strict=True) as bus:
+        bus.emit(Video("clip", np.ascontiguousarray(CLIP.transpose(0, 3, 1, 2))))
+    assert_is_the_clip(shown(run_dir)[0])
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError):
+        video.store(CLIP, 5, tmp_path / "file" / "clip.mp4", False, lambda: None)
+
+    before = set(psutil.Process().children())
+
+    def new_children():
+        return set(psutil.Process().children()) - before
+
+    with pytest.raises(busylog.BusylogError, match="exit code -9"):
+        clip = np.zeros((500, 64, 64, 3), np.uint8)
+        video.store(clip, 5, tmp_path / "clip.mp4", True, lambda: [child.kill() for child in new_children()])
+    assert not new_children()

@@ -322,7 +322,7 @@ def test_no_message_is_lost_however_the_writer_and_a_rank_interleave(monkeypatch
     class Interrupted:
         def __getattr__(self, name):
             while chance.random() < 0.4:
-                received.update(message.number for message in messages_in(receiver.collect()))
+                received.update(message.number for message in protocol.messages_in(receiver.collect()))
             return getattr(store, name)
 
     sender = protocol.Sender(Interrupted(), identity.Ranks())
@@ -331,7 +331,7 @@ def test_no_message_is_lost_however_the_writer_and_a_rank_interleave(monkeypatch
     for number in range(200):
         while sender.listen() or not sender.send(protocol.Message(1, number)):
             pass
-    received.update(message.number for message in messages_in(receiver.collect()))
+    received.update(message.number for message in protocol.messages_in(receiver.collect()))
     receiver.close()
     assert (received, store.num_keys()) == (set(range(200)), 1)
 

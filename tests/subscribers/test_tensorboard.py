@@ -22,10 +22,11 @@ both_loaders = pytest.mark.parametrize("loader", LOADERS)
 @given(
     st.dictionaries(st.text(min_size=1, max_size=200), st.floats(width=32, allow_nan=False), min_size=1),
     st.integers(0, 2**63 - 1),
+    st.sampled_from([1, 30]),
 )
-def test_packed_scalars_are_what_protobuf_reads(values, step):
+def test_packed_scalars_are_what_protobuf_reads(values, step, times):
     rows = [row_of(1.5, "step", 3, dict.fromkeys(values, 0.0)), row_of(2.5, "step", step, values)]
-    records = ScalarTemplate(values).records(rows)
+    records = ScalarTemplate(values).records(rows * times)[-2:]
     first, second = (event_pb2.Event.FromString(record[12:-4]) for record in records)
     assert (first.wall_time, first.step, second.wall_time, second.step) == (1.5, 3, 2.5, step)
     assert {value.tag: value.simple_value for value in second.summary.value} == values

@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from busylog.events import Bins
 from busylog.journal.records import Row
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
+_pack_time = struct.Struct("<d").pack
+_WORTH_AN_ARRAY, _OVERHEAD_IN_VALUES = 200, 12
+"""NumPy's calls take as long as so many values do one by one, and a record by itself as long as so many."""
 _SIMPLE_VALUE = b"\x15" + bytes(4)
 _SHIFTS, _CONTINUES = np.arange(0, 63, 7), np.array([0x80] * 8 + [0])  # Of a varint's digits.
 
@@ -66,11 +70,13 @@ class ScalarTemplate:
             values += b"\x0a" + _varint(len(field)) + field
             ends.append(len(values))
         self._summary = b"\x2a" + _varint(len(values)) + values
-        self._from_the_end = np.array(ends, np.intp) - len(values) - 8
-        """Where each value is, counted back from the end of the record, which has a checksum there."""
+        self._from_the_end = array("q", [end - len(values) - 4 for end in ends])
+        """Where each value is, counted back from the summary's end."""
 
     def records(self, rows: Sequence[Row]) -> list[bytes]:
         """The rows have one layout, whose names these tags stand for."""
+        if len(rows) * (len(self._from_the_end) + _OVERHEAD_IN_VALUES) < _WORTH_AN_ARRAY:
+            return list(map(self._record, rows))
         steps = [row.step for row in rows]
         step_size = len(_varint(max(steps)))  # Shorter steps are padded, which protobuf allows.
         data = b"\x09" + bytes(8) + b"\x10" + bytes(step_size) + self._summary
@@ -86,11 +92,18 @@ class ScalarTemplate:
         field("u1", 22, step_size)[:] = digits | _CONTINUES[-step_size:]
         with np.errstate(all="ignore"):
             values = rows[0].layout.floats(b"".join([row.data for row in rows]))
-            field("<f4", 0, size - 3)[:, self._from_the_end + size] = values
+            field("<f4", 0, size - 3)[:, np.add(self._from_the_end, size - 4)] = values
         checksums = np.array(list(map(crc32c, field(f"V{size - 16}", 12)[:, 0].tolist())), np.uint32)
         field("<u4", size - 4)[:, 0] = _masked(checksums)
         records: list[bytes] = field(f"V{size}", 0)[:, 0].tolist()
         return records
+
+    def _record(self, row: Row) -> bytes:
+        data = bytearray(b"\x09" + _pack_time(row.time) + b"\x10" + _varint(row.step) + self._summary)
+        floats, size = array("f", row.layout.unpack(row.data)).tobytes(), len(data)
+        for index, place in enumerate(self._from_the_end):
+            data[size + place : size + place + 4] = floats[4 * index : 4 * index + 4]
+        return framed(bytes(data))
 
 
 def version_record(wall_time: float) -> bytes:
