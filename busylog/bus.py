@@ -20,6 +20,7 @@ from busylog.capture.kinds.metrics import Metrics, put_metrics
 from busylog.capture.producer import DISABLED, GetProducer
 from busylog.capture.timers import Timed, Timer
 from busylog.config.tree import plain
+from busylog.devices.finding import blame_transform
 from busylog.errors import BusylogError, ConfigError, DeliveryError
 from busylog.events import Event, Reduction, Status
 from busylog.journal.writer import claim_new
@@ -136,12 +137,16 @@ class Bus:
         """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
         if self._session is None:
             return
-        if self._is_compiling():
-            outside_graph(self.emit, event)
-        elif type(event) is Metrics:  # `emit` would get there too, but take half as long again.
-            put_metrics(self._producer(), event)
-        else:
-            emit(self._producer(), event)
+        try:
+            if self._is_compiling():
+                outside_graph(self.emit, event)
+            elif type(event) is Metrics:  # `emit` would get there too, but take half as long again.
+                put_metrics(self._producer(), event)
+            else:
+                emit(self._producer(), event)
+        except RuntimeError as error:
+            blame_transform(error)
+            raise
 
     def set_step(self, step: int, axis: str = "step") -> None:
         """Sets the step for events that give none."""

@@ -25,14 +25,14 @@ os.register_at_fork(
 def start(
     main: Callable[[str], None], argument: str, path: Sequence[str], **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """From a thread of the bus, holding `spawning`. The child begins with `JOB_SIGNALS` blocked."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # It starts with this thread's mask.
+    """Hold `spawning` meanwhile. The child begins with `JOB_SIGNALS` blocked."""
     call = f"from {main.__module__} import {main.__name__} as main; main(sys.argv[1])"
-    source = f"import sys; sys.path[:] = sys.argv[2:]; {call}"
-    # In a session of its own, Ctrl-C and signals to the job's group don't end it early.
-    return subprocess.Popen(
-        [sys.executable, "-c", source, argument, *path], start_new_session=True, **options
-    )
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[2:]; {call}", argument, *path]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # It starts with this thread's mask.
+    try:  # In a session of its own, Ctrl-C and signals to the job's group don't end it early.
+        return subprocess.Popen(command, start_new_session=True, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def call_apart(

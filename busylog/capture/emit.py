@@ -6,15 +6,10 @@ from busylog.capture.checks import checked_time
 from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, Event, kind_of
 from busylog.capture.producer import Producer
-from busylog.devices.finding import blame_transform
 
 
 def emit(producer: Producer, event: Event) -> None:
     if producer.admits():
         take = kind_of(type(event)).take
         now = time() if type(at := event.wall_time) is float and not at else checked_time(at)
-        try:
-            take(event, Capture(producer, event, now, Copies()))
-        except RuntimeError as error:
-            blame_transform(error)
-            raise
+        take(event, Capture(producer, event, now, Copies()))

@@ -21,7 +21,8 @@ class Names:
     def __init__(self, keys: list[Any], prefix: object, axis: str) -> None:
         self.keys, self.prefix, self.axis, self.count = keys, prefix, axis, len(keys)
         start = checked_prefix(prefix)
-        self.full = tuple([full_name(start, name) for name in keys])
+        are_plain = set(map(type, keys)) == {str} and all(keys) and "".join(keys).isascii()
+        self.full = tuple([start + name if are_plain else full_name(start, name) for name in keys])
         if len(set(self.full)) < self.count:
             raise given_twice(Counter(self.full).most_common(1)[0][0])
         self.values_of: Callable[[Any], tuple[Any, ...]] = (
@@ -33,7 +34,7 @@ class Names:
         self.had_tensors = False
         """If so, they are read before the types are compared. That saves time, and changes nothing else."""
         self.usual: tuple[object, Layout | None] = (None, None)
-        """The types that the values had last time, and the layout for those. Any thread may replace it."""
+        """The values' types last time, or a `Vector`'s letter, with the layout. Any thread replaces it."""
 
 
 class KnownNames:

@@ -63,7 +63,7 @@ def snapshot(
     row = [v.tolist() if type(v) in _tensor_types and v.is_cpu and not v.ndim else v for v in values]
     if [*map(type, row)] == types:
         return names, row, layout, None
-    copies, names.had_tensors = Copies(), any(map(is_tensor, values))
+    copies = Copies()
     for index, value in enumerate(row):
         if (kind := type(value)) in _LETTERS or value is None:
             continue
@@ -77,6 +77,7 @@ def snapshot(
             copies.add(row[index])
         else:
             row[index] = _number(name, value, row, index, copies)
+    names.had_tensors = not _tensor_types.isdisjoint(map(type, values))
     if copies.size:
         return names, row, None, copies
     _note_types(names, row)

@@ -1,12 +1,12 @@
 """Checks and queues values that are to be reduced, with their weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from busylog.capture.copies import Copies
 from busylog.capture.producer import Producer
-from busylog.capture.scalars import snapshot
+from busylog.capture.scalars import host_number, snapshot
 from busylog.errors import EventError
 from busylog.reduce.windows import Update
 
@@ -43,9 +43,10 @@ def _add_weights(
         if hasattr(each, "has_negatives_on_the_host"):
             if each.has_negatives_on_the_host:
                 raise EventError(f"a weight must be a number from 0 up, and {name!r} has some below")
-        elif each is not None and not 0 <= each < math.inf:
+        elif each is not None and not 0 <= (each := host_number(name, each)) < math.inf:
             raise EventError(f"a weight must be a finite number from 0 up, not {each} for {name!r}")
-    if not is_shared and update.names and by_name and by_name.keys().isdisjoint(update.names):
+    has_both = _has_any(update.values, copies) and _has_any(weights, more)
+    if not is_shared and has_both and by_name.keys().isdisjoint(update.names):
         raise EventError(
             f"the weights are for {sorted(by_name)}, and none for the values {sorted(update.names)}"
         )
@@ -54,6 +55,10 @@ def _add_weights(
         if _sizes(value) and _sizes(each) and _sizes(value) != _sizes(each):
             raise EventError(f"{name!r} has shape {value.shape}, but its weight has shape {each.shape}")  # type: ignore[union-attr]
     return copies.beside(more) if copies and more else copies or more
+
+
+def _has_any(values: Sequence[Any], copies: Copies | None) -> bool:
+    return copies is not None or any(value is not None for value in values)
 
 
 def _sizes(value: Any) -> list[int]:

@@ -25,13 +25,7 @@ _STATUS_COLOURS = {"running": "cyan", "finished": "green", "interrupted": "yello
 
 def sparkline(series: "Series", length: int, bars: str) -> str:
     """A stretch that holds a NaN or an infinity shows as "!"."""
-    total, length = len(series.course), min(length, len(series.course))
-    means = []
-    for index in range(length):
-        _, counts, sums = zip(
-            *series.course[index * total // length : (index + 1) * total // length], strict=True
-        )
-        means.append(sum(sums) / sum(counts))
+    means = [total / count for _, count, total in series.course(length)]
     finite = [mean for mean in means if math.isfinite(mean)] or [0]
     low, high = min(finite) / 2, max(finite) / 2  # Halved, so that their difference is finite.
     spread = math.inf if math.isclose(low, high) else high - low

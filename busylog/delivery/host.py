@@ -20,7 +20,7 @@ from busylog.journal.outline import Outline
 from busylog.journal.records import Record, Rewound, Row
 from busylog.reading.restore import as_metrics, is_whole, records_in, to_event
 from busylog.report import Report
-from busylog.subscribers.base import Batch, Run, Subscriber
+from busylog.subscribers.base import Batch, History, Run, Subscriber
 from busylog.subscribers.selection import selector
 from busylog.threads import OwnLoop
 
@@ -121,9 +121,8 @@ class Host:
             emit=self._services.emit,
             stats=self._services.stats,
             warn=lambda message: self._services.warn(f"{setting.name}: {message}"),
-            history=self._history,
+            history=lambda: History(self._history, self._unchanged_before),
             save_state=self._store,
-            unchanged_before=lambda: self._outline().unchanged_before.get(self._history_end - 1, 0),
         )
         return self._call(self._subscriber.open, self._run)
 
@@ -233,10 +232,10 @@ class Host:
     def _accepts(self, event: object) -> bool:
         return self._takes_metrics if type(event) is Row else isinstance(event, self._subscriber.accepts)
 
-    def _as_wanted(self, events: list[Any], end: int | None) -> Batch:
+    def _as_wanted(self, events: list[Any], end: int | None, as_rows: bool = True) -> Batch:
         """Only here does a row become a dict."""
         events = self._select(events)
-        batch = Batch(events if self._takes_rows else as_metrics(events))
+        batch = Batch(events if self._takes_rows and as_rows else as_metrics(events))
         batch.end = end
         return batch
 
@@ -251,14 +250,19 @@ class Host:
             raise OSError(errno.ENOSPC, "the journal could not be written as far as the rewind")
         return outline
 
-    def _history(self, start: int = 0) -> Iterator[list[Event]]:
+    def _unchanged_before(self) -> int:
+        return self._outline().unchanged_before.get(self._history_end - 1, 0)
+
+    def _history(self, start: int, as_rows: bool) -> Iterator[Batch]:
         if (run_dir := self._setting.run_dir) is None:
             return
         span = max(start, self._setting.first), self._history_end
         for first, records in kept_in_place(run_dir / format.FILE_NAME, self._outline(), *span):
             events = map(self._restored, filter(None, records))
             yield self._as_wanted(
-                [each for each in events if self._accepts(each) and is_whole(each)], first + len(records)
+                [each for each in events if self._accepts(each) and is_whole(each)],
+                first + len(records),
+                as_rows,
             )
 
     def _store(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from google_crc32c import value as crc32c
@@ -60,15 +60,22 @@ class Index:
         self._keep(contents, contents.outline.size - self.stored_up_to >= WORTH_STORING_BYTES)
         return contents.outline
 
-    def summary(self) -> tuple[Outline, Summary]:
-        contents, summary, read = self._summarised(is_needed=True)
-        self._keep(contents, read >= WORTH_STORING_BYTES and not summary.is_too_wide)
+    def summary(self) -> tuple[Outline, Summary | None]:
+        """There is none for a run with too many names."""
+        contents, summary, read = self._summarised()
+        self._keep(contents, read >= WORTH_STORING_BYTES)
         return contents.outline, summary
 
     def update(self, is_wanted: Callable[[], bool]) -> int:
         """For the writer. Returns the size of the index."""
-        self._keep(self._summarised(is_needed=False)[0], is_wanted())
+        self._keep(self._summarised()[0], is_wanted())
         return len(self._encoded)
+
+    def forget(self) -> None:
+        """For whoever finds damage that it doesn't know of."""
+        self._encoded = b""
+        with suppress(OSError):
+            self._path.unlink()
 
     def unfinished(self) -> Iterator[Path]:
         return self._path.parent.glob(f".{FILE_NAME}.*.part")
@@ -96,26 +103,23 @@ class Index:
         for span in contents.outline.damage:
             self._on_damage(*span)
 
-    def _summarised(self, *, is_needed: bool) -> tuple[_Contents, Summary, int]:
+    def _summarised(self) -> tuple[_Contents, Summary | None, int]:
         """Also returns about how many bytes it had to read."""
         from busylog.journal.summary import Summary
 
         with self._caught_up() as contents:
             outline, summary = contents.outline, Summary()
+            if contents.summary is None:
+                outline.catch_up(self._journal)
+                return contents, None, outline.size - self.stored_up_to
             with suppress(*format.UNREADABLE):
-                summary = msgspec.msgpack.decode(contents.summary or b"", type=Summary)
-            start, is_wanted = outline.offset_before(summary.end), is_needed or contents.summary is not None
-            is_level = is_wanted and summary.end == outline.end  # Then one reading serves both.
-
-            def on_rows(*batch: Any) -> None:
-                if is_level and (is_needed or not summary.is_too_wide):
-                    summary.add(*batch)
-
-            outline.catch_up(self._journal, on_rows)
-            if is_wanted := is_wanted and (is_needed or not summary.is_too_wide):
-                summary.catch_up(self._journal, outline, self._on_damage, is_needed)
-        contents.summary = msgspec.msgpack.encode(summary) if is_wanted and not summary.is_too_wide else None
-        return contents, summary, outline.size - start
+                summary = msgspec.msgpack.decode(contents.summary, type=Summary)
+            start = outline.offset_before(summary.end)
+            # Unless a reader has moved the outline on, one reading serves both.
+            outline.catch_up(self._journal, summary.add if summary.end == outline.end else None)
+            summary.catch_up(self._journal, outline, self._on_damage)
+        contents.summary = None if summary.is_too_wide else msgspec.msgpack.encode(summary)
+        return contents, None if summary.is_too_wide else summary, outline.size - start
 
     def _load(self) -> _Contents | None:
         try:

@@ -66,7 +66,7 @@ class Outline(msgspec.Struct):
         if offset - (last := self.stretches[-1]).offset >= STRETCH_BYTES and position >= last.position:
             self.stretches.append(Stretch(position, offset))
 
-    def catch_up(self, path: Path, on_rows: OnRows = lambda first, records, places: None) -> None:
+    def catch_up(self, path: Path, on_rows: OnRows | None = None) -> None:
         """Takes in the frames after `size`. `on_rows` is shown their events too, whether rewound or not."""
         if path.stat().st_size == self.size:
             return
@@ -85,7 +85,7 @@ class Outline(msgspec.Struct):
                 self._take_events(batch, on_rows)
                 batch, batch_ends_at = [], start + STRETCH_BYTES * (4 if frame.layouts else 1)
                 self.stretches[-1].has_gap |= frame.first > self.end
-                if not frame.layouts:  # Format 1 marks no stretches, and needs none.
+                if not frame.layouts:  # With nothing declared, as in format 1, reading can begin here.
                     self._add_stretch(frame.first, start)
             self.extend(start, stop, frame)
             if records is not None:
@@ -95,7 +95,7 @@ class Outline(msgspec.Struct):
                 on_damage(start, stop)
         self._take_events(batch, on_rows)
 
-    def _take_events(self, records: list[Any], on_rows: OnRows) -> None:
+    def _take_events(self, records: list[Any], on_rows: OnRows | None) -> None:
         """They end at `end`."""
         first, places, steps = self.end - len(records), by_layout(records), self.stretches[-1].steps
         for layout, found in places.items():
@@ -106,7 +106,8 @@ class Outline(msgspec.Struct):
             elif type(record) is Data and record.kind == "HParams":
                 record.fields = record.fields.copy()  # Else it keeps the whole frame alive.
                 self.hparams.append((position, record))
-        on_rows(first, records, places)
+        if on_rows:
+            on_rows(first, records, places)
 
     def _take_note(self, frame: Frame) -> bool:
         try:

@@ -6,7 +6,6 @@ drops the chunks that it touches, and only their rows are read again.
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
@@ -49,9 +48,20 @@ class Series:
     last: float = math.nan
     min: float = math.nan
     max: float = math.nan
-    course: list[tuple[int, int, float]] = field(default_factory=list)
-    """The position, the count and the sum of each part, in order."""
+    parts: list[tuple[int, int, float]] = field(default_factory=list)
+    """The position, the count and the sum of each."""
     position: int = -1
+
+    def course(self, most: int) -> list[tuple[int, int, float]]:
+        """At most so many parts, in order, and of about one size."""
+        parts = sorted(self.parts)
+        starts = accumulate((count for _, count, _ in parts), initial=0)
+        groups = (list(group) for _, group in groupby(parts, lambda _: next(starts) * most // self.count))
+        return [(some[0][0], sum(part[1] for part in some), sum(part[2] for part in some)) for some in groups]
+
+
+AllSeries = dict[tuple[str, str], Series]
+"""By name and axis, in the order that they first came."""
 
 
 class Summary(msgspec.Struct):
@@ -65,21 +75,24 @@ class Summary(msgspec.Struct):
 
     @property
     def is_too_wide(self) -> bool:
-        """Such a one is not stored, and is worked out only for a reader that asks."""
+        """It has then stopped taking rows, and is of no use."""
         return self.names > MOST_NAMES
 
     def add(self, first: int, records: list[Any], places: dict[Layout, Sequence[int]]) -> None:
         for layout, found in places.items():
             self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
-            self._add(layout, [first + at for at in found], [records[at] for at in found])
+            if self.is_too_wide:
+                return
+            chunks, positions = self.chunks.get(layout.declaration, []), [first + at for at in found]
+            self.chunks[layout.declaration] = _added(chunks, layout, positions, [records[at] for at in found])
         self.end = max(self.end, first + len(records))
 
-    def catch_up(self, path: Path, outline: Outline, on_damage: OnDamage, is_needed: bool) -> None:
+    def catch_up(self, path: Path, outline: Outline, on_damage: OnDamage) -> None:
         """Applies the rewinds since the last call, and reads what it then lacks."""
         changed = list(outline.unchanged_before.values())[self.rewinds :]
-        start = self._drop_from(min(changed)) if changed else self.end
+        start = self._drop_from(min(changed)) if changed and not self.is_too_wide else self.end
         for first, records in kept_in_place(path, outline, start, on_damage=on_damage):
-            if self.is_too_wide and not is_needed:
+            if self.is_too_wide:
                 return
             self.add(first, records, by_layout(records))
         self.end, self.rewinds = outline.end, len(outline.unchanged_before)
@@ -95,39 +108,48 @@ class Summary(msgspec.Struct):
                 self.names -= len(declared(declaration).names) + 10
         return start
 
-    def _add(self, layout: Layout, positions: list[int], rows: list[Any]) -> None:
-        chunks = self.chunks.get(layout.declaration, [])
-        at = bisect_right(positions, chunks[-1].last) if chunks else 0  # After a rewind, some come again.
-        count = sum(chunk.count for chunk in chunks)
-        width = 1 << ((count + len(rows) - at - 1) // _MOST_CHUNKS).bit_length()
-        while at < len(rows):
-            stop = min(at + width - count % width, len(rows))
-            chunks.append(_chunk_of(layout, positions[at], positions[stop - 1], rows[at:stop]))
-            count, at = count + stop - at, stop
-        starts = accumulate((chunk.count for chunk in chunks), initial=0)
-        groups = groupby(chunks, lambda _: next(starts) // width)
-        self.chunks[layout.declaration] = [_merged(layout, list(group)) for _, group in groups]
-
-    def series(self) -> dict[tuple[str, str], Series]:
-        """By name and axis, in the order that they first came."""
-        found: dict[tuple[str, str], Series] = defaultdict(Series)
+    def series(self) -> AllSeries:
+        found: AllSeries = {}
         for declaration, chunks in sorted(self.chunks.items(), key=lambda item: item[1][0].first):
-            whole = _merged(layout := declared(declaration), chunks)
-            firsts, counts = [chunk.first for chunk in chunks], [chunk.count for chunk in chunks]
-            columns = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
-            for name, sums, last, low, high in zip(
-                layout.names, _sums(chunks).T.tolist(), *columns, strict=True
-            ):
-                series = found[name, layout.axis]
-                series.count += whole.count
-                series.course += zip(firsts, counts, sums, strict=True)
-                if whole.last > series.position:
-                    series.position, series.step, series.last = whole.last, whole.step, last
-                series.min = low if math.isnan(series.min) or low < series.min else series.min
-                series.max = high if math.isnan(series.max) or high > series.max else series.max
-        for series in found.values():
-            series.course.sort()
-        return dict(found)
+            _spread(declared(declaration), chunks, found)
+        return found
+
+
+def add_rows(found: AllSeries, first: int, records: list[Any]) -> None:
+    """For what no summary holds. It is slower, and its memory grows only with the names."""
+    for layout, places in by_layout(records).items():
+        chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])
+        _spread(layout, chunks, found)
+
+
+def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries) -> None:
+    whole = _merged(layout, chunks)
+    firsts, counts = [chunk.first for chunk in chunks], [chunk.count for chunk in chunks]
+    columns = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
+    for name, sums, last, low, high in zip(layout.names, _sums(chunks).T.tolist(), *columns, strict=True):
+        series = found.get((name, layout.axis)) or found.setdefault((name, layout.axis), Series())
+        series.count += whole.count
+        if whole.last > series.position:
+            series.position, series.step, series.last = whole.last, whole.step, last
+        if not series.min <= low and low == low:  # Either may be NaN.
+            series.min = low
+        if not series.max >= high and high == high:
+            series.max = high
+        series.parts += zip(firsts, counts, sums, strict=True)
+        if len(series.parts) > 8 * _MOST_CHUNKS:
+            series.parts = series.course(2 * _MOST_CHUNKS)
+
+
+def _added(chunks: list[_Chunk], layout: Layout, positions: list[int], rows: list[Any]) -> list[_Chunk]:
+    at = bisect_right(positions, chunks[-1].last) if chunks else 0  # After a rewind, some come again.
+    count = sum(chunk.count for chunk in chunks)
+    width = 1 << ((count + len(rows) - at - 1) // _MOST_CHUNKS).bit_length()
+    while at < len(rows):
+        stop = min(at + width - count % width, len(rows))
+        chunks.append(_chunk_of(layout, positions[at], positions[stop - 1], rows[at:stop]))
+        count, at = count + stop - at, stop
+    starts = accumulate((chunk.count for chunk in chunks), initial=0)
+    return [_merged(layout, list(group)) for _, group in groupby(chunks, lambda _: next(starts) // width)]
 
 
 def _chunk_of(layout: Layout, first: int, last: int, rows: Sequence[Row]) -> _Chunk:

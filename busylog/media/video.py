@@ -82,9 +82,10 @@ def _encode(
 def _convert(source: Path, target: Path, on_frame: Callable[[], None]) -> None:
     frames, (fps, pixels) = _reporting(_decode(source), on_frame), _probe(source)
     with files.replacing(target) as scratch:
-        _write_gif(frames, fps, pixels, scratch) if target.suffix == ".gif" else _write_mp4(
-            frames, fps, scratch
-        )
+        if target.suffix == ".gif":
+            _write_gif(frames, fps, pixels, scratch)
+        else:
+            _write_mp4(frames, fps, scratch)
 
 
 def as_gif(stored: Path) -> tuple[bytes, int, int]:

@@ -11,7 +11,7 @@ from busylog import hparams
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
 from busylog.journal import format
-from busylog.journal.history import Cuts, kept_records
+from busylog.journal.history import Cuts, kept_in_place, kept_records
 from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
 from busylog.journal.outline import Outline
@@ -23,7 +23,7 @@ from busylog.warner import Warner
 if TYPE_CHECKING:
     import pandas
 
-    from busylog.journal.summary import Series
+    from busylog.journal.summary import AllSeries
 
 
 def read(run_dir: str | os.PathLike[str]) -> RunReader:
@@ -132,7 +132,18 @@ class RunReader:
         return event
 
     def _batches(self) -> Iterator[list[Record]]:
-        return kept_records(self._path, self._index.outline(), on_damage=self._on_damage)
+        outline = self._index.outline()
+
+        def on_damage(start: int, stop: int) -> None:
+            if (
+                start < outline.size
+                and start >= format.FILE_HEADER_SIZE
+                and (start, stop) not in outline.damage
+            ):
+                self._index.forget()
+            self._on_damage(start, stop)
+
+        return kept_records(self._path, outline, on_damage=on_damage)
 
     def _rows(self) -> Iterator[list[Row]]:
         return ([record for record in records if type(record) is Row] for records in self._batches())
@@ -143,7 +154,12 @@ class RunReader:
             self._warn(damage_message(self._path, start, stop))
 
 
-def overview(run: RunReader) -> tuple[list[HParams], dict[tuple[str, str], Series]]:
-    """A run's hparams, and each metric by name and axis, from its index."""
+def overview(run: RunReader) -> tuple[list[HParams], AllSeries]:
+    """A run's hparams and a summary of each metric, from its index if that has one."""
+    from busylog.journal.summary import add_rows
+
     outline, summary = run._index.summary()
-    return run._hparams(outline), summary.series()
+    found = summary.series() if summary else {}
+    for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
+        add_rows(found, first, records)
+    return run._hparams(outline), found

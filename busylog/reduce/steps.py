@@ -36,7 +36,7 @@ class StepSums:
             self.reach(axis, highest)
             self.open[axis] = Part(time, axis, step, more, highest, counts=dict.fromkeys(names, 1))
             return
-        sums.merge(part.sums, more, self._warn)
+        sums.merge(part.sums, more, self._warn, part.counts.keys())
         part.time, part.counts = time, part.counts | {name: part.counts.get(name, 0) + 1 for name in names}
 
     def reach(self, axis: str, step: int) -> None:

@@ -6,7 +6,7 @@ single names once some of them come without the rest.
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, cast, get_args
 
@@ -92,9 +92,12 @@ def _of_vector(reduction: str, value: Any, weight: Any) -> tuple[float, float] |
         return float(pick(values)), 0.0
 
 
-def merge(into: Sums, more: Sums, warn: Callable[[str], None]) -> None:
+def merge(into: Sums, more: Sums, warn: Callable[[str], None], seen: KeysView[str] | None = None) -> None:
+    """`seen` has at least the names in `into`. It saves a search of every group for each new one."""
     for group, new in more.items():
-        if (old := into.get(group)) is None:
+        if (old := into.get(group)) is None and seen is not None and seen.isdisjoint(group[1:]):
+            into[group] = new
+        elif old is None:
             _add_group(into, group, new, warn)
         elif combine := _COMBINE.get(group[0]):
             into[group] = (list(map(combine, old[0], new[0])), old[1] + new[1])

@@ -33,7 +33,7 @@ class Window:
     def apply(self, change: "Update | WindowEnd", warn: Callable[[str], None]) -> None:
         applied, merged, counts = self.totals
         if not isinstance(change, WindowEnd):
-            sums.merge(merged := merged.copy(), change.sums(), warn)
+            sums.merge(merged := merged.copy(), change.sums(), warn, counts.keys())
             counts.update(
                 name for name, value in zip(change.names, change.values, strict=True) if value is not None
             )

@@ -32,7 +32,8 @@ class Indexer:
 
     async def finish(self) -> None:
         with anyio.move_on_after(_CLOSE_SECONDS):  # Readers can do the rest.
-            await self._update_after(_WORTH_STORING_AT_CLOSE_BYTES)
+            # One that is behind can't tell a changed journal from one that has only grown.
+            await self._update_after(1 if self._covered else _WORTH_STORING_AT_CLOSE_BYTES)
 
     async def _update_after(self, growth: int) -> None:
         if (size := self._writer.outline.size) >= self._covered + growth:

@@ -29,14 +29,12 @@ class Run:
     """As `Bus.stats`. In a child process, it is empty."""
     warn: Callable[[str], None]
     """Warns the user, once for each message."""
-    history: Callable[..., Iterator[list[Event]]]
-    """Batches of all that came before the present call, less what was rewound. It takes a first position."""
+    history: Callable[[], Iterator[list[Event]]]
+    """Batches of all that came before the present call, less what was rewound. The bus gives a `History`."""
     save_state: Callable[[], None]
     """Stores `state` now."""
     url: str | None = None
     """Set this to have it in `Bus.stats`."""
-    unchanged_before: Callable[[], int] = int
-    """While a `Rewind` is being written: it changed nothing before the position that this gives."""
 
 
 class Batch(list[Any]):
@@ -44,6 +42,22 @@ class Batch(list[Any]):
 
     end: int | None = None
     """The position after it, unless events have been given out of turn."""
+
+
+class History(Iterator[list[Event]]):
+    """What `Run.history` returns."""
+
+    def __init__(self, read: Callable[[int, bool], Iterator[Batch]], unchanged: Callable[[], int]) -> None:
+        self._read, self._all = read, read(0, False)
+        self.unchanged_before = unchanged
+        """While a `Rewind` is being written: it changed nothing before the position that this gives."""
+
+    def __next__(self) -> Batch:
+        return next(self._all)
+
+    def since(self, position: int) -> Iterator[Batch]:
+        """Only the batches from there on, and with rows if the subscriber takes them."""
+        return self._read(position, True)
 
 
 class Subscriber:

@@ -16,7 +16,7 @@ from busylog import files
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import Event, Rewind
-from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.base import History, Run, Subscriber
 from busylog.subscribers.mirror import Mirror
 from busylog.subscribers.subscription import stored_folder
 
@@ -110,7 +110,8 @@ class View(InFolder, ABC, Generic[M]):
         elif self._run.dir is None:
             self._run.warn("can't drop rewound points, as a bus with no folder keeps no journal")
         else:
-            unchanged = self._run.unchanged_before()
+            history = self._run.history()
+            unchanged = history.unchanged_before() if isinstance(history, History) else -1
             self._marks = [mark for mark in self._marks if mark[0] <= unchanged]
             self._rebuild()
 
@@ -126,11 +127,12 @@ class View(InFolder, ABC, Generic[M]):
             self._rebuild()
 
     def _rebuild(self) -> None:
-        self._is_built, marks = False, self._marks
+        self._is_built, history = False, self._run.history()
+        marks = self._marks if isinstance(history, History) else []  # A wrapper may give its own.
         position, mark = marks[-1] if marks else (0, None)
         try:
             with self._replacing(mark):
-                for events in self._run.history(position):
+                for events in history.since(position) if isinstance(history, History) else history:
                     self._append(events)
                     marks = self._marked(marks, events)
         except files.Changed:

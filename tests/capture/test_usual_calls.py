@@ -137,3 +137,21 @@ def test_a_text_past_the_limit_is_refused_and_one_within_it_is_kept(run_dir):
                 bus.emit(Text("big", text))
         bus.emit(Text("big", "x" * 2_000_000))
     assert [len(event.data) for event in busylog.read(run_dir).events()] == [2_000_000]
+
+
+def test_weights_beside_none_and_past_a_float():
+    with Bus(None, []) as bus:
+        tracker = bus.tracker()
+        tracker.update({"accuracy": None}, weight={"loss": 8})
+        tracker.update({"loss": 1.0}, weight={"accuracy": None})
+        with pytest.raises(EventError, match="finite"):
+            tracker.update({"loss": 1.0}, weight=10**400)
+        assert tracker.peek() == {"loss": 1}
+
+
+def test_a_tensor_inside_vmap_gets_a_clear_error():
+    with Bus(None, []) as bus:
+        for log in (lambda x: bus.emit(Metrics({"a": x})), lambda x: bus.tracker().update({"a": x})):
+            log(torch.ones(()))
+            with pytest.raises(EventError, match="vmap"):
+                torch.vmap(log)(torch.ones(2))

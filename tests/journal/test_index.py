@@ -113,6 +113,19 @@ def test_a_journal_that_was_changed_in_the_middle_is_read_again(run_dir, monkeyp
         assert (overview(run)[1]["loss", "step"].count, len(run.damage)) == (49, 1)
 
 
+def test_damage_behind_a_stale_index_is_known_to_all_once_it_has_been_met(run_dir, monkeypatch):
+    monkeypatch.setattr(index, "_SAMPLE_BYTES", 50)
+    write(run_dir, range(50))
+    path, stale = run_dir / format.FILE_NAME, (run_dir / index.FILE_NAME).read_bytes()
+    write(run_dir, range(50, 52))
+    stop = next(stop for _, stop, frame in scan(path) if (frame.kind, frame.first) == (format.EVENTS, 41))
+    path.write_bytes(path.read_bytes()[: stop - 1] + b"!" + path.read_bytes()[stop:])
+    (run_dir / index.FILE_NAME).write_bytes(stale)
+    assert len(busylog.read(run_dir).scalars("loss")) == 51
+    run = busylog.read(run_dir)
+    assert (overview(run)[1]["loss", "step"].count, len(run.damage)) == (51, 1)
+
+
 def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
     monkeypatch.setattr(summary, "MOST_NAMES", 100)
     for start in (0, 200):
@@ -121,6 +134,7 @@ def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
                 bus.emit(Metrics({"loss": step, f"name{step}": 1}, step))
     series = overview(busylog.read(run_dir))[1]
     assert (len(series), series["loss", "step"].count, series["loss", "step"].last) == (401, 400, 399)
+    assert len(series["loss", "step"].parts) <= 32
     assert b"name" not in (run_dir / index.FILE_NAME).read_bytes()
 
 

@@ -1,5 +1,6 @@
 """A view that rewinds keeps its bytes up to a mark, and still ends as if it had been written afresh."""
 
+import dataclasses
 import shutil
 
 import pytest
@@ -38,7 +39,7 @@ def assert_whole(run_dir, count, loader="python"):
 @pytest.fixture
 def replayed_from(monkeypatch):
     starts, real = [], Host._history
-    monkeypatch.setattr(Host, "_history", lambda host, start=0: starts.append(start) or real(host, start))
+    monkeypatch.setattr(Host, "_history", lambda *given: starts.extend(given[1:2] * given[2]) or real(*given))
     return starts
 
 
@@ -112,7 +113,7 @@ def test_names_past_the_last_column_go_to_the_long_file_and_rewind_with_it(run_d
         Csv(max_columns=0)
 
 
-def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir):
+def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir, tmp_path):
     class Doubling:
         def write(self, events):
             super().write([Metrics({"twice": 2 * each.values["loss"]}, each.step) for each in events])
@@ -125,8 +126,21 @@ def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir):
             inner = TensorBoard()
             self.open, self.flush, self.close, self.write = inner.open, inner.flush, inner.close, inner.write
 
+    class Looking(TensorBoard):
+        def open(self, run):
+            self.history = run.history
+            super().open(dataclasses.replace(run, history=lambda: (list(batch) for batch in run.history())))
+
+        def close(self, status):
+            kinds.extend(type(event) for events in self.history() for event in events)
+
+    kinds = []
     with Bus(run_dir, [Doubled(), Wrapper()], strict=True) as bus:
         log(bus, range(3))
+    with Bus(tmp_path / "other", [Looking()], strict=True) as bus:
+        log(bus, range(5))
+        bus.rewind(3)
+    assert (kinds, board_scalars(tmp_path / "other")) == ([Metrics] * 3, {"loss": points(range(3))})
     assert csv_scalars(run_dir / "metrics.csv") == {"twice": [(0, 0), (1, 1), (2, 2)]}
     assert board_scalars(run_dir) == {"loss": points(range(3))}
 

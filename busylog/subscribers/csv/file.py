@@ -124,9 +124,11 @@ class CsvFile:
     def _place(self, layout: Layout) -> _Places:
         cells = [(at, self._cell_of.get(name, 0)) for at, name in enumerate(layout.names)]
         runs = []
-        for offset, group in groupby(cells, lambda pair: pair[1] and pair[1] - pair[0] + len(cells)):
+        # Values lie in neighbouring cells for as long as the distance from value to cell stays the same.
+        for distance, group in groupby(cells, lambda pair: pair[1] - pair[0] if pair[1] else None):
             (first, cell), count = (pairs := list(group))[0], len(pairs)
-            runs += [(slice(cell, cell + count), slice(first, first + count))] * bool(offset)
+            if distance is not None:
+                runs.append((slice(cell, cell + count), slice(first, first + count)))
         bits = sum(1 << cell for _, cell in cells if cell)
         return self._places.keep(
             layout, _Places(runs, bits, [at for at, cell in cells if not cell]), layout.names
