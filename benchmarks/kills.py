@@ -1,11 +1,13 @@
 """A seeded fault run: three ranks log, checkpoint and resume, while things go wrong at random.
 
-A fault kills one rank or all of them, often with their child processes, or shifts a rank's clock, or has the
-stand-in for W&B answer 429 or 500. Up to the last checkpoint, the journal, TensorBoard and CSV must hold
-each point exactly once, and the stand-in must hold each at least once.
+A fault kills one rank or all of them, often with their child processes; or ends a guest; or shifts a rank's
+clock; or has the stand-in for W&B answer 429 or 500. Up to the last checkpoint, the journal, TensorBoard and
+CSV must hold each point exactly once, and the stand-in must hold each at least once. The same goes for all
+that two guests have flushed. They outlive the trainer's attempts.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -33,7 +35,7 @@ from support.backends import csv_scalars
 from support.wandb_server import Service, serving
 
 WORLD, ATTEMPTS_A_FOLDER, STEPS_A_WINDOW = 3, 5, 4
-AXES = {"plain": "step", "reduced": "step", "train/tracked": "epoch"}
+AXES = {"plain": "step", "reduced": "step", "train/tracked": "epoch", "guest0": "visit", "guest1": "visit"}
 _processes = multiprocessing.get_context("forkserver")  # So that torch is imported only once.
 _processes.set_forkserver_preload(["torch.distributed", "busylog", "kills"])
 
@@ -94,6 +96,19 @@ def train(
                     checkpoint.with_suffix(".part").replace(checkpoint)
 
 
+def visit(number: int, run_dir: Path, flushed: Any) -> None:
+    """Goes on from what its last life left, until it is killed. `flushed` counts its safe points."""
+    name = f"guest{number}"
+    while not (run_dir / "journal.busylog").exists():
+        time.sleep(0.02)
+    with Bus.attach(run_dir, name=name) as bus:
+        for step in itertools.count(len(busylog.read(run_dir).scalars(name))):
+            time.sleep(random.random() * 0.02)
+            bus.emit(Metrics({name: step / 2}, step, axis="visit"))
+            if random.random() < 0.05 and bus.flush().ok:
+                flushed[number] = step + 1
+
+
 def in_tensorboard(run_dir: Path) -> dict[str, list[tuple[int, float]]]:
     """Every record in the files, so that no loader's purging can hide a double."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -121,11 +136,30 @@ class Job:
     def __init__(self, run_dir: Path, service: Service, chance: random.Random, tally: Tally) -> None:
         self.run_dir, self.service, self.chance, self.tally = run_dir, service, chance, tally
         self.shifts = _processes.RawArray("d", WORLD)
+        self.flushed, self.guests = _processes.RawArray("q", 2), {}
 
     @property
     def safe(self) -> dict[str, list[tuple[int, float]]]:
         checkpoint = self.run_dir.with_suffix(".json")
         return expected(json.loads(checkpoint.read_text())["step"] if checkpoint.exists() else 0)
+
+    def all_that_is_safe(self) -> dict[str, list[tuple[int, float]]]:
+        counts = enumerate(self.flushed)
+        return self.safe | {f"guest{n}": [(step, step / 2) for step in range(count)] for n, count in counts}
+
+    def start_guests(self) -> None:
+        for number in {0, 1} - self.guests.keys():
+            self.guests[number] = _processes.Process(
+                target=visit, args=(number, self.run_dir, self.flushed), daemon=True
+            )
+            self.guests[number].start()
+
+    def end_guest(self, number: int) -> None:
+        """SIGTERM lets it close, and tidy the run if it is the last one there."""
+        guest = self.guests.pop(number)
+        assert guest.is_alive()
+        self.chance.choice([guest.kill, guest.terminate])()
+        guest.join()
 
     def attempt(self, *, is_last: bool) -> None:
         chance, emitted = self.chance, _processes.RawArray("d", 100_000)
@@ -136,6 +170,7 @@ class Job:
         rows = len(self.service.rows)
         for process in ranks:
             process.start()
+        self.start_guests()
         while is_last and len(self.service.rows) == rows and all(process.is_alive() for process in ranks):
             time.sleep(0.02)  # So that the last kill finds W&B at work, however slow this machine is.
         before = self.safe
@@ -159,15 +194,19 @@ class Job:
         for process in ranks:
             process.join()
         if (self.run_dir / "journal.busylog").exists():
-            run = busylog.read(self.run_dir)
-            self.compare("the journal", {name: run.scalars(name) for name in AXES})
+            run, safe = busylog.read(self.run_dir), self.all_that_is_safe()
+            self.compare("the journal", {name: run.scalars(name) for name in AXES}, safe)
             if ranks[0] in victims and (first_lost := emitted[len(run.scalars("plain"))]):
                 self.tally.oldest_loss_seconds = max(self.tally.oldest_loss_seconds, killed_at - first_lost)
             if is_last or chance.random() < 0.2:
                 self.sync()
 
     def disturb(self) -> None:
-        if self.chance.random() < 0.5:
+        if (draw := self.chance.random()) < 0.33:
+            self.end_guest(self.chance.randrange(2))
+            self.start_guests()
+            self.tally.faults["ends of a guest"] += 1
+        elif draw < 0.66:
             self.shifts[self.chance.randrange(WORLD)] += self.chance.choice([-60, -5, 5, 60])
             self.tally.faults["clock shifts"] += 1
         else:
@@ -177,22 +216,25 @@ class Job:
 
     def sync(self) -> None:
         self.service.fault = lambda path, request: None
+        for number in [number for number in self.guests if self.chance.random() < 0.5]:
+            self.end_guest(number)
+        safe = self.all_that_is_safe()
         result = subprocess.run([sys.executable, "-m", "busylog", "sync", self.run_dir], capture_output=True)
         assert result.returncode == 0, result.stderr
-        self.compare("TensorBoard", in_tensorboard(self.run_dir))
+        self.compare("TensorBoard", in_tensorboard(self.run_dir), safe)
         in_csv = {
             name: found for path in self.run_dir.glob("*.csv") for name, found in csv_scalars(path).items()
         }
-        self.compare("the CSV", in_csv)
-        for name, points in self.safe.items():
+        self.compare("the CSV", in_csv, safe)
+        for name, points in safe.items():
             held = Counter((row[AXES[name]], row[name]) for row in self.service.rows if name in row)
             assert not set(points) - set(held), f"W&B lacks {name} at {sorted(set(points) - set(held))}"
             self.tally.points += len(points)
             self.tally.on_service += sum(held[point] for point in points)
         self.tally.syncs += 1
 
-    def compare(self, backend: str, found: dict[str, list[tuple[int, float]]]) -> None:
-        for name, points in self.safe.items():
+    def compare(self, backend: str, found: dict[str, list[Any]], safe: dict[str, list[Any]]) -> None:
+        for name, points in safe.items():
             held = [point for point in found.get(name, []) if point[0] < len(points)]
             assert held == points, f"{backend} has {name} wrong at {sorted(set(held) ^ set(points))}: {held}"
 
@@ -216,6 +258,8 @@ def run(faults: int, seed: int) -> Tally:
                     job.attempt(is_last=False)
                     attempts += 1
                 job.attempt(is_last=True)
+                for number in list(job.guests):
+                    job.end_guest(number)
     return tally
 
 
@@ -226,7 +270,7 @@ if __name__ == "__main__":
     tally = run(**vars(parser.parse_args()))
     print(
         f"{tally.faults.total()} faults: {', '.join(f'{n} {fault}' for fault, n in tally.faults.items())}.\n"
-        f"After {tally.syncs} syncs, {tally.points:,} points from before a checkpoint were each in the "
+        f"After {tally.syncs} syncs, {tally.points:,} safe points were each in the "
         f"journal, TensorBoard and CSV once, "
         f"and in W&B {tally.on_service / tally.points:.2f} times on average.\n"
         f"The oldest plain point lost without a flush was {tally.oldest_loss_seconds:.2f} s old."

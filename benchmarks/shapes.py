@@ -41,7 +41,7 @@ PEERS_GIVEN = {"ten CPU tensors": TENSORS, TEN: FLOATS, WIDE: dict(zip(LAYERS, N
 PEERS = ("SummaryWriter", "wandb")
 
 
-def _median_call(call: Call, steps: range) -> float:
+def median_call(call: Call, steps: range) -> float:
     spent = []
     for step in steps:
         start = perf_counter_ns()
@@ -63,7 +63,7 @@ def on_the_caller(scale: float) -> Table:
         steps = iter(range(0, 2**62, count))
 
         def measure(name: str) -> float:
-            spent = _median_call((calls | bases)[name], range(first := next(steps), first + count))
+            spent = median_call((calls | bases)[name], range(first := next(steps), first + count))
             bus.flush(None)
             entries.clear()
             return spent
@@ -87,7 +87,7 @@ def _peers(values: dict[str, object], scale: float) -> dict[str, float]:
     with opened(PEERS, len(values)) as loggers:
         count = max(int(3000 * scale) // len(values) * 5, 1)
         return {
-            name: _median_call(lambda step, log=each.logger.log: log(values, step), each.take(count))
+            name: median_call(lambda step, log=each.logger.log: log(values, step), each.take(count))
             for name, each in loggers.items()
         }
 

@@ -11,6 +11,7 @@ import calls
 import charts
 import extras
 import gpu_steps
+import guests
 import long_runs
 import msgspec
 import shapes
@@ -31,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "start": lambda scale: [extras.start_up(scale)],
     "growth": lambda scale: [extras.growth(scale)],
     "lightning": lambda scale: [extras.lightning(scale)],
+    "guests": lambda scale: [guests.emitting(scale), guests.attaching(scale), guests.owning(scale)],
     "reading": lambda scale: [calls.reading(scale)],
 }
 

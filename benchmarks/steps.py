@@ -1,7 +1,7 @@
 """Time added to a training step by logging ten tensors at every step."""
 
 from collections.abc import Callable, Sequence
-from time import perf_counter, process_time
+from time import perf_counter, process_time, thread_time
 
 import numpy as np
 import torch
@@ -63,7 +63,8 @@ def time_added(
 ) -> Table:
     """Blocks of about 0.6 s. Each ends by draining the logger, so no cost is hidden by putting it off.
 
-    A run drains once, and not twice a second, so the time before the drain is given too.
+    A run drains once, and not twice a second, so the time before the drain is given too. The last figure is
+    all this process's CPU time over that of the steps themselves, which the machine's drift hardly moves.
     """
     trials = max(round(10 * min(scale * 5, 1)), 1)
     for _ in range(2):  # The first is warm-up.
@@ -74,17 +75,21 @@ def time_added(
         def measure(name: str) -> tuple[float, float, float]:
             logger = loggers[name].logger
             log, start, used = logger.log, perf_counter(), process_time()
+            training = 0.0
             for number in loggers[name].take(count):
-                log(dict(zip(NAMES, step(), strict=True)), number)
+                began = thread_time()
+                values = dict(zip(NAMES, step(), strict=True))
+                training += thread_time() - began
+                log(values, number)
             wait()
             in_loop = perf_counter() - start
             logger.drain()
-            return (perf_counter() - start) / count, in_loop / count, (process_time() - used) / count
+            return (perf_counter() - start) / count, in_loop / count, (process_time() - used) / training
 
         rounds = in_rounds(contenders, max(int(20 * scale), 1) + 1, measure)
     baseline = np.array(rounds.pop("nothing")[1:])
     title = f"Time added to {title} of {np.median(baseline[:, 0]) * 1000:.2f} ms"
-    table = Table(title, ["", "% added", "% before the drain", "% more CPU in this process"])
+    table = Table(title, ["", "% added", "% before the drain", "% CPU beside the step's own"])
     for name, found in rounds.items():
         table.data[name] = added = [Estimate.of(each) for each in (100 * (found[1:] / baseline - 1)).T]
         table.rows.append([name, *(each.text("+.1f") for each in added)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -17,18 +19,24 @@ from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.emit import emit
 from busylog.capture.kinds.metrics import Metrics, put_metrics
-from busylog.capture.producer import DISABLED, GetProducer
+from busylog.capture.producer import DISABLED, GetProducer, Producer, unconnected
 from busylog.capture.timers import Timed, Timer
 from busylog.config.tree import plain
 from busylog.devices.finding import blame_transform
-from busylog.errors import BusylogError, ConfigError, DeliveryError
+from busylog.errors import BusylogError, ConfigError, DeliveryError, SubscriberError
 from busylog.events import Event, Reduction, Status
+from busylog.journal.format import UNREADABLE
 from busylog.journal.writer import claim_new
+from busylog.reading import check_is_a_run
+from busylog.reduce.futures import Futures
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
-from busylog.runtime import endings
+from busylog.runtime import endings, invitations
 from busylog.runtime.endings import CLOSE_SECONDS
+from busylog.runtime.invitations import Invitation
+from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.runtime.tidying import tidy_up
 from busylog.subscribers import Subscriber, registry
 from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
 from busylog.subscribers.subscription import Subscription, checked_subscriptions
@@ -60,6 +68,8 @@ class Bus:
         max_bytes: The most memory that events in flight may take.
     """
 
+    _run_dir: Path | None
+
     def __init__(
         self,
         run_dir: str | os.PathLike[str] | None,
@@ -83,12 +93,9 @@ class Bus:
                 "run_dir must be a local folder, and not a URL, as the journal is locked and appended to. To "
                 'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
             )
-        self._run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
         self._ranks = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
-        self._strict, self._is_compiling = strict, quickest_is_compiling()
-        self._session: Session | None = None
-        self._producer: GetProducer = lambda: DISABLED
-        if not enabled or os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no"):
+        self._start_disabled(None if run_dir is None else Path(run_dir).expanduser().absolute(), strict)
+        if not enabled or _is_switched_off():
             return
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
@@ -100,10 +107,27 @@ class Bus:
             else:
                 folder = claim_new(folder, numbered=if_exists == "new")
             self._run_dir = folder
-        self._session = Session(folder, job, int(max_bytes))
-        self._producer = self._session.producer.get
-        endings.add(self._session, self)
-        self._session.subscribe(*subscriptions)
+        session = self._open_session(folder, job, int(max_bytes), "owner")
+        # Another rank doesn't know which new folder the writer has taken.
+        shared = self._run_dir if job.writes or if_exists == "resume" else None
+        self._invite(session, shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes))
+        session.subscribe(*subscriptions)
+
+    @classmethod
+    def attach(cls, run_dir: str | os.PathLike[str], *, name: str | None = None) -> Self:
+        """Adds to a run that this process doesn't own, while it is live or at any time after.
+
+        Its events carry `name`, by default "guest". Raises `JournalError` if the folder holds no run.
+        """
+        name = "guest" if name is None else invitations.checked_name(name)
+        bus = cls.__new__(cls)
+        bus._ranks = Ranks()
+        bus._start_disabled(folder := Path(run_dir).expanduser().absolute(), strict=False)
+        if not _is_switched_off():
+            check_is_a_run(folder)
+            session = bus._open_session(folder, Ranks(), DEFAULT_MAX_BYTES, Guest(name))
+            bus._invite(session, folder, f"{name}/", DEFAULT_MAX_BYTES)
+        return bus
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
@@ -125,7 +149,7 @@ class Bus:
 
     @property
     def enabled(self) -> bool:
-        return self._live is not None
+        return self._live is not None or self._producer().state == "invited"
 
     @property
     def rank(self) -> int:
@@ -135,7 +159,7 @@ class Bus:
 
     def emit(self, event: Event) -> None:
         """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
-        if self._session is None:
+        if self._invitation is None:
             return
         try:
             if self._is_compiling():
@@ -152,7 +176,7 @@ class Bus:
         """Sets the step for events that give none."""
         if is_compiling():
             outside_graph(self.set_step, step, axis)
-        elif (producer := self._producer()).state == "open":
+        elif (producer := self._producer()).state in ("open", "invited"):
             producer.set_step(checked_step(step), axis)
 
     def timer(
@@ -183,8 +207,7 @@ class Bus:
         ranks: Literal["all", "local"] = "all",
     ) -> Tracker:
         """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
-        futures = session.loop.dispatcher.reducer.futures if (session := self._live) else None
-        return Tracker(self._producer, futures, prefix, reduce, ranks)
+        return Tracker(self._producer, self._futures, prefix, reduce, ranks)
 
     @overload
     def latest(self, name: str) -> float | None: ...
@@ -208,7 +231,13 @@ class Bus:
         A plain function is called with each event. `only` limits it to names that match, as in "val/*".
         """
         if session := self._open("subscribe"):
-            session.subscribe(Subscription.checked(subscriber, self._run_dir, session.subscriptions, only))
+            subscription = Subscription.checked(subscriber, self._run_dir, session.subscriptions, only)
+            if isinstance(session.role, Guest) and subscription.catches_up:
+                raise SubscriberError(
+                    f"a guest can't have {subscription.name}: the run's own subscribers get its events. It "
+                    "may have a console or a function, which get only its own"
+                )
+            session.subscribe(subscription)
 
     def capture_logging(
         self,
@@ -230,16 +259,17 @@ class Bus:
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
-        if session := self._open("rewind"):
+        if session := self._owned("rewind"):
             session.rewind(checked_step(step), axis)
 
     def state_dict(self) -> dict[str, Any]:
         """Marks this point in the run, without waiting. Call `flush`, and keep the result in a checkpoint."""
-        return session.checkpoint() if (session := self._live) else {}
+        return session.checkpoint() if (session := self._live) and session.role == "owner" else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Drops everything that was emitted after `state_dict` was taken, and goes back to its steps."""
-        if (session := self._open("load_state_dict")) and state_dict != {}:  # A disabled bus's is empty.
+        # A disabled bus's is empty, and so is a guest's.
+        if state_dict != {} and (session := self._owned("load_state_dict")):
             session.go_back(state_dict)
 
     def flush(self, timeout: float | None = 60, *, subscribers: bool = True) -> Report:
@@ -290,14 +320,66 @@ class Bus:
         return self  # A copy of a model that holds a bus logs to the same run.
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "a Bus can't be pickled: save bus.state_dict(), and find the bus with busylog.current()"
+        steps = dict(self._producer().steps)
+        return _unpickled, (self._invitation and tuple(self._invitation), steps)
+
+    def _start_disabled(self, run_dir: Path | None, strict: bool) -> None:
+        self._run_dir, self._strict, self._is_compiling = run_dir, strict, quickest_is_compiling()
+        self._session: Session | None = None
+        self._invitation: Invitation | None = None
+        self._producer: GetProducer = lambda: DISABLED
+        self._is_inherited = False
+
+    def _open_session(
+        self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, trainer: Producer | None = None
+    ) -> Session:
+        self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
+        self._producer, session.trainer.attach = session.producer.get, self._accept_invitation
+        # A loader's worker has torch's own handler, without which its parent takes SIGTERM for a crash.
+        endings.add(session, self, on_sigterm=invitations.loader_worker() is None)
+        return session
+
+    def _invite(self, session: Session, folder: Path | None, host: str, max_bytes: int) -> None:
+        loop, writer = session.loop, session.loop.journal.writer
+        place = (
+            folder and str(folder),
+            writer and str(writer.path),
+            loop.run_id if session.run_dir else None,
         )
+        self._invitation = Invitation(loop.session, *place, host, max_bytes, self._strict, self.rank)  # type: ignore[arg-type]
+        invitations.issue(self._invitation)
+        _by_session[loop.session] = self
+
+    def _accept_invitation(self) -> None:
+        """At the first event of a process that has a copy of this bus."""
+        with invitations.accepting:
+            if (trainer := self._producer()).state != "invited" or (invitation := self._invitation) is None:
+                return
+            self._is_inherited = True
+            try:
+                folder, guest = invitations.folder_for(invitation), Guest(invitations.own_name(invitation))
+                self._open_session(folder, Ranks(), invitation.max_bytes, guest, trainer)
+            except (OSError, BusylogError, RuntimeError, *UNREADABLE) as error:
+                trainer.state = "disabled"
+                invitations.warn_of_refusal(str(error))
+            else:
+                endings.close_before_os_exit()
 
     @property
     def _live(self) -> Session | None:
-        """A forked copy acts as a disabled bus, but for a warning."""
+        """A forked copy has none until it has attached."""
         return self._session if self._session and self._session.state != "forked" else None
+
+    def _futures(self) -> Futures | None:
+        return session.loop.dispatcher.reducer.futures if (session := self._live) else None
+
+    def _owned(self, action: str) -> Session | None:
+        """A child may run its parent's code, which then does nothing."""
+        if (session := self._open(action)) is None or session.role == "owner":
+            return session
+        if not self._is_inherited:
+            raise BusylogError(f"can't {action}: a guest only adds to a run")
+        return None
 
     def _open(self, action: str) -> Session | None:
         if (session := self._live) and session.state != "open":
@@ -328,10 +410,36 @@ class Bus:
 _DISABLED = Bus(None, enabled=False)
 
 
+_by_session: WeakValueDictionary[str, Bus] = WeakValueDictionary()
+"""So that a process has one bus for an invitation, however often it gets that."""
+
+
 def current() -> Bus:
-    """The innermost open bus, from any thread, or a disabled one. This is how library code logs."""
-    buses: list[Bus] = list(endings.sessions.values())
-    return next((bus for bus in reversed(buses) if bus._producer().state != "closed"), _DISABLED)
+    """The innermost open bus, from any thread or child process, or a disabled one. Libraries log to it."""
+    buses: list[Bus] = [bus for bus in list(endings.sessions.values()) if bus and not bus._is_inherited]
+    inherited = (_invited_by(each, {}) for each in reversed(invitations.standing())) if not buses else ()
+    candidates = itertools.chain(reversed(buses), inherited)
+    return next((bus for bus in candidates if bus._producer().state != "closed"), _DISABLED)
+
+
+def _unpickled(invitation: tuple[Any, ...] | None, steps: dict[str, int]) -> Bus:
+    """Checkpoints name this function, so it has to stay."""
+    return _DISABLED if invitation is None else _invited_by(Invitation(*invitation), steps)
+
+
+def _invited_by(invitation: Invitation, steps: dict[str, int]) -> Bus:
+    if (bus := _by_session.get(invitation.session)) is None:
+        bus, trainer = Bus.__new__(Bus), unconnected("invited")
+        bus._start_disabled(Path(invitation.run_dir) if invitation.run_dir else None, invitation.strict)
+        bus._ranks, bus._invitation, bus._producer = Ranks(invitation.rank), invitation, lambda: trainer
+        trainer.attach = bus._accept_invitation
+        trainer.steps.update(steps)
+        bus = _by_session.setdefault(invitation.session, bus)
+    return bus
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no")
 
 
 def _refuse_on_bus_thread(action: str) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from time import perf_counter, time
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_co
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Pending
 from busylog.capture.names import EVENT_BYTES
-from busylog.capture.producer import GetProducer
+from busylog.capture.producer import GetProducer, Producer
 from busylog.capture.timers import Timer
 from busylog.capture.weighted import put_update
 from busylog.devices.finding import blame_transform, device_to_time, peak_memory
@@ -31,14 +32,30 @@ class Tracker:
     def __init__(
         self,
         producer: GetProducer,
-        futures: Futures | None,
+        futures: Callable[[], Futures | None],
         prefix: str | None,
         reduce: sums.How,
         ranks: Literal["all", "local"],
     ) -> None:
         self._producer, self._futures, self._is_compiling = producer, futures, quickest_is_compiling()
         self._window = Window(checked_prefix(prefix), sums.checked_how(reduce), is_local(ranks))
+        self._session, self._pid = producer().session, os.getpid()
         self._start_clocks()
+
+    def _own_window(self, producer: Producer) -> Window:
+        """In a child process it starts afresh, as what it has so far is the parent's."""
+        if producer.session != self._session:
+            self._session, self._window = (
+                producer.session,
+                Window(self._window.prefix, self._window.how, True),
+            )
+            self._start_clocks()
+            if self._pid != os.getpid():
+                producer.queue.warn(
+                    "a tracker's updates in a child process don't reach the parent's tracker. They are "
+                    "logged only if the child calls the tracker's emit"
+                )
+        return self._window
 
     def _start_clocks(self) -> None:
         device = device_to_time(None) if self._producer().state == "open" else None
@@ -49,25 +66,27 @@ class Tracker:
         if self._is_compiling():
             outside_graph(self.update, values, weight)
         elif (producer := self._producer()).state == "open" or producer.admits():
+            window = self._window if producer.session is self._session else self._own_window(producer)
             try:
-                put_update(producer, Update(self._window.how, self._window), values, weight)
+                put_update(producer, Update(window.how, window), values, weight)
             except RuntimeError as error:
                 blame_transform(error)
                 raise
 
     def timer(self, name: str) -> Timer:
         """Adds the seconds that a `with` block takes on the device."""
-        return Timer(self._producer, name, window=self._window)
+        window = self._own_window(producer) if (producer := self._producer()).is_open() else self._window
+        return Timer(self._producer, name, window=window)
 
     def peek(self) -> Averages:
         """This rank's averages so far, of what has reached the host. It never waits."""
-        queue = self._producer().queue
+        queue, window = (producer := self._producer()).queue, self._own_window(producer)
         queued = [
             entry.item if isinstance(entry, Pending) else entry
             for entry in queue.events()
             if not (isinstance(entry, Pending) and entry.copies) or isinstance(entry.item, WindowEnd)
         ]
-        return Averages(sums.finish(self._window.peek(queued, queue.warn), perf_counter() - self._started))
+        return Averages(sums.finish(window.peek(queued, queue.warn), perf_counter() - self._started))
 
     def emit(
         self,
@@ -85,10 +104,10 @@ class Tracker:
         """
         if is_compiling():
             return outside_graph(lambda: self.emit(step, axis=axis, reset=reset, note=note, memory=memory))
-        producer, window = self._producer(), self._window
-        future = FutureAverages(producer.queue.wake)
-        if self._futures is None or not producer.admits():
-            future.settle(Averages() if self._futures is None else "the bus is closed")
+        is_admitted, futures = (producer := self._producer()).admits(), self._futures()
+        future, window = FutureAverages(producer.queue.wake), self._own_window(producer)
+        if futures is None or not is_admitted:
+            future.settle(Averages() if futures is None else "the bus is closed")
             return future
         number, copies = producer.set_step(step, axis), Copies.since(self._stamp, optional=True)
         on_host = perf_counter() - self._started
@@ -107,6 +126,6 @@ class Tracker:
             self._start_clocks()
         producer.last_steps[TRACKED][axis] = number
         producer.on_line()
-        self._futures.add(future)
+        futures.add(future)
         producer.put(end, EVENT_BYTES, copies)
         return future

@@ -200,8 +200,6 @@ def test_bad_arguments(run_dir):
         bus.flush(-1)
 
 
-def test_a_copied_model_keeps_its_bus_and_a_pickled_one_says_what_to_do():
+def test_a_copied_model_keeps_its_bus():
     with Bus(None, []) as bus:
-        assert copy.deepcopy({"bus": bus})["bus"] is bus
-        with pytest.raises(TypeError, match="state_dict"):
-            pickle.dumps(bus)
+        assert copy.deepcopy({"bus": bus})["bus"] is pickle.loads(pickle.dumps(bus)) is bus

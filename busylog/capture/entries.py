@@ -54,7 +54,8 @@ class Pending(Struct, gc=False):
 class Order(Struct):
     """A call for the bus's thread to make in its turn, such as a rewind or a flush. It is never shed."""
 
-    call: Callable[[], None]
+    call: Callable[[], bool | None]
+    """For as long as it returns True, it keeps its turn and is made again."""
 
 
 Entry = Row | Update | Pending | Order

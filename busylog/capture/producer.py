@@ -1,7 +1,6 @@
 """A source of events: the trainer, or one subscriber. Each has current steps of its own."""
 
 import logging
-import mmap
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -15,11 +14,9 @@ from busylog.capture.queue import Queue
 from busylog.errors import EventError
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import TRAINER
-from busylog.warner import Warner, logger
+from busylog.warner import Warner
 
 MAX_AXIS_BYTES = 64
-_fork_warning = mmap.mmap(-1, 1)
-"""Shared with forked children, so that between them they warn once."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +28,11 @@ class Producer:
     on_line: Callable[[], None]
     """Called before each event that becomes a line of text."""
     name: str = TRAINER
-    state: Literal["open", "closed", "forked", "disabled"] = "open"
+    state: Literal["open", "closed", "invited", "disabled"] = "open"
+    """It is "invited" in a process that has a copy of another's bus, and has logged nothing yet."""
+    attach: Callable[[], None] = lambda: None
+    """Opens or disables one that is invited."""
+    is_guest: bool = False
     names: KnownNames = field(default_factory=KnownNames)
     lowest_level_sent: int = logging.WARNING
     """Of the log lines that a rank sends to the writer."""
@@ -49,18 +50,18 @@ class Producer:
         """Another producer. On an axis where it has given no step, it reads this one's."""
         return Producer(self.queue, self.ranks, self.session, ChainMap({}, self.steps), self.on_line, name)
 
+    def is_open(self) -> bool:
+        """Asked just before logging, and so the moment for a child process to attach."""
+        if self.state == "invited":
+            self.attach()
+        return self.state == "open"
+
     def admits(self) -> bool:
         """Asked before each event. One that comes too late is counted, and warned of."""
         if self.state == "closed":
             self.queue.shed += 1
             self.queue.warn("an event was emitted after the bus closed, and was not logged")
-        elif self.state == "forked" and not _fork_warning[0]:
-            _fork_warning[0] = 1
-            logger.warning(
-                "busylog: events emitted in a forked process, such as a DataLoader worker, are not logged. "
-                "Return the values to the main process, or build a Bus with its own folder in the child"
-            )
-        return self.state == "open"
+        return self.is_open()
 
     def step_for(self, given: object, axis: str) -> int:
         """Checks an event's step and axis. Call `move_to` once nothing else can refuse the event."""
@@ -93,6 +94,9 @@ class Producer:
 GetProducer = Callable[[], Producer]
 """Gives the calling thread's: a subscriber's own on its threads, and the trainer's on all others."""
 
-DISABLED = Producer(
-    Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None, state="disabled"
-)
+
+def unconnected(state: Literal["invited", "disabled"]) -> Producer:
+    return Producer(Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None, state=state)
+
+
+DISABLED = unconnected("disabled")

@@ -69,7 +69,7 @@ class Queue:
             self._lines.append(entry)
         return True
 
-    def order(self, function: Callable[..., None], *arguments: Any) -> None:
+    def order(self, function: Callable[..., bool | None], *arguments: Any) -> None:
         self._entries.append(Order(partial(function, *arguments)))
 
     def check_size(self, size: int, what: str) -> None:

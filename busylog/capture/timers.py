@@ -48,7 +48,7 @@ class Timer:
     def __enter__(self) -> Self:
         if is_compiling():
             return outside_graph(self.__enter__)
-        if (producer := self._producer()).state == "open":
+        if (producer := self._producer()).is_open():
             self._name = checked_name(self._name, "a timer's name")
             producer.set_step(self._step, self._axis)
             device = device_to_time(self._device)

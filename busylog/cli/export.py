@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
@@ -14,27 +14,32 @@ from busylog import files
 from busylog.errors import needs_extra
 from busylog.events import Metrics
 from busylog.json_lines import line_of
-from busylog.reading import RunReader, read
+from busylog.reading import RunReader, has_guests, read
 from busylog.text import spreadsheet_safe
 
-_COLUMNS = ("name", "axis", "step", "value", "wall_time")
+_COLUMNS = {"name": "string", "axis": "string", "step": "int64", "value": "float64", "wall_time": "float64"}
 _ROWS_A_GROUP = 200_000
 
 
-def _scalars(run: RunReader) -> Iterator[tuple[str, str, int | None, float, float]]:
+def _scalars(run: RunReader, width: int) -> Iterator[tuple[Any, ...]]:
     for event in run.events():
         if isinstance(event, Metrics):
             for name, value in event.values.items():
-                yield name, event.axis, event.step, value, event.wall_time
+                yield (name, event.axis, event.step, value, event.wall_time, event.guest)[:width]
+
+
+def _columns(run: RunReader) -> dict[str, str]:
+    return _COLUMNS | ({"guest": "string"} if has_guests(run) else {})
 
 
 def _write_csv(run: RunReader, output: BinaryIO) -> None:
     text = io.TextIOWrapper(output, encoding="utf-8", newline="")
     try:
         writer = csv.writer(text)
-        writer.writerow(_COLUMNS)
+        writer.writerow(columns := _columns(run))
         writer.writerows(
-            (spreadsheet_safe(name), spreadsheet_safe(axis), *rest) for name, axis, *rest in _scalars(run)
+            [spreadsheet_safe(cell) if type(cell) is str else cell for cell in row]
+            for row in _scalars(run, len(columns))
         )
     finally:
         text.detach()
@@ -50,13 +55,13 @@ def _write_parquet(run: RunReader, output: BinaryIO) -> None:
         from pyarrow import parquet
     except ImportError:
         raise click.ClickException(needs_extra("Parquet", "pandas")) from None
-    schema = pyarrow.schema(zip(_COLUMNS, ("string", "string", "int64", "float64", "float64"), strict=True))
-    scalars = _scalars(run)
+    schema = pyarrow.schema(_columns(run).items())
+    scalars = _scalars(run, len(schema))
     with parquet.ParquetWriter(output, schema) as writer:
         while rows := list(itertools.islice(scalars, _ROWS_A_GROUP)):
-            names, axes, steps, values, times = zip(*rows, strict=True)
+            names, axes, steps, values, *rest = zip(*rows, strict=True)
             writer.write_table(
-                pyarrow.table([names, axes, steps, list(map(float, values)), times], schema=schema)
+                pyarrow.table([names, axes, steps, list(map(float, values)), *rest], schema=schema)
             )
 
 

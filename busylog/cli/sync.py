@@ -49,9 +49,10 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     options = _parsed(backend, pairs)
     run_dir = read(run).run_dir
     _refuse_links_out(run_dir)
-    session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, is_replay=True)
+    session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="replay")
     journal, problems = session.loop.journal, []
     try:
+        session.flush(None, to_subscribers=False)  # Takes in what guests have left.
         known = {note.name: note for _, note in journal.outline.all(Subscribed)}
         skipped: dict[str, str] = {}
         if backend:

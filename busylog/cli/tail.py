@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from busylog.events import Event
-from busylog.journal import format
+from busylog.journal import format, guests
 from busylog.journal.history import kept_records
 from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
@@ -45,10 +45,12 @@ def tail(run: Path, lines: int, every: float) -> None:
     """Follow a live run until it ends."""
     reader, warn = read(run), Warner()
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
-    outline = Index(path).outline()
-    Console(every=0).write(
-        [event for record in _last(path, outline, lines) if (event := to_event(record, media))]
+    outline, untaken = guests.untaken(
+        reader.run_dir, Index(path).outline, lambda *span: warn(damage_message(*span))
     )
+    last = _last(path, outline, lines)
+    last += () if reader.status == "running" else untaken  # Else they are about to come.
+    Console(every=0).write([event for record in last if (event := to_event(record, media))])
     printer = Console(every=every)
     scanner = Scanner(path, outline.stretches[-1].offset, lambda *span: warn(damage_message(path, *span)))
 

@@ -13,7 +13,7 @@ from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
 from busylog.journal.reader import scan
-from busylog.journal.records import Note, Record
+from busylog.journal.records import Note, Record, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.threads import Lane, Wakeup
 from busylog.warner import Warner
@@ -81,8 +81,8 @@ class LiveJournal:
         self._released = max(self._released, self._written if self._disk_works else self.end)
         return self._released
 
-    def append_records(self, records: list[Record]) -> None:
-        self._append(format.records_frame(self.end, records))
+    def append_records(self, records: list[Record], taken: Taken | None = None) -> None:
+        self._append(format.records_frame(self.end, records, taken))
 
     def append_note(self, note: Note) -> None:
         self.outline.notes.append((self.end, note))

@@ -9,10 +9,10 @@ import msgspec
 from google_crc32c import value as crc32c
 
 from busylog.journal.layouts import Layout
-from busylog.journal.records import Data, Note, Record, Rewound, Row, Scalars, row_of
+from busylog.journal.records import Data, Note, Record, Rewound, Row, Scalars, Taken, row_of
 
 FILE_NAME = "journal.busylog"
-MEDIA_FOLDER = "media"
+MEDIA_FOLDER, GUESTS_FOLDER = "media", "guests"
 VERSION = 2
 
 FILE_MAGIC = b"BUSYLOG\n"
@@ -38,6 +38,8 @@ class Frame(msgspec.Struct, gc=False):
     payload: bytes = b""
     layouts: Mapping[int, Layout] = msgspec.field(default_factory=lambda: _NO_LAYOUTS)
     """By id. Its rows' are among them."""
+    taken: Taken | None = None
+    """`records_of` fills it in."""
 
 
 def sealed(data: bytes) -> bytes:
@@ -97,14 +99,16 @@ class Declarer:
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 decode_note = msgspec.msgpack.Decoder(Note).decode
-_decode_records = msgspec.msgpack.Decoder(list[Row | Data | Scalars]).decode
+_decode_records = msgspec.msgpack.Decoder(list[Row | Data | Scalars | Taken]).decode
 _encode_records = msgspec.msgpack.Encoder(enc_hook=attrgetter("id")).encode
 _encode_note = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 
 
-def records_frame(first: int, records: Sequence[Record]) -> Frame:
+def records_frame(first: int, records: Sequence[Record], taken: Taken | None = None) -> Frame:
     layouts = {record.layout.id: record.layout for record in records if type(record) is Row}
-    return Frame(EVENTS, first, first + len(records), _encode_records(records), layouts)
+    return Frame(
+        EVENTS, first, first + len(records), _encode_records([*records, taken] if taken else records), layouts
+    )
 
 
 def note_frame(position: int, note: Note) -> Frame:
@@ -115,14 +119,20 @@ def records_of(frame: Frame) -> list[Record] | None:
     """None if the frame of events can't be read whole."""
     try:
         records: list[Any] = _decode_records(frame.payload)
+        if records and type(records[-1]) is Taken:
+            frame.taken = records.pop()
+        has_scalars = False
         for record in records:
             if type(record) is Row:
                 record.layout = layout = frame.layouts[record.layout]  # type: ignore[index]
                 if len(record.data) != layout.size:
                     return None
+            elif type(record) is Taken:
+                return None
             elif type(record) is Scalars:
-                records = [row_of(*_fields(each)) if type(each) is Scalars else each for each in records]
-                break
+                has_scalars = True
+        if has_scalars:
+            records = [row_of(*_fields(each)) if type(each) is Scalars else each for each in records]
     except (*UNREADABLE, KeyError, TypeError):
         return None
     return records if len(records) == frame.end - frame.first else None

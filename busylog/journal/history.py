@@ -20,17 +20,21 @@ class Limits(NamedTuple):
     steps: dict[str, int]
     """The first dropped step on each axis."""
     undone_by: Rewound | None = None
-    """If given, everything is dropped but reduced values from before its mark, which were only late."""
+    """If given, all is dropped but guests' events, and reduced values that were only written late."""
 
     def keep(self, record: Record) -> bool:
         if isinstance(record, Data) and record.kind in ("Log", "Alert"):
             return True  # Why the last attempt failed is worth keeping.
-        if self.undone_by and not (isinstance(record, Row) and _came_before(record, self.undone_by)):
+        if self.undone_by and not _survives(record, self.undone_by):
             return False
         return record.axis not in self.steps or record.step is None or record.step < self.steps[record.axis]
 
 
-def _came_before(record: Row, rewind: Rewound) -> bool:
+def _survives(record: Record, rewind: Rewound) -> bool:
+    if record.guest is not None:  # It keeps a pace of its own, so when it wrote says nothing.
+        return record.axis not in rewind.steps or (record.step or 0) <= rewind.steps[record.axis]
+    if not isinstance(record, Row):
+        return False
     if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
         return record.reduced and record.time <= (rewind.after or 0)
     session, number = record.before_mark or ("", 0)

@@ -6,17 +6,21 @@ clocks are compared.
 
 import fcntl
 import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 from typing import NamedTuple
 
 from busylog.errors import RunLockedError
+from busylog.journal.format import GUESTS_FOLDER
 
 LEASE_SECONDS = 5.0
 _BEAT_SECONDS = 0.5
-_LEASE_FILE = ".lease"
+_LEASE_FILE, _TIDYING = ".lease", ".tidying-"
+_TIDYING_SECONDS = 60.0
 
 
 class Claim(NamedTuple):
@@ -47,12 +51,42 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:
     return True
 
 
-def lock(descriptor: int, folder: Path) -> "Lease | None":
+def lock_own(descriptor: int) -> bool | None:
     for _ in range(25):  # A reader holds the lock for a moment to learn if the run is live.
         if (is_locked := try_lock(descriptor)) is not False:
-            return None if is_locked else Lease(folder)
+            return is_locked
         time.sleep(0.01)
-    raise _locked(folder)
+    return False
+
+
+def lock(descriptor: int, folder: Path, *, is_patient: bool) -> "Lease | None":
+    """If `is_patient`, it waits for a process that is only tidying the run."""
+    deadline = time.monotonic() + _TIDYING_SECONDS
+    while True:
+        was_being_tidied = is_being_tidied(folder)
+        with suppress(RunLockedError):
+            if (is_locked := lock_own(descriptor)) is not False:
+                return None if is_locked else Lease(folder)
+        if not (is_patient and (was_being_tidied or is_being_tidied(folder))) or time.monotonic() > deadline:
+            raise _locked(folder)
+
+
+@contextmanager
+def tidying(folder: Path) -> Iterator[None]:
+    """Says that the lock is about to be held for a moment, by a process that is not the run's owner."""
+    (mark := folder / GUESTS_FOLDER / f"{_TIDYING}{token_hex(4)}").touch()
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def marks_of_tidying(folder: Path) -> list[Path]:
+    return list((folder / GUESTS_FOLDER).glob(f"{_TIDYING}*"))
+
+
+def is_being_tidied(folder: Path) -> bool:
+    return bool(marks_of_tidying(folder))
 
 
 def is_being_written(journal: Path) -> bool:
@@ -110,7 +144,14 @@ def _renewals(path: Path, seconds: float) -> Iterator[bool]:
 
 
 def _locked(folder: Path) -> RunLockedError:
+    process = getattr(sys.modules.get("multiprocessing"), "current_process", object)()
+    if getattr(process, "_inheriting", False):  # multiprocessing sets this while a child imports the script.
+        return RunLockedError(
+            f"a child process is building a second Bus on {folder}, because it imports the script. Build the "
+            'bus under `if __name__ == "__main__":`, and log from children through busylog.current()'
+        )
     return RunLockedError(
-        f"another process is logging to {folder}. Give each job a folder of its own, "
-        'or pass if_exists="new". If these are ranks of one job, build the bus after init_process_group'
+        f"another process is logging to {folder}. To add to its run, use Bus.attach. Otherwise give each job "
+        'a folder of its own, or pass if_exists="new". If these are ranks of one job, build the bus after '
+        "init_process_group"
     )

@@ -40,6 +40,9 @@ class Outline(msgspec.Struct):
     hparams: list[tuple[int, Data]] = []
     unchanged_before: dict[int, int] = {}
     """By the position of each rewind: it neither dropped nor brought back anything before this."""
+    guests: dict[str, tuple[int, int]] = {}
+    """By id, how far each guest's journal has been taken."""
+    has_guests: bool = False
     damage: list[tuple[int, int]] = []
 
     def all(self, kind: type[N]) -> list[tuple[int, N]]:
@@ -90,6 +93,10 @@ class Outline(msgspec.Struct):
             self.extend(start, stop, frame)
             if records is not None:
                 batch += records
+                if taken := frame.taken:
+                    self.guests, self.has_guests = self.guests | taken.cursors, True
+                    for id in taken.gone:
+                        self.guests.pop(id, None)
             elif frame.kind == EVENTS or (frame.kind == NOTE and not self._take_note(frame)):
                 self.stretches[-1].has_gap = True
                 on_damage(start, stop)

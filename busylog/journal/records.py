@@ -40,6 +40,7 @@ class Row(_Stored, tag=2):
     note: str | None = None
     before_mark: tuple[str, int] | None = None
     """For one that is written late: the session and number of the first mark that it came before."""
+    guest: str | None = None
 
     @property
     def axis(self) -> str:
@@ -93,6 +94,16 @@ class Data(_Stored, tag=1):
     fields: Raw
     file: str | None = None
     rank: int = 0
+    guest: str | None = None
+
+
+class Taken(Struct, tag=3, array_like=True):
+    """Ends a frame of guests' records, and takes no position."""
+
+    cursors: dict[str, tuple[int, int]]
+    """By a guest's id: the position reached in its journal, and an offset from which that can be found."""
+    gone: list[str] = []
+    """The ids of guests whose journals have been removed."""
 
 
 class Opened(_Stored, tag="opened"):
@@ -118,6 +129,12 @@ class Marked(_Stored, tag="marked"):
     number: int
 
 
+class Encoded(_Stored, tag="encoded"):
+    """In a guest's journal: the events before `position` have their files, or never will."""
+
+    position: int
+
+
 class Rewound(_Stored, tag="rewound"):
     """Drops all from position `to` on or, without one, `step` and later steps on `axis`."""
 
@@ -127,7 +144,9 @@ class Rewound(_Stored, tag="rewound"):
     after: float | None = None
     mark: tuple[str, int] | None = None
     """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
+    steps: dict[str, int] = {}
+    """The mark's. Guests' events since are dropped only if they lie beyond these."""
 
 
 Record = Row | Data
-Note = Opened | Closed | Subscribed | Marked | Rewound
+Note = Opened | Closed | Subscribed | Marked | Encoded | Rewound

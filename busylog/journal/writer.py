@@ -13,36 +13,47 @@ from busylog.errors import RunExistsError
 from busylog.journal import cursors, format
 from busylog.journal.format import Declarer, Frame
 from busylog.journal.index import Index
-from busylog.journal.lock import Claim, Lease, lock
+from busylog.journal.lock import Claim, Lease, lock, marks_of_tidying
+from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message
 from busylog.warner import Warner
 
 
 class JournalWriter:
-    def __init__(self, folder: Path, warn: Warner) -> None:
+    _descriptor: int
+    _journal: Claim
+    _lease: Lease | None
+
+    def __init__(self, folder: Path, warn: Warner, *, is_tidying: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / format.FILE_NAME
-        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._by_descriptor = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
-        self._lease: Lease | None = None
+        self._open(folder / format.FILE_NAME)
         try:
-            self._lease = lock(self._descriptor, folder)
-            self._journal = Claim.of(self.path, self._descriptor)
+            self._lease = lock(self._descriptor, folder, is_patient=not is_tidying)
             self.claim = self._lease.claim if self._lease else self._journal
             index = Index(self.path, lambda start, stop: warn(damage_message(self.path, start, stop)), warn)
             self.outline, self.indexed = index.outline(), index.stored_up_to
             header = os.pread(self._descriptor, format.FILE_HEADER_SIZE, 0)
             self._is_older = format.parse_version(header) not in (None, format.VERSION)
-            self._declarer = Declarer()
             if os.fstat(self._descriptor).st_size > self.outline.size:
                 os.ftruncate(self._descriptor, self.outline.size)
             if not self.outline.size:  # Any cursors are of a journal that was deleted.
                 cursors.remove_all(folder)
-            for unfinished in (*(folder / format.MEDIA_FOLDER).glob(".*.part"), *index.unfinished()):
-                unfinished.unlink(missing_ok=True)
+            left_behind = [*index.unfinished(), *([] if is_tidying else marks_of_tidying(folder))]
+            if not any((folder / format.GUESTS_FOLDER).glob("*.busylog")):  # A guest may be writing its own.
+                left_behind += (folder / format.MEDIA_FOLDER).glob(".*.part")
+            for path in left_behind:
+                path.unlink(missing_ok=True)
         except BaseException:
             self.close()
             raise
+
+    def _open(self, path: Path) -> None:
+        self.path, self.outline, self.indexed = path, Outline(), 0
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._by_descriptor = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
+        self.claim = self._journal = Claim.of(path, self._descriptor)
+        self._lease = None
+        self._is_older, self._declarer = False, Declarer()
 
     def folder_now(self) -> Path | None:
         """Where the run is, even if it was moved. None if it was deleted, or another job has taken it."""

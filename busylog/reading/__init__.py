@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from busylog import hparams
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
-from busylog.journal import format
+from busylog.journal import format, guests
 from busylog.journal.history import Cuts, kept_in_place, kept_records
 from busylog.journal.index import Index
-from busylog.journal.lock import is_being_written
+from busylog.journal.lock import is_being_tidied, is_being_written
 from busylog.journal.outline import Outline
-from busylog.journal.reader import damage_message
-from busylog.journal.records import Closed, Opened, Record, Rewound, Row, by_layout
+from busylog.journal.reader import damage_message, scan
+from busylog.journal.records import Closed, Data, Opened, Record, Rewound, Row, by_layout
 from busylog.reading.restore import is_whole, to_event
 from busylog.warner import Warner
 
@@ -29,6 +30,15 @@ if TYPE_CHECKING:
 def read(run_dir: str | os.PathLike[str]) -> RunReader:
     """Opens a run for reading. Raises `JournalError` if there is none, or if its format is too new."""
     return RunReader(run_dir)
+
+
+def check_is_a_run(run_dir: Path) -> None:
+    if not (path := run_dir / format.FILE_NAME).is_file():
+        inside = sorted(run_dir.glob(f"*/{format.FILE_NAME}"))
+        hint = f". There is one in {inside[0].parent}" if inside else ""
+        why = f"it has no {format.FILE_NAME}" if run_dir.is_dir() else "there is no such folder"
+        raise JournalError(f"{run_dir} is not a busylog run: {why}{hint}")
+    next(scan(path), None)  # It raises for a file that is foreign or too new.
 
 
 def last_status(outline: Outline) -> Status:
@@ -46,17 +56,18 @@ class RunReader:
         """The ranges of the journal's bytes that reading has had to skip so far."""
         self._path = self.run_dir / format.FILE_NAME
         self._warn = Warner()
-        if not self._path.is_file():
-            inside = sorted(self.run_dir.glob(f"*/{format.FILE_NAME}"))
-            hint = f". There is one in {inside[0].parent}" if inside else ""
-            why = f"it has no {format.FILE_NAME}" if self.run_dir.is_dir() else "there is no such folder"
-            raise JournalError(f"{self.run_dir} is not a busylog run: {why}{hint}")
+        check_is_a_run(self.run_dir)
         self._index = Index(self._path, self._on_damage, self._warn)
         self._index.outline()
 
     @property
     def status(self) -> Status | Literal["running"]:
-        is_live = is_being_written(self._path)  # Asked first, or a run that closes meanwhile looks crashed.
+        # Asked first, or a run that closes meanwhile looks crashed.
+        is_live = (
+            not is_being_tidied(self.run_dir)
+            and is_being_written(self._path)
+            and not is_being_tidied(self.run_dir)
+        )
         status = last_status(self._index.outline())
         return "running" if is_live and status == "crashed" else status
 
@@ -64,7 +75,7 @@ class RunReader:
     def hparams(self) -> dict[str, Any]:
         """All of the run's `HParams`, merged."""
         merged: dict[str, Any] = {}
-        for event in self._hparams(self._index.outline()):
+        for event in self._hparams(*self._with_guests(self._index.outline)):
             merged = hparams.merged(merged, event)
         return merged
 
@@ -75,11 +86,16 @@ class RunReader:
                 if (event := self._event(record)) is not None and is_whole(event):
                     yield event
 
-    def scalars(self, name: str, *, axis: str | None = None) -> list[tuple[int, float]]:
-        """The `(step, value)` pairs of one name: on `axis`, or else on the first that it was logged on."""
+    def scalars(
+        self, name: str, *, axis: str | None = None, guest: str | None = None
+    ) -> list[tuple[int, float]]:
+        """The `(step, value)` pairs of one name: on `axis`, or else on the first that it was logged on.
+
+        With `guest`, only those from attached processes of that name.
+        """
         points: list[tuple[int, float]] = []
         for rows in self._rows():
-            readers = {}
+            rows, readers = rows if guest is None else [row for row in rows if row.guest == guest], {}
             for layout in dict.fromkeys([row.layout for row in rows]):
                 if name in layout.names and layout.axis == (axis := axis or layout.axis):
                     readers[layout] = layout.reader_of(name)
@@ -87,7 +103,10 @@ class RunReader:
         return points
 
     def to_pandas(self) -> pandas.DataFrame:
-        """One row for each scalar, with the columns `name`, `axis`, `step`, `value` and `wall_time`."""
+        """One row for each scalar, with the columns `name`, `axis`, `step`, `value` and `wall_time`.
+
+        If any came from an attached process, there is also the column `guest`.
+        """
         try:
             import numpy as np
             import pandas
@@ -95,7 +114,8 @@ class RunReader:
             raise ImportError(needs_extra("to_pandas", "pandas")) from None
         names: dict[str, int] = {}
         axes: dict[str, int] = {}
-        columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqdd"]
+        columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqddi"]
+        sources: dict[str | None, int] = {None: -1}
         for rows in self._rows():
             counts = np.array([len(row.layout.names) for row in rows], np.intp)
             starts, total = counts.cumsum() - counts, counts.sum()
@@ -107,9 +127,11 @@ class RunReader:
                 values[cells] = layout.floats(b"".join([rows[at].data for at in places]))
             steps = np.array([row.step for row in rows], np.int64).repeat(counts)
             times = np.array([row.time for row in rows]).repeat(counts)
-            for column, part in zip(columns, (name_codes, axis_codes, steps, values, times), strict=True):
+            guest_codes = np.array([sources.setdefault(row.guest, len(sources) - 1) for row in rows], "i")
+            parts = (name_codes, axis_codes, steps, values, times, guest_codes.repeat(counts))
+            for column, part in zip(columns, parts, strict=True):
                 column.append(part)
-        name_codes, axis_codes, steps, values, times = map(np.concatenate, columns)
+        name_codes, axis_codes, steps, values, times, guest_codes = map(np.concatenate, columns)
         return pandas.DataFrame(
             {
                 "name": pandas.Categorical.from_codes(name_codes, list(names)),
@@ -118,11 +140,22 @@ class RunReader:
                 "value": values,
                 "wall_time": times,
             }
+            | (
+                {"guest": pandas.Categorical.from_codes(guest_codes, list(sources)[1:])}
+                if len(sources) > 1
+                else {}
+            )
         )
 
-    def _hparams(self, outline: Outline) -> list[HParams]:
+    def _with_guests(self, outline_now: Callable[[], Outline]) -> tuple[Outline, list[Record]]:
+        """An outline, and the records that still lie in guests' journals."""
+        return guests.untaken(self.run_dir, outline_now, lambda *span: self._warn(damage_message(*span)))
+
+    def _hparams(self, outline: Outline, untaken: list[Record]) -> list[HParams]:
         cuts = Cuts(outline.all(Rewound))
-        events = (self._event(record) for at, record in outline.hparams if cuts.limits_at(at).keep(record))
+        records = [record for at, record in outline.hparams if cuts.limits_at(at).keep(record)]
+        records += [record for record in untaken if type(record) is Data and record.kind == "HParams"]
+        events = map(self._event, records)
         return [event for event in events if isinstance(event, HParams)]
 
     def _event(self, record: Record) -> Event | None:
@@ -132,7 +165,7 @@ class RunReader:
         return event
 
     def _batches(self) -> Iterator[list[Record]]:
-        outline = self._index.outline()
+        outline, untaken = self._with_guests(self._index.outline)
 
         def on_damage(start: int, stop: int) -> None:
             if (
@@ -143,7 +176,7 @@ class RunReader:
                 self._index.forget()
             self._on_damage(start, stop)
 
-        return kept_records(self._path, outline, on_damage=on_damage)
+        return itertools.chain(kept_records(self._path, outline, on_damage=on_damage), [untaken])
 
     def _rows(self) -> Iterator[list[Row]]:
         return ([record for record in records if type(record) is Row] for records in self._batches())
@@ -158,8 +191,20 @@ def overview(run: RunReader) -> tuple[list[HParams], AllSeries]:
     """A run's hparams and a summary of each metric, from its index if that has one."""
     from busylog.journal.summary import add_rows
 
-    outline, summary = run._index.summary()
+    summary = None
+
+    def outline_now() -> Outline:
+        nonlocal summary
+        outline, summary = run._index.summary()
+        return outline
+
+    outline, untaken = run._with_guests(outline_now)
     found = summary.series() if summary else {}
     for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
         add_rows(found, first, records)
-    return run._hparams(outline), found
+    add_rows(found, outline.end, untaken)
+    return run._hparams(outline, untaken), found
+
+
+def has_guests(run: RunReader) -> bool:
+    return bool(guests.listed(run.run_dir)) or run._index.outline().has_guests

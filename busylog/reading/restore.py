@@ -22,7 +22,7 @@ def _data_event(record: Data, media: Path) -> Event:
     fields = stored.restored(media / PurePath(record.file or "").name)  # A stranger's can't point elsewhere.
     if issubclass(kind.event, Named):
         fields |= {"step": record.step or 0, "axis": record.axis or "step"}
-    return kind.event(**fields, wall_time=record.time, rank=record.rank)
+    return kind.event(**fields, wall_time=record.time, rank=record.rank, guest=record.guest)
 
 
 def as_metrics(events: Sequence[Any]) -> list[Any]:
@@ -30,7 +30,7 @@ def as_metrics(events: Sequence[Any]) -> list[Any]:
 
 
 def _as_metrics(row: Row) -> Metrics:
-    event = Metrics(row.values, row.step, axis=row.layout.axis, wall_time=row.time)
+    event = Metrics(row.values, row.step, axis=row.layout.axis, wall_time=row.time, guest=row.guest)
     if row.span or row.reduced or row.rank:
         event.span, event.note, event.partial, event.rank = row.span, row.note, row.partial, row.rank
     return event

@@ -24,7 +24,7 @@ class Barrier:
         self.deadline = began + seconds
         self.halfway = began + seconds / 2
         self.to_subscribers = to_subscribers
-        self.has_left_queue = self.is_done = False
+        self.is_sent = self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()
         # A bare lock, as a signal handler may interrupt one wait with another.
         self._gate = threading.Lock()

@@ -13,7 +13,7 @@ from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
-from busylog.journal.records import Data, Record, Rewound, Row
+from busylog.journal.records import Data, Record, Rewound, Row, Taken
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.combining import CombiningReducer
 from busylog.reduce.ranks.identity import Ranks
@@ -68,7 +68,8 @@ class Dispatcher:
                 taken += EVENT_BYTES + len(entry.data)
             elif type(entry) is Order:
                 self._end_frame()
-                entry.call()
+                if entry.call():
+                    break
             elif type(entry) is Pending and entry.copies and not self._has_landed(entry, abandon_devices):
                 break
             else:
@@ -143,12 +144,20 @@ class Dispatcher:
                     record.rank = self._ranks.rank
             if self._last_attempt.last:
                 self._last_attempt.warn_if_steps_go_back(self._batch)
-            self._journal.append_records(self._batch)
+            self._append(self._batch)
             self.emitted += len(self._batch)
-            newest = {record.layout: at for at, record in enumerate(self._batch) if type(record) is Row}
-            for at in sorted(newest.values()):
-                self._latest.update(self._batch[at].values)  # type: ignore[union-attr]
             self._batch.clear()
+
+    def add_guests(self, records: list[Record], taken: Taken) -> None:
+        """They need no turn in the queue, so a device that has hung doesn't hold them up."""
+        self._end_frame()
+        self._append(records, taken)
+
+    def _append(self, records: list[Any], taken: Taken | None = None) -> None:
+        self._journal.append_records(records, taken)
+        newest = {record.layout: at for at, record in enumerate(records) if type(record) is Row}
+        for at in sorted(newest.values()):
+            self._latest.update(records[at].values)
 
     def latest(self, name: str) -> int | float | None:
         """From any thread."""
@@ -192,7 +201,7 @@ class Dispatcher:
             self._last_attempt.warn_of_holes(to.mark, {EVENTS: to.steps, **to.last_steps})
         position = position_of(to.mark, to.session_start, self._journal.outline)
         mark = None if to.session_start is None else (to.session, to.number)
-        rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark)
+        rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark, to.steps)
         if position is None or position == self._journal.end:
             self._timeline.note_rewind(rewind, self._paused_at)
             return

@@ -36,9 +36,12 @@ sessions: dict[Closable, Any] = {}
 _error_before: object = None
 _watcher: "_Watcher | None" = None
 _blocked = threading.local()
+_exit = os._exit
+_inherited: list[object] = []
+"""A forked child keeps these for good, as collecting an event loop could disturb the parent's."""
 
 
-def add(session: Closable, bus: object) -> None:
+def add(session: Closable, bus: object, *, on_sigterm: bool = True) -> None:
     global _error_before, _watcher
     sessions[session] = bus
     _error_before = getattr(sys, "last_value", None)
@@ -46,7 +49,7 @@ def add(session: Closable, bus: object) -> None:
     if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
         # A process forked by multiprocessing ends without `atexit`.
         sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=100)
-    if threading.current_thread() is threading.main_thread():
+    if on_sigterm and threading.current_thread() is threading.main_thread():
         _watcher = _watcher or _Watcher()
         _watcher.install()
 
@@ -71,6 +74,18 @@ def close_first_at_exit() -> None:
     """Exit handlers run newest first, and the last drain has to come before an SDK's own handler."""
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
+
+
+def close_before_os_exit() -> None:
+    """For a child process, which often ends that way, and so runs no exit handler."""
+    os._exit = _close_and_exit  # type: ignore[assignment]
+
+
+def _close_and_exit(status: int) -> None:
+    try:
+        _close_all("failed" if status else "finished")
+    finally:
+        _exit(status)
 
 
 def status_after(error: BaseException | None) -> Status:
@@ -189,7 +204,7 @@ def _die() -> None:
     libc_signal(signal.SIGTERM, None)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(1)
-    os._exit(128 + signal.SIGTERM)  # A container's first process is immune to its own SIGTERM.
+    _exit(128 + signal.SIGTERM)  # A container's first process is immune to its own SIGTERM.
 
 
 def _before_fork() -> None:
@@ -206,6 +221,8 @@ def _after_fork_in_child() -> None:
     try:
         for session in sessions:
             session.disown()
+        _inherited.extend(sessions.items())
+        sessions.clear()
         if _watcher is not None:
             _watcher.forget()
             _watcher = None

@@ -8,6 +8,7 @@ from busylog.errors import JournalError
 from busylog.journal.format import FILE_NAME
 from busylog.journal.index import WORTH_STORING_BYTES, Index
 from busylog.journal.writer import JournalWriter
+from busylog.processes import spawning
 from busylog.threads import Lane
 
 _LOOK_SECONDS = 2.0
@@ -19,9 +20,6 @@ _CLOSE_SECONDS = 2.0
 
 class Indexer:
     def __init__(self, writer: JournalWriter) -> None:
-        # Imported now and not on the thread: a fork during that import could hang the child.
-        import busylog.journal.summary  # noqa: F401
-
         self._writer, self._lane = writer, Lane("index")
         self._covered, self._size, self._is_stopped = writer.indexed, 0, False
 
@@ -41,6 +39,9 @@ class Indexer:
             self._covered = size
 
     def _update(self) -> None:
+        with spawning:  # It may bring in NumPy, and a fork during that import could hang the child.
+            import busylog.journal.summary  # noqa: F401
+
         with suppress(
             OSError, JournalError
         ):  # The journal's own writes report what is wrong with the folder.

@@ -24,7 +24,7 @@ class LastAttempt:
         self._start = writer.outline.position_of_last(_RECENT_BYTES) if writer else 0
         if writer and self._notes:
             for records in kept_records(writer.path, writer.outline, self._start):
-                self._note(records)
+                self._note([record for record in records if record.guest is None])
 
     def _note(self, records: list[Record]) -> None:
         newest = {

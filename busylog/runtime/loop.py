@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -23,12 +23,14 @@ from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.worker import Worker
 from busylog.failures import Failure
 from busylog.journal.format import MEDIA_FOLDER
+from busylog.journal.guests import GuestWriter
 from busylog.journal.history import Cuts
-from busylog.journal.records import Closed, Opened, Rewound, Subscribed
+from busylog.journal.records import Closed, Encoded, Opened, Record, Rewound, Row, Subscribed, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
+from busylog.runtime.collector import Collector
 from busylog.runtime.dispatch import Dispatcher
 from busylog.runtime.indexer import Indexer
 from busylog.runtime.media_writer import MediaWriter
@@ -41,31 +43,52 @@ _URGENT_TICK_SECONDS = 0.002
 _MOST_ROUNDS, _ROUNDS_SECONDS = 4, 5.0
 
 JOURNAL, MEDIA = "the journal", "the media encoder"
+_LINES = ("Log", "Alert", "Progress")
+
+
+class Guest(NamedTuple):
+    name: str
+
+
+Role = Literal["owner", "replay", "tidying"] | Guest
+"""A replay only delivers, and leaves the run's status as it is. So does tidying, for which an owner waits."""
 
 
 class Loop:
     _tasks: TaskGroup
     _thread: int | None = None
 
-    def __init__(self, run_dir: Path | None, ranks: Ranks, max_bytes: int, is_replay: bool) -> None:
-        """A replay only delivers, and leaves the run's status as it is."""
-        self.run_dir, self.session, self._ranks, self._is_replay = run_dir, token_hex(8), ranks, is_replay
+    def __init__(
+        self,
+        run_dir: Path | None,
+        ranks: Ranks,
+        max_bytes: int,
+        role: Role,
+        on_guests_line: Callable[[], None],
+    ) -> None:
+        self.run_dir, self.session, self._ranks, self._role = run_dir, token_hex(8), ranks, role
+        self._on_guests_line, is_replay = on_guests_line, role in ("replay", "tidying")
         self.steps = {"step": 0}
         """The trainer's, which only it writes."""
         self._wakeup = Wakeup()
         self.queue = Queue(max_bytes, warn := Warner(self._call_aside), self._wakeup.set_from_thread)
-        writer = JournalWriter(run_dir, warn) if run_dir else None
+        if run_dir and isinstance(role, Guest):
+            writer: JournalWriter | None = GuestWriter(run_dir, role.name, self.session)
+        else:
+            writer = JournalWriter(run_dir, warn, is_tidying=role == "tidying") if run_dir else None
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
-        self.start, self._indexer = self.journal.end, Indexer(writer) if writer else None
+        self.start, own = self.journal.end, None if isinstance(role, Guest) else writer
+        self._indexer = Indexer(own) if own else None
+        self.collector = Collector(own, self.journal, self._add_guests, warn) if own else None
         self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
         media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
         cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
         group = Path(ranks.folder).name if ranks.all_write else None
         self._setting = Setting(
-            run_dir, media, self.run_id, ranks.rank, group, cuts, writer.claim if writer else None
+            run_dir if own else None, media, self.run_id, ranks.rank, group, cuts, own.claim if own else None
         )
         self.media = MediaWriter(
-            writer.folder_now if writer else lambda: media.parent, self.queue, self._wake_workers
+            writer.folder_now if writer else lambda: media.parent, self.queue, self._on_media_done
         )
         self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks, self.session)
         self.death: str | None = None
@@ -86,11 +109,17 @@ class Loop:
         self.queue.order(call, *arguments)
         self.queue.wake()
 
+    def wait_for_guests(self, until: float = math.inf, *, lingers: bool = False) -> None:
+        """What is queued next comes after all that guests have written so far."""
+        if self.collector:
+            self.queue.order(self.collector.gate(until, lingers=lingers))
+
     def send_barrier(self, barrier: Barrier) -> None:
         self._barriers.add(barrier)
         if barrier.status:
             self.closing = barrier
         self.order(self._start_passing, barrier)
+        barrier.is_sent = True
         if self._has_ended:
             barrier.finish()
 
@@ -110,7 +139,14 @@ class Loop:
         finally:
             self._started.set()
             part: Any
-            parts = (self.dispatcher.reducer, self.media, self._indexer, self.journal, self._warnings)
+            parts = (
+                self.dispatcher.reducer,
+                self.media,
+                self._indexer,
+                self.collector,
+                self.journal,
+                self._warnings,
+            )
             for part in filter(None, (*self._workers, *parts)):
                 part.stop()
             self._warnings.join(0.1)
@@ -125,8 +161,9 @@ class Loop:
             self._started.set()
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
-            if self._indexer:
+            if self._indexer and self.collector:
                 self._tasks.start_soon(self._indexer.keep_up)
+                self._tasks.start_soon(self.collector.keep_collecting, self._wakeup.set)
             usual = TICK_SECONDS if self._ranks.world == 1 else _LINKED_TICK_SECONDS
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
@@ -154,6 +191,18 @@ class Loop:
             if worker.position < released:
                 worker.wake_if_due()
 
+    def _on_media_done(self) -> None:
+        if isinstance(self._role, Guest):  # The owner waits for this before it takes the event.
+            self.journal.append_note(
+                Encoded(time.time(), int(min(self.media.first_unwritten(), self.journal.end)))
+            )
+        self._wake_workers()
+
+    def _add_guests(self, records: list[Record], taken: Taken) -> None:
+        if any(each.note is not None if type(each) is Row else each.kind in _LINES for each in records):  # type: ignore[union-attr]
+            self._on_guests_line()
+        self.dispatcher.add_guests(records, taken)
+
     def start_worker(self, worker: Worker) -> None:
         """An order. A subscriber that the run knows catches up, and any other starts here."""
         if worker in self._workers:
@@ -175,6 +224,8 @@ class Loop:
         self._tasks.start_soon(worker.run, setting)
 
     def _start_passing(self, barrier: Barrier) -> None:
+        if barrier.has_left_queue:  # Two threads closed at once.
+            return
         barrier.has_left_queue, barrier.unfinished = True, {JOURNAL}
         self._tasks.start_soon(self._close if barrier.status else self._flush, barrier)
 
@@ -197,7 +248,7 @@ class Loop:
             worker.tick_due = math.inf
         self.dispatcher.pause(self.steps.copy(), None)
         await self.dispatcher.reducer.close(has_failed, until, (until + barrier.stop_writing_at) / 2)
-        if not self._is_replay:
+        if self._role == "owner":
             self.journal.append_note(Closed(time.time(), barrier.status))
         self._tick(True)
         await self._flush_in_rounds(barrier)
@@ -205,6 +256,9 @@ class Loop:
         if await self._attend_to_all(barrier, Worker.close, barrier.deadline, *ending):
             await self.journal.sync()  # Subscribers emitted as they closed. The journal still keeps that.
             await self.media.finish(self.journal.end)
+        if isinstance(self._role, Guest):  # Last, as the owner may remove the journal once it reads this.
+            self.journal.append_note(Closed(time.time(), barrier.status))
+            await self.journal.sync()
         if self._indexer and not barrier.unfinished:
             await self._indexer.finish()
         await self._give_warnings()

@@ -1,7 +1,7 @@
 """One opening of a run, from open to close. Its methods run on the callers' threads."""
 
 import itertools
-import threading
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextvars import Context, ContextVar
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from busylog.capture.emit import emit
-from busylog.capture.producer import Producer
+from busylog.capture.producer import Producer, unconnected
 from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
@@ -21,10 +21,10 @@ from busylog.journal.records import Rewound, Status
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
-from busylog.runtime import endings, reporting
+from busylog.runtime import endings, invitations, reporting
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.checkpoint import Checkpoint
-from busylog.runtime.loop import Loop
+from busylog.runtime.loop import Guest, Loop, Role
 from busylog.subscribers.subscription import Subscription
 
 DEFAULT_MAX_BYTES = 256 << 20
@@ -33,20 +33,40 @@ DEFAULT_MAX_BYTES = 256 << 20
 class Session:
     """Its `state` goes from "open" through "closing" to "closed", or to "forked" in a child's copy."""
 
-    def __init__(self, run_dir: Path | None, ranks: Ranks, max_bytes: int, is_replay: bool = False) -> None:
+    def __init__(
+        self,
+        run_dir: Path | None,
+        ranks: Ranks,
+        max_bytes: int,
+        role: Role = "owner",
+        trainer: Producer | None = None,
+        after_closing: Callable[[Path, float], None] = lambda run_dir, deadline: None,
+    ) -> None:
+        """A `trainer` that is given logs here from now on, as do the trackers and timers that hold it."""
         self.state: Literal["open", "closing", "closed", "forked"] = "open"
+        self.workers: dict[Worker, None] = {}
+        self._companion: list[Worker] = []
         # Threads take on the context that they start in, and the caller's may belong to another event loop.
-        self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, is_replay)
-        self.run_dir, self.queue, self._is_replay = run_dir, loop.queue, is_replay
-        self.trainer = Producer(loop.queue, ranks, loop.session, loop.steps, self._start_companion)
+        self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, role, self._start_companion_now)
+        self.role, self.queue, self._after_closing = role, loop.queue, after_closing
+        self.run_dir = None if isinstance(role, Guest) else run_dir
+        """The folder that it owns."""
+        self.trainer = trainer = trainer or unconnected("disabled")
+        loop.steps.update(trainer.steps)
+        trainer.queue, trainer.ranks, trainer.session, trainer.steps = (
+            loop.queue,
+            ranks,
+            loop.session,
+            loop.steps,
+        )
+        trainer.on_line, trainer.is_guest = self._start_companion, isinstance(role, Guest)
         self.producer = ContextVar("producer", default=self.trainer)
         """Each subscriber's threads have their own, so that its steps never move the trainer's."""
-        self.workers: dict[Worker, None] = {}
         self.undo_at_close: dict[object, Callable[[], None]] = {}
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
-        self._companion: list[Worker] = []
-        self._lock = threading.RLock()  # Reentrant, as a signal handler may close too.
+        self._closing: dict[str, Barrier] = {}
+        trainer.state = "open"
 
     @property
     def subscriptions(self) -> list[Subscription]:
@@ -66,7 +86,7 @@ class Session:
 
     def _new_worker(self, subscription: Subscription) -> Worker:
         self._producers.append(producer := self.trainer.beside(subscription.name))
-        producer.state = "disabled" if self._is_replay else "open"
+        producer.state = "disabled" if self.role in ("replay", "tidying") else "open"
         services, loop = Services(partial(emit, producer), self.report, self.queue.warn), self.loop
         folder = self.run_dir if subscription.catches_up else None
         cursor = cursors.load(cursors.path_of(folder, subscription.name)) if folder else None
@@ -82,6 +102,12 @@ class Session:
             for worker in self._companion.copy():  # Each thread orders it, so that no line gets ahead.
                 self._start(worker)
             self._companion.clear()
+
+    def _start_companion_now(self) -> None:
+        """On the loop, before a guest's line."""
+        for worker in self._companion.copy():
+            self.loop.start_worker(worker)
+        self._start_companion()
 
     def report(self, barrier: Barrier | None = None) -> Report:
         return reporting.report(self.loop, list(self.workers), barrier or self.loop.closing)
@@ -119,7 +145,9 @@ class Session:
         if to.run_id == loop.run_id:  # Else this run only starts from another's checkpoint.
             loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session)
 
-    def _pause(self, why: Pause | None) -> None:
+    def _pause(self, why: Pause | None, until: float = math.inf) -> None:
+        """A flush covers what guests have written, and a rewind drops it."""
+        self.loop.wait_for_guests(until)
         self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), why)
 
     # Flushing and closing.
@@ -128,26 +156,31 @@ class Session:
         barrier = Barrier(timeout, to_subscribers=to_subscribers)
         if self.state != "open":
             return self.report()
-        self._pause("flush")
+        self._pause("flush", barrier.halfway)
         self.loop.send_barrier(barrier)
         barrier.wait(barrier.deadline if wait else 0)
         return self.report(barrier)
 
     def begin_closing(self, status: Status, timeout: float | None = endings.CLOSE_SECONDS) -> None:
-        """From here on the trainer's events are refused. Subscribers may emit until they have closed."""
-        barrier = Barrier(timeout, status)
-        with self._lock:
-            self._undo()
-            if self.state == "open" and not self._is_replay:
+        """From here on the trainer's events are refused. Subscribers may emit until they have closed.
+
+        It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
+        """
+        barrier = self._closing.setdefault("first", Barrier(timeout, status))
+        self._undo()
+        if self.state == "open":
+            if self.role == "owner":
                 self.checkpoint(hurry=False)  # One may be saved after the run has closed.
-            if self.state != "forked" and self.loop.closing is None:
-                self.state, self.trainer.state = "closing", "closed"
-                self.loop.send_barrier(barrier)
+            self.trainer.state, self.state = "closed", "closing"
+        if self.state != "forked" and not barrier.is_sent:
+            self.loop.wait_for_guests(barrier.halfway, lingers=self.role == "owner")
+            self.loop.send_barrier(barrier)
 
     def finish_closing(self) -> Report:
         """Waits for the loop to end. The first Ctrl-C is held back until then, and the second is not."""
         if self.state == "forked" or (closing := self.loop.closing) is None:
             return Report()
+        deadline = closing.deadline
         try:
             try:
                 closing.wait(closing.deadline + 0.5)
@@ -159,8 +192,10 @@ class Session:
         finally:
             self.stop()
             report = self.report()
-            if endings.remove(self) and report.problems:
+            if (is_first := endings.remove(self)) and report.problems:
                 self.queue.warn("the run closed with problems:\n  " + "\n  ".join(report.problems))
+        if is_first and self.loop.run_dir:
+            self._after_closing(self.loop.run_dir, deadline)
         return report
 
     def stop(self) -> None:
@@ -171,23 +206,22 @@ class Session:
         for worker in (*self.workers, *self._companion):
             worker.stop()
         self.loop.join(0.5)  # A daemon thread inside torch at exit would abort the process.
-        self._enter("closed")
+        self.state = "closed"
+        for producer in self._producers:
+            producer.state = "closed"
+        invitations.withdraw(self.loop.session)
 
     def disown(self) -> None:
         """In a forked child: let go of the lock and the pipes, or they would outlive the parent."""
+        was_open, self.state = self.state == "open", "forked"
         self._undo()
-        self._enter("forked")
-        self.run_dir = None
+        for producer in self._producers:
+            producer.state = "invited" if was_open and producer is self.trainer else "disabled"
         if self.loop.journal.writer:
             self.loop.journal.writer.close()
         for worker in self.workers:
             worker.endpoint.disown()
 
-    def _enter(self, state: Literal["closed", "forked"]) -> None:
-        self.state = state
-        for producer in self._producers:
-            producer.state = state
-
     def _undo(self) -> None:
-        while self.undo_at_close:
-            self.undo_at_close.popitem()[1]()
+        for key in reversed(list(self.undo_at_close)):
+            self.undo_at_close.pop(key, lambda: None)()

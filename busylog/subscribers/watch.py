@@ -70,29 +70,34 @@ class Watch(Subscriber):
         self._run, self._heard_at = run, time.monotonic()
         self._seconds = self._last_time = 0.0
         """The time that events have spanned, which goes on if the clock is set back."""
-        self._series: dict[tuple[str, str], _Series] = {}
+        self._series: dict[tuple[str, str, str | None], _Series] = {}
         self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
 
     def write(self, events: Sequence[Event]) -> None:
-        if any(not isinstance(event, Alert) and getattr(event, "axis", None) != AXIS for event in events):
+        own = (
+            event for event in events if event.guest is None
+        )  # A guest must not hide a trainer that hangs.
+        if any(not isinstance(event, Alert) and getattr(event, "axis", None) != AXIS for event in own):
             self._heard_at = time.monotonic()
         for event in events:
             if not isinstance(event, Metrics):
                 continue
-            self._seconds += max(event.wall_time - (self._last_time or event.wall_time), 0)
-            self._last_time = event.wall_time
+            if event.guest is None:  # Its clock may be another machine's.
+                self._seconds += max(event.wall_time - (self._last_time or event.wall_time), 0)
+                self._last_time = event.wall_time
             found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
             for name, value in event.values.items():
-                if problem := self._problem(name, event.axis, value):
+                if problem := self._problem(name, event, value):
                     found.setdefault(problem[:2], {})[name] = problem[2]
             for (kind, level), details in found.items():  # One NaN spreads to every metric, and is one alert.
                 if names := [name for name in details if self._is_due(kind, name, self._seconds)]:
+                    source = "" if event.guest is None else f" of {event.guest}"
                     more = f" and {len(names) - 1} more" * (len(names) > 1)
                     self._alert(
                         kind,
                         names[0],
                         f"{names[0]}{more} {kind}",
-                        f"At {event.axis} {event.step:,}, {details[names[0]]}.",
+                        f"At {event.axis} {event.step:,}{source}, {details[names[0]]}.",
                         level,
                     )
 
@@ -109,17 +114,17 @@ class Watch(Subscriber):
                 "error",
             )
 
-    def _problem(self, name: str, axis: str, value: float) -> tuple[str, AlertLevel, str] | None:
+    def _problem(self, name: str, event: Metrics, value: float) -> tuple[str, AlertLevel, str] | None:
         if not math.isfinite(value):
             return "is not finite", "error", f"it is {value}"
-        series = self._series.get((name, axis))
+        series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:
             above, below = (
-                [limit for key, limit in limits.items() if fnmatchcase(name, key)]
+                [limit for pattern, limit in limits.items() if fnmatchcase(name, pattern)]
                 for limits in (self._above, self._below)
             )
             is_loss = bool(self._spike) and fnmatchcase(name, self._losses)
-            series = self._series[name, axis] = _Series(
+            series = self._series[key] = _Series(
                 min(above, default=math.inf), max(below, default=-math.inf), is_loss
             )
         if not series.below <= value <= series.above:

@@ -14,7 +14,7 @@ FOLDER = Path(gpu.__file__).parent
 
 def test_a_few_faults_lose_and_double_nothing():
     command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1"]
-    assert re.search(r"After \d+ syncs, [1-9][\d,]* points", subprocess.check_output(command, text=True))
+    assert re.search(r"After \d+ syncs, [1-9][\d,]* safe points", subprocess.check_output(command, text=True))
 
 
 def test_the_speed_benchmarks_run(tmp_path):

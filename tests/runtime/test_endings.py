@@ -195,7 +195,7 @@ def test_a_pool_that_ends_its_workers_leaves_the_parent_logging(run_dir):
     assert_whole(run_dir, "finished")
 
 
-def test_forked_children_neither_hang_nor_write(run_dir):
+def test_forked_children_neither_hang_nor_disturb_the_parent(run_dir):
     source = """
         import torch
         bus = Bus(run_dir, [TensorBoard(), Csv(), InChild()], max_bytes=100_000)
@@ -203,19 +203,21 @@ def test_forked_children_neither_hang_nor_write(run_dir):
         class Data(torch.utils.data.Dataset):
             def __len__(self): return 4
             def __getitem__(self, index):
-                log(busylog.current(), range(1000))
+                for step in range(1000): busylog.current().emit(Metrics({"child": 1}, step))
                 bus.flush()
                 return index
         assert len(list(torch.utils.data.DataLoader(Data(), num_workers=2))) == 4
         if (child := os.fork()) == 0:
-            log(bus, range(10_000))
+            for step in range(1000): bus.emit(Metrics({"child": 1}, step))
             sys.exit()  # Runs the exit handlers.
         assert os.waitpid(child, 0)[1] == 0
         log(bus, range(5, 10))
     """
-    assert scripts.run(source, run_dir).stderr.count("forked process") == 1
-    assert_whole(run_dir, "finished")
-    assert child_steps(run_dir) == list(range(10))
+    scripts.run(source, run_dir)
+    run, on_board = busylog.read(run_dir), board_scalars(run_dir)
+    assert (run.status, run.scalars("loss"), on_board["loss"]) == ("finished", TEN, TEN)
+    assert len(run.scalars("child")) == len(on_board["child"]) == 5000
+    assert sorted(child_steps(run_dir)) == sorted([*range(10), *list(range(1000)) * 5])
 
 
 def test_after_sigkill_all_before_a_flush_is_on_disk_and_the_lock_is_free(run_dir):
@@ -279,3 +281,19 @@ def test_a_fork_while_a_child_starts_does_not_hang_it(run_dir):
     """
     scripts.run(source, run_dir)
     assert (run_dir / "status").read_text() == "finished"
+
+
+def test_sigterm_just_as_close_begins_still_drains(run_dir):
+    source = """
+        from busylog.runtime.loop import Loop
+        bus, real = Bus(run_dir), Loop.send_barrier
+        def send_barrier(*given):
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGTERM)
+            real(*given)
+        log(bus, range(10))
+        Loop.send_barrier = send_barrier
+        bus.close()
+    """
+    scripts.run(source, run_dir, code=-signal.SIGTERM)
+    assert_whole(run_dir, "finished")

@@ -28,6 +28,8 @@ class Event(msgspec.Struct, kw_only=True):
     wall_time: float = 0.0
     """Seconds since the epoch. Left at 0, it is the time of `emit`."""
     rank: int = 0
+    guest: str | None = None
+    """Set by the bus on an event from an attached process, to its name."""
 
 
 # msgspec makes all of a class's own fields keyword-only or none, so options have classes of their own.

@@ -59,9 +59,11 @@ def restored(record: Data) -> Event:
             event = _decode(event_class, record)
             msgspec.structs.force_setattr(event, "wall_time", record.time)
             msgspec.structs.force_setattr(event, "rank", record.rank)
+            if record.guest is not None and "guest" not in event_class.__annotations__:
+                msgspec.structs.force_setattr(event, "guest", record.guest)
             return event
     fields = msgspec.msgpack.decode(record.fields)
-    return GenericEvent(record.kind, fields, wall_time=record.time, rank=record.rank)
+    return GenericEvent(record.kind, fields, wall_time=record.time, rank=record.rank, guest=record.guest)
 
 
 def _name_of(event_class: type[Event]) -> str:

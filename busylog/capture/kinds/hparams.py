@@ -36,5 +36,6 @@ def take(event: HParams, capture: Capture) -> None:
     values = masking.masked(PlainCopier(capture.copies).mapping(event.values))
     metrics: dict[str, Any] = {}
     scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies)
-    if capture.put(_Stored(values, name, metrics or None)) and (save := saver_for(event.values, name)):
+    is_the_runs = capture.put(_Stored(values, name, metrics or None)) and not capture.producer.is_guest
+    if is_the_runs and (save := saver_for(event.values, name)):
         capture.producer.put(Media(None, "the config's copy", lambda to: save(to.folder.parent)), 1)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -22,19 +23,23 @@ from busylog.events import (
     Text,
     Video,
 )
-from busylog.journal.records import by_layout
+from busylog.journal.records import Row
 from busylog.reading.restore import as_metrics
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.console.screen import Screen
 from busylog.subscribers.console.text_log import TextLog
-from busylog.subscribers.console.wording import Line, Wording, log_text
+from busylog.subscribers.console.wording import Line, Wording, from_guest, log_text
 from busylog.text import counted, printable
 
 
 def _worth_showing(events: Sequence[Any]) -> list[Any]:
     """Of each layout's rows, the first gives the names their order, and only the last is printed."""
-    between = {at for places in by_layout(events).values() for at in places[1:-1]}
-    return [event for at, event in enumerate(events) if at not in between or event.note is not None]
+    places = defaultdict(list)
+    for at, event in enumerate(events):
+        if type(event) is Row and event.note is None:
+            places[event.layout, event.guest].append(at)
+    between = {at for alike in places.values() for at in alike[1:-1]}
+    return [event for at, event in enumerate(events) if at not in between]
 
 
 class Console(Subscriber):
@@ -71,7 +76,8 @@ class Console(Subscriber):
     ) -> None:
         self.flush_interval = every
         self._wording, self._screen = Wording(every, names, hide), Screen(file)
-        self._newest: dict[str, tuple[int, dict[str, float | str]]] = {}
+        self._newest: dict[tuple[str | None, str], tuple[int, dict[str, float | str]]] = {}
+        """By guest and axis."""
         self._printed_at = -math.inf
         self._rank = 0
 
@@ -95,7 +101,10 @@ class Console(Subscriber):
                     screen.show(text)
             elif isinstance(event, HParams):
                 settings = hparams.flattened(hparams.merged({}, event))
-                self._print("hparams", {name: str(value) for name, value in settings.items()})
+                self._print(
+                    from_guest(event.guest) + "hparams",
+                    {name: str(value) for name, value in settings.items()},
+                )
                 self._print("final", event.metrics or {})
             elif isinstance(event, Rewind):
                 self._newest.clear()
@@ -118,7 +127,7 @@ class Console(Subscriber):
             self._warn(f"{counted(skipped, 'line')} skipped, as the output was not being read")
 
     def _note(self, event: Any) -> None:
-        values = self._newest[event.axis][1] if event.axis in self._newest else {}
+        values = self._newest[key][1] if (key := (event.guest, event.axis)) in self._newest else {}
         if isinstance(event, Metrics):
             values.update(event.values)
         elif isinstance(event, Text):
@@ -126,15 +135,15 @@ class Console(Subscriber):
             values[event.name] = repr(line + " ..." * bool(rest))
         else:
             values[event.name] = f"({type(event).__name__.lower()})"
-        self._newest[event.axis] = (event.step, values)
+        self._newest[key] = (event.step, values)
         if not self._wording.every:
             self._print_newest()
 
     def _print_newest(self) -> None:
-        for axis, (step, values) in list(self._newest.items()):
-            self._print(f"{axis} {step:,}", values)
+        for (guest, axis), (step, values) in list(self._newest.items()):
+            self._print(f"{from_guest(guest)}{axis} {step:,}", values)
             self._printed_at = time.monotonic()
-            del self._newest[axis]
+            del self._newest[guest, axis]
 
     def _print(self, heading: str, values: Mapping[str, Any]) -> None:
         if fields := self._wording.fields(values):

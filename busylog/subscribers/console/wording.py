@@ -38,13 +38,19 @@ def check_format(form: str) -> None:
     _formatted(Log("", level=logging.INFO), form)
 
 
+def from_guest(guest: str | None) -> str:
+    return "" if guest is None else f"[{guest}] "
+
+
 def log_text(event: Log | Alert, own_rank: int) -> str | None:
     if isinstance(event, Alert):
         level, message = (
             logging.getLevelNamesMapping()[event.level.upper()],
             f"Alert: {event.title}. {event.text}",
         )
-        event = Log(message.rstrip(), level=level, wall_time=event.wall_time, rank=event.rank)
+        event = Log(
+            message.rstrip(), level=level, wall_time=event.wall_time, rank=event.rank, guest=event.guest
+        )
     if not (int(event.level) >= logging.INFO if event.shown is None else event.shown):
         return None
     # A line that didn't come through `logging` has no place in the source.
@@ -54,7 +60,7 @@ def log_text(event: Log | Alert, own_rank: int) -> str | None:
     except (ValueError, TypeError):
         text = _formatted(event, usual)
     rank = f"[rank {event.rank}] " if event.rank != own_rank and "%(rank)" not in event.format else ""
-    return printable(rank + text.replace("\r\n", "\n"), keep="\n\t")
+    return printable(from_guest(event.guest) + rank + text.replace("\r\n", "\n"), keep="\n\t")
 
 
 def shorten(text: str) -> str:
@@ -70,7 +76,7 @@ class _Phase:
     @property
     def heading(self) -> str:
         last = self.last
-        return printable(f"{last.phase} {last.suffix.strip()}".strip()) + (
+        return printable(from_guest(last.guest) + f"{last.phase} {last.suffix.strip()}".strip()) + (
             "" if last.epoch is None else f"  epoch {last.epoch}"
         )
 
@@ -131,18 +137,18 @@ class Wording:
         notes = [
             ("", printable(text)) for text in ("(some ranks missing)" * event.partial, event.note) if text
         ]
-        heading = printable(f"{prefix[:-1]}  {event.axis} {event.step:,}".lstrip())
+        heading = printable(from_guest(event.guest) + f"{prefix[:-1]}  {event.axis} {event.step:,}".lstrip())
         return Line(heading, [*self.fields(values, prefix), *timing, *notes])
 
     def progress(self, event: Progress, *, with_steps: bool) -> Iterator[Line]:
         """The lines that are due: for phases that have ended and, `with_steps`, for this step."""
-        key = (event.phase, event.suffix)
+        key = (from_guest(event.guest) + event.phase, event.suffix)
         for other, phase in list(self._phases.items()):
             last = phase.last
             is_over = (
                 (event.epoch != last.epoch or event.step < last.step)
                 if other == key
-                else (phase.first.step, last.step + 1) == (0, last.total)
+                else (phase.first.step, last.step + 1, last.guest) == (0, last.total, event.guest)
             )
             if is_over:  # A loop that counts from 0 never says `total`.
                 yield from self._end(other, with_steps)

@@ -1,0 +1,119 @@
+"""How a child process, or whoever unpickles a bus, learns of a run, and whether it may attach to it."""
+
+import mmap
+import multiprocessing
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from busylog.errors import BusylogError
+from busylog.journal import format
+from busylog.journal.format import FILE_NAME
+from busylog.journal.index import Index
+from busylog.journal.lock import is_being_tidied, is_being_written
+from busylog.journal.reader import scan
+from busylog.journal.records import Opened
+from busylog.text import printable
+from busylog.warner import logger
+
+MAX_NAME_BYTES = 64
+_has_warned = mmap.mmap(-1, 1)
+"""Shared with forked children, so that between them they warn once."""
+accepting = threading.RLock()
+os.register_at_fork(after_in_child=accepting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Invitation(NamedTuple):
+    """It is pickled into checkpoints, so each new field needs a default."""
+
+    session: str
+    run_dir: str | None
+    journal: str | None
+    """The one that the inviting bus writes."""
+    run_id: str | None
+    host: str
+    """What the guests' names begin with."""
+    max_bytes: int
+    strict: bool
+    rank: int
+
+
+def _inherited_settings() -> dict[str, Any]:
+    """multiprocessing gives each child a copy of these.
+
+    Unlike a variable, they pass through a fork server, and don't reach a job that the script submits.
+    """
+    settings: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    return settings
+
+
+def standing() -> list[Invitation]:
+    """Those of the open buses of this process, after those of its ancestors when it was started."""
+    return [Invitation(*fields) for fields in _inherited_settings().get("busylog", ())]
+
+
+def issue(invitation: Invitation) -> None:
+    # As plain tuples, so that a child which never logs needn't even import busylog.
+    _inherited_settings()["busylog"] = [*map(tuple, standing()), tuple(invitation)]
+
+
+def withdraw(session: str) -> None:
+    _inherited_settings()["busylog"] = [tuple(each) for each in standing() if each.session != session]
+
+
+def folder_for(invitation: Invitation) -> Path:
+    """Raises `BusylogError`, with the reason, if this process may not attach."""
+    if invitation.run_dir is None:
+        raise BusylogError("its bus has no folder that it could attach to. Give the bus a run_dir")
+    journal = Path(invitation.run_dir, FILE_NAME)
+    if invitation not in standing() and not _is_still_open(invitation):
+        raise BusylogError(
+            f"the bus that was pickled for {invitation.run_dir} has closed. Use busylog.current(), or "
+            "Bus.attach to add to that run"
+        )
+    notes = (format.decode_note(frame.payload) for _, _, frame in scan(journal) if frame.kind == format.NOTE)
+    run_id = next((note.run_id for note in notes if isinstance(note, Opened)), None)
+    if run_id and invitation.run_id and run_id != invitation.run_id:
+        raise BusylogError(f"{invitation.run_dir} now holds another run")
+    return journal.parent
+
+
+def _is_still_open(invitation: Invitation) -> bool:
+    if (
+        invitation.journal is None
+        or not (path := Path(invitation.journal)).exists()
+        or not is_being_written(path)
+    ):
+        return False
+    if path.name != FILE_NAME:  # A guest's journal is its own.
+        return True
+    opened = Index(path).outline().all(Opened)
+    return not is_being_tidied(path.parent) and (not opened or opened[-1][1].session == invitation.session)
+
+
+def warn_of_refusal(why: str) -> None:
+    if not _has_warned[0]:
+        _has_warned[0] = 1
+        logger.warning("busylog: this process's events are not logged, as %s", printable(why))
+
+
+def loader_worker() -> int | None:
+    info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
+    return None if info is None else int(info.id)
+
+
+def own_name(invitation: Invitation) -> str:
+    """A loader's workers keep their names from epoch to epoch."""
+    process = multiprocessing.current_process()
+    is_child = multiprocessing.parent_process() is not None and process.pid == os.getpid()
+    name = process.name if is_child else f"pid{os.getpid()}"
+    name = name if (worker := loader_worker()) is None else f"worker{worker}"
+    return printable(invitation.host + name).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+
+
+def checked_name(name: object) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):
+        raise ValueError(f"a guest's name must be 1 to {MAX_NAME_BYTES} bytes of text, not {name!r:.80}")
+    return str.__str__(name)

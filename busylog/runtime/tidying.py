@@ -1,0 +1,59 @@
+"""Whoever leaves a run last takes in what its guests have left, and brings its local files up to date."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from busylog.delivery import replay
+from busylog.errors import BusylogError, RunLockedError
+from busylog.journal import guests, lock
+from busylog.journal.format import FILE_NAME
+from busylog.journal.guests import GuestFile, GuestReader
+from busylog.journal.index import Index
+from busylog.journal.records import Subscribed
+from busylog.reading import last_status
+from busylog.reduce.ranks.identity import Ranks
+from busylog.runtime import endings
+from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+
+
+def tidy_up(run_dir: Path, deadline: float) -> None:
+    """Each lets go of its own lock first, so of two that leave together, one sees the other gone.
+
+    Nothing is lost if it fails: `read` shows guests' events, and the next owner takes them.
+    """
+    deadline = min(deadline, time.monotonic() + endings.CLOSE_SECONDS)
+    with suppress(OSError, BusylogError, RuntimeError):  # Some Pythons can't start a thread at exit.
+        while time.monotonic() < deadline and (files := guests.listed(run_dir)):
+            was_being_tidied = lock.is_being_tidied(run_dir)
+            if lock.is_being_written(run_dir / FILE_NAME):
+                if not (was_being_tidied or lock.is_being_tidied(run_dir)):
+                    return
+                time.sleep(0.05)
+            elif any(file.is_locked() for file in files) or not _have_anything(run_dir, files):
+                return
+            else:
+                with suppress(RunLockedError):
+                    return _stand_in_for_the_owner(run_dir, deadline)
+
+
+def _have_anything(run_dir: Path, files: list[GuestFile]) -> bool:
+    cursors = Index(run_dir / FILE_NAME).outline().guests
+    readers = (GuestReader(file, cursors.get(file.id, (0, 0)), lambda *span: None) for file in files)
+    return any(any(reader.batches()) or reader.has_closed for reader in readers)
+
+
+def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
+    with lock.tidying(run_dir):
+        session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="tidying")
+        endings.add(session, None, on_sigterm=False)
+        outline = session.loop.journal.outline
+        try:
+            notes = (note for _, note in outline.all(Subscribed))
+            local = {
+                note.name: note for note in notes if "dir" in replay.REPLAYABLE.get(note.backend or "", ())
+            }
+            session.subscribe(*replay.unfinished(run_dir, local)[0])
+        finally:
+            session.begin_closing(last_status(outline), max(deadline - time.monotonic(), 0))
+            session.finish_closing()
