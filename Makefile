@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_READY := .venv/.demo-ready
 READY := .venv/.ready
+# Compiling every installed module takes longer than the install. Python does it for those that are used.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench gpu wheels package lower-bounds clean
 
@@ -17,7 +20,7 @@ lint: $(READY)
 	$(BIN)/mypy --strict -p busylog
 
 bench: $(READY)
-	$(BIN)/pip install --quiet -r requirements-dev.txt -r requirements-bench.txt
+	$(INSTALL) -r requirements-dev.txt -r requirements-bench.txt
 	$(BIN)/python benchmarks/speed.py
 
 # With no .venv, a Python that has torch is used as it is, so that no network is needed.
@@ -43,9 +46,10 @@ clean:
 
 $(DEMO_READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt -e '.[demo]'
+	$(INSTALL) --constraint requirements-dev.txt --upgrade pip
+	$(INSTALL) --constraint requirements-dev.txt -e '.[demo]'
 	touch $@
 
 $(READY): $(DEMO_READY)
-	$(BIN)/pip install --quiet -r requirements-dev.txt 'moto[server]'
+	$(INSTALL) -r requirements-dev.txt 'moto[s3]'
 	touch $@

@@ -60,7 +60,7 @@ def video(scale: float) -> list[Table]:
                 done += 1
             return (perf_counter() - start) / done * 1000
 
-        results = in_rounds(["idle", "while encoding"], 2 * rounds, mean_step)
+        results = in_rounds(["idle", "while encoding"], 4 * rounds - 2, mean_step)
     return [*tables, ratios("A CPU step while that video is encoded as MP4 and GIF", "ms", results)]
 
 

@@ -24,7 +24,6 @@ from busylog.reduce.sums import of_update
 
 KEYS = [f"metric{index}" for index in range(10)]
 STEPS_A_SECOND = 10
-HELPERS = 4
 
 
 def host_store() -> None:
@@ -83,7 +82,8 @@ def measure(world: int, seconds: float) -> list[str]:
         os.environ.update(RANK="0", WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         bus = Bus(None, [arrivals])
-        helpers = [_start("--simulate", port, 1 + index, world, steps) for index in range(HELPERS)]
+        count = min(world // 64 + 1, 4)
+        helpers = [_start("--simulate", port, 1 + index, world, steps, count) for index in range(count)]
         for helper in helpers:
             helper.stdout.readline()
         began = time.time() + 0.2
@@ -120,13 +120,13 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024])
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--host", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--simulate", type=int, nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--simulate", type=int, nargs=5, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.host:
         host_store()
     elif arguments.simulate:
-        port, first, world, steps = arguments.simulate
-        simulate(port, range(first, world, HELPERS), steps)
+        port, first, world, steps, helpers = arguments.simulate
+        simulate(port, range(first, world, helpers), steps)
     else:
         columns = [
             "ranks",

@@ -76,7 +76,9 @@ def on_the_caller(scale: float) -> Table:
         ratio = Estimate.of(
             np.divide(found, results[TOLIST if "tensors" in name or name == TOLIST else BARE])
         )
-        peers = _peers(PEERS_GIVEN[name], scale) if name in PEERS_GIVEN else {}
+        peers = (
+            _peers(PEERS_GIVEN[name], scale) if name in PEERS_GIVEN and (scale >= 0.1 or name == TEN) else {}
+        )
         table.data[name] = {"µs": Estimate.of(found), "over_bare": ratio, **peers}
         cells = [f"{peers[peer]:,.0f}" if peers else "" for peer in PEERS]
         table.rows.append([name, f"{np.median(found):.2f}", ratio.text(".1f"), *cells])
