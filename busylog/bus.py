@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 import re
@@ -19,24 +18,21 @@ from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.emit import emit
 from busylog.capture.kinds.metrics import Metrics, put_metrics
-from busylog.capture.producer import DISABLED, GetProducer, Producer, unconnected
 from busylog.capture.timers import Timed, Timer
 from busylog.config.tree import plain
 from busylog.devices.finding import blame_transform
 from busylog.errors import BusylogError, ConfigError, DeliveryError, SubscriberError
 from busylog.events import Event, Reduction, Status
-from busylog.journal.format import UNREADABLE
 from busylog.journal.writer import claim_new
 from busylog.reading import check_is_a_run
-from busylog.reduce.futures import Futures
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings, invitations
+from busylog.runtime.connection import Connection
 from busylog.runtime.endings import CLOSE_SECONDS
 from busylog.runtime.invitations import Invitation
 from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
-from busylog.runtime.tidying import tidy_up
 from busylog.subscribers import Subscriber, registry
 from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
 from busylog.subscribers.subscription import Subscription, checked_subscriptions
@@ -93,13 +89,13 @@ class Bus:
                 "run_dir must be a local folder, and not a URL, as the journal is locked and appended to. To "
                 'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
             )
-        self._ranks = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
-        self._start_disabled(None if run_dir is None else Path(run_dir).expanduser().absolute(), strict)
+        job = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
+        self._set_up(None if run_dir is None else Path(run_dir).expanduser().absolute(), job, strict)
         if not enabled or _is_switched_off():
             return
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
-        job, folder = self._ranks._replace(folder=str(self._run_dir or "")), None
+        job, folder = job._replace(folder=str(self._run_dir or "")), None
         if self._run_dir is not None and job.writes:
             folder = self._run_dir / f"rank{job.rank}" if writer == "all" else self._run_dir
             if if_exists == "resume":
@@ -107,11 +103,10 @@ class Bus:
             else:
                 folder = claim_new(folder, numbered=if_exists == "new")
             self._run_dir = folder
-        session = self._open_session(folder, job, int(max_bytes), "owner")
         # Another rank doesn't know which new folder the writer has taken.
-        shared = self._run_dir if job.writes or if_exists == "resume" else None
-        self._invite(session, shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes))
-        session.subscribe(*subscriptions)
+        shared = str(self._run_dir) if self._run_dir and (job.writes or if_exists == "resume") else None
+        terms = Invitation(shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes), strict, job.rank)
+        self._connect(folder, job, "owner", terms).subscribe(*subscriptions)
 
     @classmethod
     def attach(cls, run_dir: str | os.PathLike[str], *, name: str | None = None) -> Self:
@@ -121,12 +116,10 @@ class Bus:
         """
         name = "guest" if name is None else invitations.checked_name(name)
         bus = cls.__new__(cls)
-        bus._ranks = Ranks()
-        bus._start_disabled(folder := Path(run_dir).expanduser().absolute(), strict=False)
+        bus._set_up(folder := Path(run_dir).expanduser().absolute(), Ranks(), strict=False)
         if not _is_switched_off():
             check_is_a_run(folder)
-            session = bus._open_session(folder, Ranks(), DEFAULT_MAX_BYTES, Guest(name))
-            bus._invite(session, folder, f"{name}/", DEFAULT_MAX_BYTES)
+            bus._connect(folder, Ranks(), Guest(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES))
         return bus
 
     @classmethod
@@ -159,7 +152,7 @@ class Bus:
 
     def emit(self, event: Event) -> None:
         """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
-        if self._invitation is None:
+        if self._is_off:
             return
         try:
             if self._is_compiling():
@@ -207,7 +200,7 @@ class Bus:
         ranks: Literal["all", "local"] = "all",
     ) -> Tracker:
         """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
-        return Tracker(self._producer, self._futures, prefix, reduce, ranks)
+        return Tracker(self._producer, self._connection.futures, prefix, reduce, ranks)
 
     @overload
     def latest(self, name: str) -> float | None: ...
@@ -232,12 +225,16 @@ class Bus:
         """
         if session := self._open("subscribe"):
             subscription = Subscription.checked(subscriber, self._run_dir, session.subscriptions, only)
-            if isinstance(session.role, Guest) and subscription.catches_up:
-                raise SubscriberError(
-                    f"a guest can't have {subscription.name}: the run's own subscribers get its events. It "
-                    "may have a console or a function, which get only its own"
-                )
-            session.subscribe(subscription)
+            refusal = (
+                f"a guest can't have {subscription.name}: the run's own subscribers get its events. It may "
+                "have a console or a function, which get only its own"
+            )
+            if session.role == "owner" or not subscription.catches_up:
+                session.subscribe(subscription)
+            elif self._connection.is_inherited:  # It may only be running its parent's code.
+                session.queue.warn(refusal)
+            else:
+                raise SubscriberError(refusal)
 
     def capture_logging(
         self,
@@ -255,7 +252,7 @@ class Bus:
         levels = checked_level(level), checked_level(other_ranks)
         check_format(format)
         if session := self._open("capture_logging"):
-            text_logging.capture(session, logger, *levels, format)
+            text_logging.capture(session, logger, *levels, format, prints=not self._connection.is_inherited)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
@@ -320,70 +317,38 @@ class Bus:
         return self  # A copy of a model that holds a bus logs to the same run.
 
     def __reduce__(self) -> Any:
-        steps = dict(self._producer().steps)
-        return _unpickled, (self._invitation and tuple(self._invitation), steps)
+        invitation = self._connection.invitation
+        return _unpickled, (invitation and tuple(invitation), dict(self._producer().steps))
 
-    def _start_disabled(self, run_dir: Path | None, strict: bool) -> None:
-        self._run_dir, self._strict, self._is_compiling = run_dir, strict, quickest_is_compiling()
-        self._session: Session | None = None
-        self._invitation: Invitation | None = None
-        self._producer: GetProducer = lambda: DISABLED
-        self._is_inherited = False
+    def _set_up(
+        self, run_dir: Path | None, ranks: Ranks, strict: bool, invitation: Invitation | None = None
+    ) -> None:
+        self._run_dir, self._ranks, self._strict = run_dir, ranks, strict
+        self._connection, self._is_compiling = Connection(self, invitation), quickest_is_compiling()
+        self._producer, self._is_off = self._connection.producer, invitation is None
 
-    def _open_session(
-        self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, trainer: Producer | None = None
-    ) -> Session:
-        self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
-        self._producer, session.trainer.attach = session.producer.get, self._accept_invitation
-        # A loader's worker has torch's own handler, without which its parent takes SIGTERM for a crash.
-        endings.add(session, self, on_sigterm=invitations.loader_worker() is None)
+    def _connect(self, folder: Path | None, ranks: Ranks, role: Role, terms: Invitation) -> Session:
+        session = self._connection.open(folder, ranks, terms.max_bytes, role, terms)
+        self._producer, self._is_off = self._connection.producer, False
+        _by_session[session.loop.session] = self
         return session
-
-    def _invite(self, session: Session, folder: Path | None, host: str, max_bytes: int) -> None:
-        loop, writer = session.loop, session.loop.journal.writer
-        place = (
-            folder and str(folder),
-            writer and str(writer.path),
-            loop.run_id if session.run_dir else None,
-        )
-        self._invitation = Invitation(loop.session, *place, host, max_bytes, self._strict, self.rank)  # type: ignore[arg-type]
-        invitations.issue(self._invitation)
-        _by_session[loop.session] = self
-
-    def _accept_invitation(self) -> None:
-        """At the first event of a process that has a copy of this bus."""
-        with invitations.accepting:
-            if (trainer := self._producer()).state != "invited" or (invitation := self._invitation) is None:
-                return
-            self._is_inherited = True
-            try:
-                folder, guest = invitations.folder_for(invitation), Guest(invitations.own_name(invitation))
-                self._open_session(folder, Ranks(), invitation.max_bytes, guest, trainer)
-            except (OSError, BusylogError, RuntimeError, *UNREADABLE) as error:
-                trainer.state = "disabled"
-                invitations.warn_of_refusal(str(error))
-            else:
-                endings.close_before_os_exit()
 
     @property
     def _live(self) -> Session | None:
-        """A forked copy has none until it has attached."""
-        return self._session if self._session and self._session.state != "forked" else None
+        return self._connection.session
 
-    def _futures(self) -> Futures | None:
-        return session.loop.dispatcher.reducer.futures if (session := self._live) else None
+    def _open(self, action: str) -> Session | None:
+        self._producer().is_open()  # A child attaches now.
+        if (session := self._live) and session.state != "open":
+            raise BusylogError(f"can't {action}: the bus is closed")
+        return session
 
     def _owned(self, action: str) -> Session | None:
         """A child may run its parent's code, which then does nothing."""
-        if (session := self._open(action)) is None or session.role == "owner":
-            return session
-        if not self._is_inherited:
+        if self._live is None or self._connection.is_inherited:
+            return None
+        if (session := self._open(action)) and session.role != "owner":
             raise BusylogError(f"can't {action}: a guest only adds to a run")
-        return None
-
-    def _open(self, action: str) -> Session | None:
-        if (session := self._live) and session.state != "open":
-            raise BusylogError(f"can't {action}: the bus is closed")
         return session
 
     def _checked(self, report: Report) -> Report:
@@ -394,12 +359,16 @@ class Bus:
     def _close(self, status: Status, timeout: float | None) -> Report:
         if (session := self._live) is None:
             return Report()
+        if self._connection.is_inherited:  # It is not this task's to end, and a pool's worker gets more.
+            return session.flush(timeout)
         session.begin_closing(status, timeout)
         return session.finish_closing()
 
     async def _aclose(self, status: Status, timeout: float | None) -> Report:
         if (session := self._live) is None:
             return Report()
+        if self._connection.is_inherited:
+            return await self.aflush(timeout)
         session.begin_closing(status, timeout)
         with anyio.CancelScope(shield=True):
             report = await anyio.to_thread.run_sync(session.finish_closing, limiter=anyio.CapacityLimiter(1))
@@ -412,30 +381,31 @@ _DISABLED = Bus(None, enabled=False)
 
 _by_session: WeakValueDictionary[str, Bus] = WeakValueDictionary()
 """So that a process has one bus for an invitation, however often it gets that."""
+_invited: list[Bus] = []
+"""They have steps to keep, even while nobody holds them."""
 
 
 def current() -> Bus:
     """The innermost open bus, from any thread or child process, or a disabled one. Libraries log to it."""
-    buses: list[Bus] = [bus for bus in list(endings.sessions.values()) if bus and not bus._is_inherited]
-    inherited = (_invited_by(each, {}) for each in reversed(invitations.standing())) if not buses else ()
-    candidates = itertools.chain(reversed(buses), inherited)
-    return next((bus for bus in candidates if bus._producer().state != "closed"), _DISABLED)
+    own = [bus for bus in list(endings.sessions.values()) if bus and not bus._connection.is_inherited]
+    buses: Iterable[Bus] = reversed(own) if own else map(_invited_by, reversed(invitations.standing()))
+    return next((bus for bus in buses if bus._producer().state != "closed"), _DISABLED)
 
 
 def _unpickled(invitation: tuple[Any, ...] | None, steps: dict[str, int]) -> Bus:
     """Checkpoints name this function, so it has to stay."""
-    return _DISABLED if invitation is None else _invited_by(Invitation(*invitation), steps)
-
-
-def _invited_by(invitation: Invitation, steps: dict[str, int]) -> Bus:
-    if (bus := _by_session.get(invitation.session)) is None:
-        bus, trainer = Bus.__new__(Bus), unconnected("invited")
-        bus._start_disabled(Path(invitation.run_dir) if invitation.run_dir else None, invitation.strict)
-        bus._ranks, bus._invitation, bus._producer = Ranks(invitation.rank), invitation, lambda: trainer
-        trainer.attach = bus._accept_invitation
-        trainer.steps.update(steps)
-        bus = _by_session.setdefault(invitation.session, bus)
+    bus = _DISABLED if invitation is None else _invited_by(Invitation(*invitation))
+    if bus._producer().state == "invited" or bus._connection.is_inherited:
+        bus._producer().steps.update(steps)
     return bus
+
+
+def _invited_by(invitation: Invitation) -> Bus:
+    if (bus := _by_session.get(invitation.session)) is None:
+        _invited.append(bus := Bus.__new__(Bus))
+        folder = Path(invitation.run_dir) if invitation.run_dir else None
+        bus._set_up(folder, Ranks(invitation.rank), invitation.strict, invitation)
+    return _by_session.setdefault(invitation.session, bus)
 
 
 def _is_switched_off() -> bool:

@@ -98,13 +98,18 @@ def _capture(logger: logging.Logger, to_bus: _BusHandler) -> Callable[[], None]:
     return restore
 
 
-def capture(session: Session, given: logging.Logger | str | None, own: int, others: int, form: str) -> None:
-    """`own` is the lowest level that is shown from the writer, and `others` from other ranks."""
+def capture(
+    session: Session, given: logging.Logger | str | None, own: int, others: int, form: str, *, prints: bool
+) -> None:
+    """`own` is the lowest level that is shown from the writer, and `others` from other ranks.
+
+    Unless it `prints`, that is left to the owner's console, which a child process shares.
+    """
     logger, trainer = (
         given if isinstance(given, logging.Logger) else logging.getLogger(given),
         session.trainer,
     )
-    if not any(isinstance(each.subscriber, Console) for each in session.subscriptions):
+    if prints and not any(isinstance(each.subscriber, Console) for each in session.subscriptions):
         (console := Console()).accepts = (Log,)
         session.subscribe(Subscription.checked(console, session.run_dir, session.subscriptions))
     trainer.on_line()

@@ -52,8 +52,10 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="replay")
     journal, problems = session.loop.journal, []
     try:
-        session.flush(None, to_subscribers=False)  # Takes in what guests have left.
         known = {note.name: note for _, note in journal.outline.all(Subscribed)}
+        if not backend and (console := replay.console_without_a_log(run_dir, known)):
+            session.prepare_companion(console)
+        session.flush(None, to_subscribers=False)  # Takes in what guests have left.
         skipped: dict[str, str] = {}
         if backend:
             subscriptions = [replay.from_the_start(run_dir, known, backend, options)]

@@ -45,6 +45,12 @@ def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscr
     return found, skipped
 
 
+def console_without_a_log(run_dir: Path, known: dict[str, Subscribed]) -> Subscription | None:
+    """If a guest has the run's first line of text, this one's companion should get it."""
+    has_log = any(note.backend == "text_log" for note in known.values())
+    return _built(run_dir, "console", {}) if "Console" in known and not has_log else None
+
+
 def from_the_start(
     run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
 ) -> Subscription:

@@ -50,11 +50,12 @@ class GuestFile(NamedTuple):
         return False
 
 
-def names_in(run_dir: Path) -> list[str]:
+def names_in(run_dir: Path) -> list[str] | None:
+    """None if there is no such folder."""
     try:
         return os.listdir(run_dir / GUESTS_FOLDER)
     except (FileNotFoundError, NotADirectoryError):
-        return []
+        return None
 
 
 def guest_file(run_dir: Path, file_name: str) -> GuestFile | None:
@@ -67,7 +68,7 @@ def guest_file(run_dir: Path, file_name: str) -> GuestFile | None:
 
 
 def listed(run_dir: Path) -> list[GuestFile]:
-    return sorted(filter(None, (guest_file(run_dir, name) for name in names_in(run_dir))))
+    return sorted(filter(None, (guest_file(run_dir, name) for name in names_in(run_dir) or ())))
 
 
 class GuestWriter(JournalWriter):

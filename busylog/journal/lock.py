@@ -72,11 +72,11 @@ def lock(descriptor: int, folder: Path, *, is_patient: bool) -> "Lease | None":
 
 
 @contextmanager
-def tidying(folder: Path) -> Iterator[None]:
+def tidying(folder: Path) -> Iterator[Path]:
     """Says that the lock is about to be held for a moment, by a process that is not the run's owner."""
     (mark := folder / GUESTS_FOLDER / f"{_TIDYING}{token_hex(4)}").touch()
     try:
-        yield
+        yield mark
     finally:
         mark.unlink(missing_ok=True)
 

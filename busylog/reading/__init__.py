@@ -41,10 +41,12 @@ def check_is_a_run(run_dir: Path) -> None:
     next(scan(path), None)  # It raises for a file that is foreign or too new.
 
 
+def last_opening(outline: Outline) -> Opened | Closed | None:
+    return next((note for _, note in reversed(outline.notes) if isinstance(note, Opened | Closed)), None)
+
+
 def last_status(outline: Outline) -> Status:
-    notes = (note for _, note in reversed(outline.notes) if isinstance(note, Opened | Closed))
-    last = next(notes, None)
-    return last.status if isinstance(last, Closed) else "crashed"
+    return last.status if isinstance(last := last_opening(outline), Closed) else "crashed"
 
 
 class RunReader:
@@ -68,8 +70,8 @@ class RunReader:
             and is_being_written(self._path)
             and not is_being_tidied(self.run_dir)
         )
-        status = last_status(self._index.outline())
-        return "running" if is_live and status == "crashed" else status
+        is_open = not isinstance(last_opening(outline := self._index.outline()), Closed)
+        return "running" if is_live and is_open else last_status(outline)
 
     @property
     def hparams(self) -> dict[str, Any]:

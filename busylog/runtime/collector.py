@@ -23,7 +23,7 @@ from busylog.failures import Failure
 from busylog.journal import guests
 from busylog.journal.format import GUESTS_FOLDER
 from busylog.journal.guests import GuestReader
-from busylog.journal.lock import try_lock
+from busylog.journal.lock import marks_of_tidying, try_lock
 from busylog.journal.reader import damage_message
 from busylog.journal.records import Record, Row, Taken
 from busylog.journal.writer import JournalWriter
@@ -90,6 +90,7 @@ class Collector:
         journal: LiveJournal,
         add: Callable[[list[Record], Taken], None],
         warn: Warner,
+        is_owner: bool,
     ) -> None:
         self.problems: dict[object, str] = {}
         self._writer, self._journal, self._add, self._warn = writer, journal, add, warn
@@ -97,11 +98,17 @@ class Collector:
         self._guests: dict[str, _Guest] = {}
         """By file name."""
         self._folder: Path | None = None
+        self._is_owner, self._look_seconds = is_owner, threading.TIMEOUT_MAX
         self._lane, self._nudge = Lane("guests"), threading.Event()
         self._asked = self._answered = 0
         self._progress_at, self._lingers, self._is_stopped = 0.0, False, False
 
     # On the loop.
+
+    def start(self) -> None:
+        """Until then it looks only when a gate asks."""
+        self._look_seconds = LOOK_SECONDS
+        self._nudge.set()
 
     def gate(self, until: float = math.inf, *, lingers: bool = False) -> Callable[[], bool]:
         """An order that holds the queue until all that guests had written when its turn came is taken.
@@ -152,7 +159,7 @@ class Collector:
     def _wait_for_news(self) -> tuple[int, list[_Guest]]:
         """Without waking the loop, as most runs have no guests."""
         while True:
-            self._nudge.wait(LOOK_SECONDS)
+            self._nudge.wait(self._look_seconds)
             self._nudge.clear()
             asked, with_news = self._asked, []
             if self._is_stopped:
@@ -166,20 +173,27 @@ class Collector:
                 return asked, with_news
 
     def _list(self) -> None:
-        folder = self._writer.folder_now()
-        if folder is None or folder != self._folder:  # It was moved, or this is the first look.
-            self._folder, self._guests = folder, {}
-        names = guests.names_in(folder) if folder else []
-        for name in sorted(set(names) - self._guests.keys()):
-            if folder and (file := guests.guest_file(folder, name)):
-                reader = GuestReader(file, self._cursors.get(file.id, (0, 0)), self._on_damage)
-                self._guests[name] = _Guest(reader)
-        for name in self._guests.keys() - names:
-            del self._guests[name]
-        if folder and len(self._cursors) > len(self._guests):
+        names = guests.names_in(folder) if (folder := self._writer.folder_now()) else None
+        if folder is None or names is None or self._writer.folder_now() != folder:
+            self._guests = {}  # If the run is being moved, the cursors must outlast that.
+            return
+        known, self._folder = self._guests if folder == self._folder else {}, folder
+        self._guests = {
+            name: guest for name in sorted(names) if (guest := known.get(name) or self._new(folder, name))
+        }
+        if len(names) > len(self._guests) and self._is_owner:  # Nobody tidies a run while its owner lives.
+            for mark in marks_of_tidying(folder):
+                mark.unlink(missing_ok=True)
+        if len(self._cursors) > len(self._guests):
             ids = {name.partition(".")[0] for name in names}
             self._gone += [id for id in self._cursors if id not in ids]
             self._cursors = {id: cursor for id, cursor in self._cursors.items() if id in ids}
+
+    def _new(self, folder: Path, name: str) -> _Guest | None:
+        file = guests.guest_file(folder, name)
+        return (
+            _Guest(GuestReader(file, self._cursors.get(file.id, (0, 0)), self._on_damage)) if file else None
+        )
 
     def _batches(self, with_news: list[_Guest]) -> Iterator[tuple[list[Record], Taken]]:
         found: dict[str, list[Record]] = defaultdict(list)

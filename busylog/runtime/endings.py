@@ -41,12 +41,14 @@ _inherited: list[object] = []
 """A forked child keeps these for good, as collecting an event loop could disturb the parent's."""
 
 
-def add(session: Closable, bus: object, *, on_sigterm: bool = True) -> None:
+def add(session: Closable, bus: object, *, on_sigterm: bool = True, on_os_exit: bool = False) -> None:
     global _error_before, _watcher
     sessions[session] = bus
     _error_before = getattr(sys, "last_value", None)
     close_first_at_exit()
-    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+    if on_os_exit:  # Children often end that way, and so run no exit handler.
+        os._exit = _close_and_exit  # type: ignore[assignment]
+    elif "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
         # A process forked by multiprocessing ends without `atexit`.
         sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=100)
     if on_sigterm and threading.current_thread() is threading.main_thread():
@@ -74,11 +76,6 @@ def close_first_at_exit() -> None:
     """Exit handlers run newest first, and the last drain has to come before an SDK's own handler."""
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
-
-
-def close_before_os_exit() -> None:
-    """For a child process, which often ends that way, and so runs no exit handler."""
-    os._exit = _close_and_exit  # type: ignore[assignment]
 
 
 def _close_and_exit(status: int) -> None:

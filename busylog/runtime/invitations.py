@@ -4,9 +4,9 @@ import mmap
 import multiprocessing
 import os
 import sys
-import threading
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from busylog.errors import BusylogError
 from busylog.journal import format
@@ -15,29 +15,28 @@ from busylog.journal.index import Index
 from busylog.journal.lock import is_being_tidied, is_being_written
 from busylog.journal.reader import scan
 from busylog.journal.records import Opened
+from busylog.reading import last_opening
 from busylog.text import printable
 from busylog.warner import logger
 
 MAX_NAME_BYTES = 64
-_has_warned = mmap.mmap(-1, 1)
-"""Shared with forked children, so that between them they warn once."""
-accepting = threading.RLock()
-os.register_at_fork(after_in_child=accepting._at_fork_reinit)  # type: ignore[attr-defined]
+_last_warning = mmap.mmap(-1, 4)
+"""Its checksum is shared with forked children, so that between them they give it once."""
 
 
 class Invitation(NamedTuple):
     """It is pickled into checkpoints, so each new field needs a default."""
 
-    session: str
     run_dir: str | None
-    journal: str | None
-    """The one that the inviting bus writes."""
-    run_id: str | None
     host: str
     """What the guests' names begin with."""
     max_bytes: int
-    strict: bool
-    rank: int
+    strict: bool = False
+    rank: int = 0
+    session: str = ""
+    journal: str | None = None
+    """The one that the inviting bus writes."""
+    run_id: str | None = None
 
 
 def _inherited_settings() -> dict[str, Any]:
@@ -89,13 +88,14 @@ def _is_still_open(invitation: Invitation) -> bool:
         return False
     if path.name != FILE_NAME:  # A guest's journal is its own.
         return True
-    opened = Index(path).outline().all(Opened)
-    return not is_being_tidied(path.parent) and (not opened or opened[-1][1].session == invitation.session)
+    last = last_opening(Index(path).outline())
+    is_ours = last is None or (isinstance(last, Opened) and last.session == invitation.session)
+    return is_ours and not is_being_tidied(path.parent)
 
 
 def warn_of_refusal(why: str) -> None:
-    if not _has_warned[0]:
-        _has_warned[0] = 1
+    if _last_warning[:] != (checksum := crc32(printable(why).encode()).to_bytes(4)):
+        _last_warning[:] = checksum
         logger.warning("busylog: this process's events are not logged, as %s", printable(why))
 
 

@@ -45,7 +45,8 @@ class LastAttempt:
         notes = [note for _, note in self._notes]
         since = notes[notes.index(mark) :] if mark in notes else []
         ending = next((note for note in since if isinstance(note, Opened | Closed)), None)
-        if isinstance(ending, Closed) or any(isinstance(note, Rewound) for note in since):
+        has_closed = isinstance(ending, Closed) and ending.status != "crashed"
+        if has_closed or any(isinstance(note, Rewound) for note in since):
             return
         holes = []
         for sort, steps in expected.items():

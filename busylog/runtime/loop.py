@@ -27,6 +27,7 @@ from busylog.journal.guests import GuestWriter
 from busylog.journal.history import Cuts
 from busylog.journal.records import Closed, Encoded, Opened, Record, Rewound, Row, Subscribed, Taken
 from busylog.journal.writer import JournalWriter
+from busylog.reading import last_opening
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
@@ -79,7 +80,9 @@ class Loop:
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
         self.start, own = self.journal.end, None if isinstance(role, Guest) else writer
         self._indexer = Indexer(own) if own else None
-        self.collector = Collector(own, self.journal, self._add_guests, warn) if own else None
+        self.collector = (
+            Collector(own, self.journal, self._add_guests, warn, role != "tidying") if own else None
+        )
         self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
         media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
         cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
@@ -99,6 +102,8 @@ class Loop:
         self._has_ended, self._started, self._warnings = False, threading.Event(), Lane("warnings")
         if not is_replay:
             self.journal.append_note(Opened(time.time(), self.run_id, self.session))
+        elif isinstance(last_opening(self.journal.outline), Opened):  # Or this lock would pass for its.
+            self.journal.append_note(Closed(time.time(), "crashed"))
         self.join = BusThread("loop", self._main).join
         # anyio imports its backend now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
         self._started.wait()

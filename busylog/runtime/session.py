@@ -66,7 +66,6 @@ class Session:
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}
-        trainer.state = "open"
 
     @property
     def subscriptions(self) -> list[Subscription]:
@@ -80,9 +79,14 @@ class Session:
                 self._companion.pop().stop()
             self._start(self._new_worker(subscription))
         for each in subscriptions:
-            if not self._companion and (companion := each.companion(self.run_dir, self.subscriptions)):
-                self._companion.append(self._new_worker(companion))  # Now, as a thread can't start at exit.
+            self.prepare_companion(each)
         endings.close_first_at_exit()
+        if self.loop.collector:  # Only now, or a subscriber that starts at the present could miss some.
+            self.queue.order(self.loop.collector.start)
+
+    def prepare_companion(self, of: Subscription) -> None:
+        if not self._companion and (companion := of.companion(self.run_dir, self.subscriptions)):
+            self._companion.append(self._new_worker(companion))  # Now, as a thread can't start at exit.
 
     def _new_worker(self, subscription: Subscription) -> Worker:
         self._producers.append(producer := self.trainer.beside(subscription.name))
@@ -213,7 +217,7 @@ class Session:
 
     def disown(self) -> None:
         """In a forked child: let go of the lock and the pipes, or they would outlive the parent."""
-        was_open, self.state = self.state == "open", "forked"
+        was_open, self.state = self.state in ("open", "closing"), "forked"
         self._undo()
         for producer in self._producers:
             producer.state = "invited" if was_open and producer is self.trainer else "disabled"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from busylog.delivery import replay
+from busylog.delivery.replay import REPLAYABLE
 from busylog.errors import BusylogError, RunLockedError
 from busylog.journal import guests, lock
 from busylog.journal.format import FILE_NAME
@@ -44,14 +45,17 @@ def _have_anything(run_dir: Path, files: list[GuestFile]) -> bool:
 
 
 def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
-    with lock.tidying(run_dir):
+    with lock.tidying(run_dir) as mark:
         session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="tidying")
         endings.add(session, None, on_sigterm=False)
         outline = session.loop.journal.outline
         try:
-            notes = (note for _, note in outline.all(Subscribed))
+            mark.touch()  # An owner that came and went meanwhile has removed it.
+            known = {note.name: note for _, note in outline.all(Subscribed)}
+            if console := replay.console_without_a_log(run_dir, known):
+                session.prepare_companion(console)
             local = {
-                note.name: note for note in notes if "dir" in replay.REPLAYABLE.get(note.backend or "", ())
+                key: note for key, note in known.items() if "dir" in REPLAYABLE.get(note.backend or "", ())
             }
             session.subscribe(*replay.unfinished(run_dir, local)[0])
         finally:

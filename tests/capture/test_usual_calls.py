@@ -124,7 +124,7 @@ def test_what_is_remembered_of_names_that_never_repeat_is_bounded(run_dir, monke
         for step in range(2000):
             bus.emit(Metrics({f"never{step}": 1.0}, step))
         bus.flush()
-        known = bus._session.trainer.names
+        known = bus._live.trainer.names
         assert len(known.by_first) <= len(known._all) + 1 < 50
         assert sum(layout.names[0].startswith("never") for layout in list(layouts._alive.values())) < 200
     assert len(busylog.read(run_dir).to_pandas()) == 2000

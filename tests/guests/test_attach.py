@@ -259,7 +259,7 @@ def test_a_reader_finds_each_event_once_while_guests_come_and_go(run_dir, monkey
                 evaluate(guest, [step])
             assert sorted(busylog.read(run_dir).scalars("score")) == points(range(step + 1))
         bus.flush()
-        assert (os.listdir(run_dir / "guests"), len(bus._session.loop.collector._guests)) == ([], 0)
+        assert (os.listdir(run_dir / "guests"), len(bus._live.loop.collector._guests)) == ([], 0)
     assert len(busylog.read(run_dir)._index.outline().guests) < 20
 
 
@@ -310,3 +310,22 @@ def test_a_damaged_guests_journal_is_a_problem_and_a_deleted_one_is_its_guests(r
     evaluate(guest, [2])
     assert "no longer reach the run" in guest.close().problems[0]
     assert not run_dir.exists()
+
+
+def test_a_guests_line_reaches_the_text_log_of_a_run_that_had_none(run_dir):
+    Bus(run_dir, [Console(file=io.StringIO())]).close()
+    with Bus.attach(run_dir, name="eval") as guest:
+        guest.emit(Log("the first line"))
+    assert "[eval] " in (text := (run_dir / "log.txt").read_text()) and "the first line" in text
+
+
+def test_a_folder_that_is_moved_during_a_look_doubles_nothing(run_dir, monkeypatch):
+    with Bus(run_dir, []) as bus, Bus.attach(run_dir) as guest:
+        evaluate(guest, range(3))
+        guest.flush()
+        bus.flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(guests, "GUESTS_FOLDER", "not there just now")
+            bus.flush()
+        bus.flush()
+    assert busylog.read(run_dir).scalars("score") == points(range(3))

@@ -12,6 +12,8 @@ from support.scripts import log, points
 
 import busylog
 from busylog import Bus
+from busylog.reduce.ranks.identity import Ranks
+from busylog.runtime.session import Session
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -164,3 +166,60 @@ def test_the_actors_example_learns(run_dir):
         rewards = [reward for _, reward in run.scalars(f"{actor}/reward", guest=actor)]
         assert len(rewards) == 40 and sum(rewards[-5:]) > sum(rewards[:5])
     assert len(csv_scalars(run_dir / "metrics.csv")["learner/loss"]) == 120
+
+
+def test_a_pools_tasks_bring_their_steps_and_may_close_the_bus_and_capture_lines(run_dir):
+    source = """
+        import concurrent.futures, gc, logging, multiprocessing
+        def start():
+            busylog.current().set_step(5)
+            gc.collect()
+            busylog.current().emit(Metrics({"loss": 1}))
+        def task(bus):
+            with bus:
+                bus.emit(Metrics({"loss": 1}))
+        def talk():
+            busylog.current().capture_logging()
+            logging.info("from a child")
+            threading.Timer(0.1, log, [busylog.current(), [30]]).start()
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            with Bus(run_dir, strict=True) as bus:
+                with concurrent.futures.ProcessPoolExecutor(1, context, start) as pool:
+                    for step in (10, 20):
+                        bus.set_step(step)
+                        pool.submit(task, bus).result()
+                (child := multiprocessing.get_context("fork").Process(target=talk)).start()
+                child.join()
+    """
+    result = scripts.run(source, run_dir)
+    assert [step for step, _ in busylog.read(run_dir).scalars("loss")] == [5, 10, 20, 30]
+    assert (result.stdout.count("from a child"), "busylog:" in result.stderr) == (1, False)
+
+
+def test_a_child_that_is_forked_while_its_parent_closes_still_logs(run_dir):
+    source = """
+        bus = Bus(run_dir, [slow := Wedged()])
+        log(bus, [1])
+        (closing := threading.Thread(target=bus.close)).start()
+        wait_until(lambda: bus._live.state == "closing")
+        if os.fork() == 0:
+            log(bus, [2])
+            os._exit(0)
+        os.wait()
+        slow.released.set()
+        closing.join()
+    """
+    scripts.run(source, run_dir)
+    assert sorted(busylog.read(run_dir).scalars("loss")) == points([1, 2])
+
+
+def test_a_crashed_run_that_is_being_synced_is_neither_running_nor_open_to_its_pickles(run_dir, warned):
+    source = "import pickle; (bus := Bus(run_dir, [])).flush(); say(pickle.dumps(bus).hex()); os._exit(0)"
+    stale = pickle.loads(bytes.fromhex(scripts.run(source, run_dir).stdout))
+    (syncing := Session(run_dir, Ranks(), 1 << 20, "replay")).flush()
+    log(stale, [1])
+    run = busylog.read(run_dir)
+    assert (run.status, run.scalars("loss"), "has closed" in warned()[0]) == ("crashed", [], True)
+    syncing.begin_closing("crashed")
+    syncing.finish_closing()

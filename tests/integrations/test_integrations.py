@@ -165,7 +165,7 @@ def test_transformers_and_accelerate_have_the_journal_whole_before_they_save(run
         data = [{"x": torch.ones(1)}] * 8
         Trainer(Model(1, 1), arguments, train_dataset=data, callbacks=[BusCallback(run_dir, [])]).train()
         (tracker := BusTracker(run_dir / "other", [], strict=True)).log({"loss": 1})
-        tracker.tracker._session.queue.shed = 1  # A problem must not stop the checkpoint.
+        tracker.tracker._live.queue.shed = 1  # A problem must not stop the checkpoint.
         tracker.state_dict()
         say(read(run_dir / "other").scalars("loss"))
     """

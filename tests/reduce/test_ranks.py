@@ -344,7 +344,7 @@ def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
                 if turn == rank:
                     work()
                     wait_until(lambda: not bus.stats().queued)
-                    if rank: wait_until(lambda: bus._session.loop.dispatcher.reducer._link.has_sent_all)
+                    if rank: wait_until(lambda: bus._live.loop.dispatcher.reducer._link.has_sent_all)
                 dist.barrier()
         def checkpoint_in_mid_step():
             bus.emit(Metrics({"loss": rank}, 5, reduce="mean"))

@@ -1,0 +1,76 @@
+"""What ties a `Bus` to its run in this process: a session of its own, or an invitation to open one."""
+
+import threading
+from os import register_at_fork
+from pathlib import Path
+
+from busylog.capture.producer import DISABLED, GetProducer, Producer, unconnected
+from busylog.errors import BusylogError
+from busylog.journal.format import UNREADABLE
+from busylog.reduce.futures import Futures
+from busylog.reduce.ranks.identity import Ranks
+from busylog.runtime import endings, invitations
+from busylog.runtime.invitations import Invitation
+from busylog.runtime.loop import Guest, Role
+from busylog.runtime.session import Session
+from busylog.runtime.tidying import tidy_up
+
+_accepting = threading.RLock()
+register_at_fork(after_in_child=_accepting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Connection:
+    """With no invitation, it is a disabled bus's."""
+
+    def __init__(self, bus: object, invitation: Invitation | None = None) -> None:
+        self.invitation, self._bus = invitation, bus
+        self.is_inherited = False
+        """Its session is a guest's, which it opened for a child process or a pickle."""
+        self._session: Session | None = None
+        trainer = DISABLED if invitation is None else unconnected("invited")
+        self.producer: GetProducer = lambda: trainer
+        if invitation:
+            trainer.attach = self._accept
+
+    @property
+    def session(self) -> Session | None:
+        """A forked copy has none until it has attached."""
+        return self._session if self._session and self._session.state != "forked" else None
+
+    def futures(self) -> Futures | None:
+        return session.loop.dispatcher.reducer.futures if (session := self.session) else None
+
+    def open(
+        self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, terms: Invitation
+    ) -> Session:
+        """`terms` is the invitation for others, less what only the session knows."""
+        session = self._open(folder, ranks, max_bytes, role, None)
+        loop, writer = session.loop, session.loop.journal.writer
+        journal, run_id = str(writer.path) if writer else None, loop.run_id if session.run_dir else None
+        self.invitation = terms._replace(session=loop.session, journal=journal, run_id=run_id)
+        invitations.issue(self.invitation)
+        return session
+
+    def _open(
+        self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, trainer: Producer | None
+    ) -> Session:
+        self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
+        self.producer = session.producer.get
+        # A loader's worker has torch's own handler, without which its parent takes SIGTERM for a crash.
+        on_sigterm = invitations.loader_worker() is None
+        endings.add(session, self._bus, on_sigterm=on_sigterm, on_os_exit=self.is_inherited)
+        session.trainer.attach, session.trainer.state = self._accept, "open"
+        return session
+
+    def _accept(self) -> None:
+        """At the first event of a process that has a copy of the bus."""
+        with _accepting:
+            if (trainer := self.producer()).state != "invited" or (invitation := self.invitation) is None:
+                return
+            self.is_inherited = True
+            try:
+                folder, guest = invitations.folder_for(invitation), Guest(invitations.own_name(invitation))
+                self._open(folder, Ranks(), invitation.max_bytes, guest, trainer)
+            except (OSError, BusylogError, RuntimeError, *UNREADABLE) as error:
+                trainer.state = "disabled"
+                invitations.warn_of_refusal(str(error))
