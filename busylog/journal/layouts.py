@@ -67,14 +67,14 @@ class Layout:
             for dtype, columns, places in self._parts
         ]
 
-    def joined(self, parts: Sequence[NDArray[Any]]) -> bytes:
-        """One row's data, from its values as `by_type` gives them."""
+    def split(self, parts: Sequence[NDArray[Any]]) -> list[bytes]:
+        """Each row's data, from their values as `by_type` gives them."""
         import numpy as np
 
-        row = np.empty(self.size, np.uint8)
+        rows = np.empty((len(parts[0]), self.size), np.uint8)
         for (_, _, places), values in zip(self._parts, parts, strict=True):
-            row[slice(None) if places is None else places] = values.view(np.uint8)
-        return row.tobytes()
+            rows[:, slice(None) if places is None else places] = np.ascontiguousarray(values).view(np.uint8)
+        return [row.tobytes() for row in rows]
 
     @cached_property
     def _parts(self) -> list[tuple[str, Sequence[int], Any]]:

@@ -6,9 +6,9 @@ drops the chunks that it touches, and only their rows are read again.
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from busylog.journal.history import kept_in_place
 from busylog.journal.layouts import Layout, declared
 from busylog.journal.outline import Outline
 from busylog.journal.reader import OnDamage
-from busylog.journal.records import Row, by_layout
+from busylog.journal.records import by_layout
 
 MOST_NAMES = 20_000
 _MOST_CHUNKS = 48
+_WORTH_A_CALL = 2000
 
 
 class _Chunk(msgspec.Struct, array_like=True, gc=False):
@@ -123,7 +124,7 @@ def add_rows(found: AllSeries, first: int, records: list[Any]) -> None:
 
 
 def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries) -> None:
-    whole = _merged(layout, chunks)
+    (whole,) = _merged(layout, chunks, [0])
     firsts, counts = [chunk.first for chunk in chunks], [chunk.count for chunk in chunks]
     columns = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
     for name, sums, last, low, high in zip(layout.names, _sums(chunks).T.tolist(), *columns, strict=True):
@@ -141,52 +142,59 @@ def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries) -> None:
 
 
 def _added(chunks: list[_Chunk], layout: Layout, positions: list[int], rows: list[Any]) -> list[_Chunk]:
-    at = bisect_right(positions, chunks[-1].last) if chunks else 0  # After a rewind, some come again.
-    count = sum(chunk.count for chunk in chunks)
-    width = 1 << ((count + len(rows) - at - 1) // _MOST_CHUNKS).bit_length()
-    while at < len(rows):
-        stop = min(at + width - count % width, len(rows))
-        chunks.append(_chunk_of(layout, positions[at], positions[stop - 1], rows[at:stop]))
-        count, at = count + stop - at, stop
-    starts = accumulate((chunk.count for chunk in chunks), initial=0)
-    return [_merged(layout, list(group)) for _, group in groupby(chunks, lambda _: next(starts) // width)]
+    again = bisect_right(positions, chunks[-1].last) if chunks else 0  # After a rewind, some come again.
+    positions, rows, count = positions[again:], rows[again:], sum(chunk.count for chunk in chunks)
+    if not rows:
+        return chunks
+    width = 1 << ((count + len(rows) - 1) // _MOST_CHUNKS).bit_length()
+    starts, data = [0, *range(width - count % width, len(rows), width)], b"".join([row.data for row in rows])
+    figures = _figures(layout, starts, data, data, layout.floats(data))
+    for (start, stop), each in zip(pairwise([*starts, len(rows)]), figures, strict=True):
+        last = rows[stop - 1]
+        chunks.append(
+            _Chunk(positions[start], positions[stop - 1], stop - start, last.step, last.data, *each)
+        )
+    places = [before // width for before in accumulate((chunk.count for chunk in chunks[:-1]), initial=0)]
+    kept = next((at for at, (one, other) in enumerate(pairwise(places)) if one == other), len(chunks))
+    starts = [at - kept for at in range(kept, len(chunks)) if at == kept or places[at] != places[at - 1]]
+    return chunks[:kept] + _merged(layout, chunks[kept:], starts)
 
 
-def _chunk_of(layout: Layout, first: int, last: int, rows: Sequence[Row]) -> _Chunk:
-    data = b"".join([row.data for row in rows])
-    with np.errstate(all="ignore"):
-        sums = _by_column(layout.floats(data)).sum(axis=1, dtype="<f8").tobytes()
-    extremes = _extreme(layout, np.fmin, data), _extreme(layout, np.fmax, data)
-    return _Chunk(first, last, len(rows), rows[-1].step, rows[-1].data, *extremes, sums)
-
-
-def _merged(layout: Layout, chunks: list[_Chunk]) -> _Chunk:
-    if len(chunks) == 1:
-        return chunks[0]
-    with np.errstate(all="ignore"):
-        sums = _sums(chunks).sum(axis=0).tobytes()
-    return msgspec.structs.replace(
-        chunks[-1],
-        first=chunks[0].first,
-        count=sum(chunk.count for chunk in chunks),
-        lowest=_extreme(layout, np.fmin, b"".join([chunk.lowest for chunk in chunks])),
-        highest=_extreme(layout, np.fmax, b"".join([chunk.highest for chunk in chunks])),
-        sums=sums,
-    )
+def _merged(layout: Layout, chunks: list[_Chunk], starts: list[int]) -> list[_Chunk]:
+    """One for the chunks from each of `starts` to the next."""
+    if len(starts) == len(chunks):
+        return chunks
+    lowest, highest = b"".join([each.lowest for each in chunks]), b"".join([each.highest for each in chunks])
+    groups = [chunks[start:stop] for start, stop in pairwise([*starts, len(chunks)])]
+    return [
+        _Chunk(
+            some[0].first, some[-1].last, sum(c.count for c in some), some[-1].step, some[-1].newest, *each
+        )
+        for some, each in zip(groups, _figures(layout, starts, lowest, highest, _sums(chunks)), strict=True)
+    ]
 
 
 def _sums(chunks: list[_Chunk]) -> Any:
     return np.frombuffer(b"".join([chunk.sums for chunk in chunks]), "<f8").reshape(len(chunks), -1)
 
 
-def _extreme(layout: Layout, pick: np.ufunc, data: bytes) -> bytes:
-    """Of each column, in its own type, so that no integer is rounded."""
-    if len(data) == layout.size:
-        return data
-    with np.errstate(invalid="ignore"):
-        return layout.joined([pick.reduce(_by_column(values), axis=1) for _, values in layout.by_type(data)])
+def _figures(
+    layout: Layout, starts: list[int], lowest: bytes, highest: bytes, terms: Any
+) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """For the rows from each of `starts` to the next. Extremes keep their own types, so none is rounded."""
+    with np.errstate(all="ignore"):
+        lows, highs = (
+            layout.split([_reduced(pick, values, starts) for _, values in layout.by_type(data)])
+            for pick, data in ((np.fmin, lowest), (np.fmax, highest))
+        )
+        return zip(lows, highs, map(np.ndarray.tobytes, _reduced(np.add, terms, starts, "<f8")), strict=True)
 
 
-def _by_column(matrix: Any) -> Any:
-    """NumPy is slow along a short last dimension."""
-    return matrix.T.copy() if len(matrix) > matrix.shape[1] else matrix.T
+def _reduced(how: np.ufunc, matrix: Any, starts: list[int], dtype: str | None = None) -> Any:
+    if matrix.size < _WORTH_A_CALL * len(starts):  # `reduceat` is one call, but a slow one.
+        return how.reduceat(matrix, starts, dtype=dtype)
+    parts = (matrix[start:stop] for start, stop in pairwise([*starts, len(matrix)]))
+    # NumPy is slow along a short last dimension.
+    return np.array(
+        [how.reduce(part.T.copy() if len(part) > part.shape[1] else part.T, 1, dtype) for part in parts]
+    )

@@ -15,6 +15,7 @@ from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 
 import anyio
+import anyio._backends._asyncio  # Else the first bus would import it, which takes longer than all the rest.
 from anyio.abc import TaskGroup
 
 from busylog.capture.queue import Queue
@@ -105,7 +106,7 @@ class Loop:
         elif isinstance(last_opening(self.journal.outline), Opened):  # Or this lock would pass for its.
             self.journal.append_note(Closed(time.time(), "crashed"))
         self.join = BusThread("loop", self._main).join
-        # anyio imports its backend now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
+        # anyio may import more now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
         self._started.wait()
 
     # Called on other threads.

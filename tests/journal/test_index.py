@@ -53,10 +53,18 @@ def decoded(monkeypatch):
     return frames
 
 
-def test_a_closed_run_is_summed_up_without_reading_an_event(run_dir, decoded):
+@pytest.mark.parametrize("worth_a_call", [0, 10**9])
+def test_a_closed_run_is_summed_up_without_reading_an_event(run_dir, decoded, monkeypatch, worth_a_call):
+    monkeypatch.setattr(summary, "_WORTH_A_CALL", worth_a_call)
     write(run_dir, range(300))
     decoded.clear()
     assert (seen(run_dir), decoded) == (expected(0, 300), [])
+    course = overview(busylog.read(run_dir))[1]["loss", "step"].course(10)
+    assert [(count, total / count) for _, count, total in course] == [
+        (128, 31.75),
+        (128, 95.75),
+        (44, 138.75),
+    ]
 
 
 def test_only_the_end_that_a_stale_index_lacks_is_read(run_dir, decoded, warned):

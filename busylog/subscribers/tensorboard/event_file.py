@@ -26,7 +26,7 @@ from busylog.subscribers.tensorboard import tfrecords
 from busylog.subscribers.tensorboard.description import EventFile
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
-_CHUNK_BYTES = 2 << 20  # As layouts count memory, which is about four times what their records take.
+_CHUNK_BYTES = 1 << 20
 _layout_of, _guest_of = attrgetter("layout"), attrgetter("guest")
 
 
@@ -83,7 +83,8 @@ class EventFileWriter:
 
     def _chunks_of(self, rows: list[Row]) -> Iterator[bytes]:
         """Small ones, since fresh megabytes cost more in page faults than all the rest of the work."""
-        count = max(_CHUNK_BYTES * len(sample := rows[::7]) // sum([row.layout.memory for row in sample]), 1)
+        sizes = [len(row.layout.declaration) + 50 for row in rows[::7]]  # About those of their records.
+        count = max(_CHUNK_BYTES * len(sizes) // sum(sizes), 1)
         for start in range(0, len(rows), count):
             some = rows[start : start + count]
             records = [b""] * len(some)
