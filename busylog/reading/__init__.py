@@ -134,20 +134,16 @@ class RunReader:
             for column, part in zip(columns, parts, strict=True):
                 column.append(part)
         name_codes, axis_codes, steps, values, times, guest_codes = map(np.concatenate, columns)
-        return pandas.DataFrame(
-            {
-                "name": pandas.Categorical.from_codes(name_codes, list(names)),
-                "axis": pandas.Categorical.from_codes(axis_codes, list(axes)),
-                "step": steps,
-                "value": values,
-                "wall_time": times,
-            }
-            | (
-                {"guest": pandas.Categorical.from_codes(guest_codes, list(sources)[1:])}
-                if len(sources) > 1
-                else {}
-            )
-        )
+        table = {
+            "name": pandas.Categorical.from_codes(name_codes, list(names)),
+            "axis": pandas.Categorical.from_codes(axis_codes, list(axes)),
+            "step": steps,
+            "value": values,
+            "wall_time": times,
+        }
+        if len(sources) > 1:
+            table["guest"] = pandas.Categorical.from_codes(guest_codes, list(sources)[1:])
+        return pandas.DataFrame(table)
 
     def _with_guests(self, outline_now: Callable[[], Outline]) -> tuple[Outline, list[Record]]:
         """An outline, and the records that still lie in guests' journals."""
@@ -170,11 +166,7 @@ class RunReader:
         outline, untaken = self._with_guests(self._index.outline)
 
         def on_damage(start: int, stop: int) -> None:
-            if (
-                start < outline.size
-                and start >= format.FILE_HEADER_SIZE
-                and (start, stop) not in outline.damage
-            ):
+            if format.FILE_HEADER_SIZE <= start < outline.size and (start, stop) not in outline.damage:
                 self._index.forget()
             self._on_damage(start, stop)
 

@@ -72,9 +72,8 @@ class _Guest:
                 self._is_free, self._probe_at = try_lock(descriptor, fcntl.LOCK_SH), now + _PROBE_SECONDS
                 # An empty file may be about to be locked, and another machine's lock may not show here.
                 is_sure = bool(self._is_free and file.is_from_here and status.st_size)
-                self._has_died = is_sure or (
-                    self._is_free is not False and now - self._heard_at > SILENT_SECONDS
-                )
+                is_silent = now - self._heard_at > SILENT_SECONDS
+                self._has_died = is_sure or (is_silent and self._is_free is not False)
         finally:
             os.close(descriptor)
         can_go_on = self.reader.waits_for_media and not self.may_be_encoding
@@ -123,8 +122,18 @@ class Collector:
                 self._asked = question = self._asked + 1
                 self._progress_at, self._lingers = time.monotonic(), lingers
                 self._nudge.set()
-            is_moving = time.monotonic() < min(until, self._progress_at + _PATIENCE_SECONDS)
-            return self._answered < question and is_moving and not self._journal.trouble
+            if self._answered >= question:
+                return False
+            if (
+                time.monotonic() < min(until, self._progress_at + _PATIENCE_SECONDS)
+                and not self._journal.trouble
+            ):
+                return True
+            if self._guests:
+                self.problems[None] = (
+                    "guests' events were not all taken in time. Their own journals keep them"
+                )
+            return False
 
         return holds
 
@@ -147,6 +156,7 @@ class Collector:
                 self._nudge.set()
             elif asked > self._answered:
                 self._answered = asked
+                self.problems.pop(None, None)
                 on_answer()
 
     def stop(self) -> None:

@@ -53,12 +53,8 @@ class Session:
         """The folder that it owns."""
         self.trainer = trainer = trainer or unconnected("disabled")
         loop.steps.update(trainer.steps)
-        trainer.queue, trainer.ranks, trainer.session, trainer.steps = (
-            loop.queue,
-            ranks,
-            loop.session,
-            loop.steps,
-        )
+        trainer.queue, trainer.steps = loop.queue, loop.steps
+        trainer.ranks, trainer.session = ranks, loop.session
         trainer.on_line, trainer.is_guest = self._start_companion, isinstance(role, Guest)
         self.producer = ContextVar("producer", default=self.trainer)
         """Each subscriber's threads have their own, so that its steps never move the trainer's."""

@@ -329,3 +329,15 @@ def test_a_folder_that_is_moved_during_a_look_doubles_nothing(run_dir, monkeypat
             bus.flush()
         bus.flush()
     assert busylog.read(run_dir).scalars("score") == points(range(3))
+
+
+def test_a_flush_that_could_not_take_all_says_so(run_dir, monkeypatch):
+    released, real = threading.Event(), guests.in_order_of_time
+    with Bus(run_dir, []) as bus, Bus.attach(run_dir) as guest:
+        monkeypatch.setattr(guests, "in_order_of_time", lambda found: released.wait() and real(found))
+        evaluate(guest, [1])
+        guest.flush()
+        wait_until(lambda: "not all taken" in str(bus.flush(0.1).problems))
+        released.set()
+        assert bus.flush().ok
+    assert busylog.read(run_dir).scalars("score") == points([1])
