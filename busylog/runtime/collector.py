@@ -99,6 +99,8 @@ class Collector:
         self._folder: Path | None = None
         self._is_owner, self._look_seconds = is_owner, threading.TIMEOUT_MAX
         self._lane, self._nudge = Lane("guests"), threading.Event()
+        self.is_closing = False
+        """Once set, nothing more is taken, as the subscribers would miss it."""
         self._asked = self._answered = 0
         self._progress_at, self._lingers, self._is_stopped = 0.0, False, False
 
@@ -144,6 +146,8 @@ class Collector:
             while with_news and (batch := await self._lane.run(next, batches, None)):
                 while self._journal.trouble or not self._journal.has_room:
                     await anyio.sleep(0.05)
+                if self.is_closing:
+                    return
                 self._add(*batch)
                 self._progress_at = time.monotonic()
             if spent := [guest for guest in with_news if guest.is_over and guest.is_read]:

@@ -247,6 +247,8 @@ class Loop:
 
     async def _close(self, barrier: Barrier) -> None:
         assert barrier.status is not None
+        if self.collector:
+            self.collector.is_closing = True
         # After a failure, the other ranks are likely to be stuck on this one.
         has_failed, last = barrier.status != "finished", barrier.abandon_devices_at
         until = min(last, time.monotonic() + GRACE_SECONDS) if has_failed else last

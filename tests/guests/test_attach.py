@@ -341,3 +341,21 @@ def test_a_flush_that_could_not_take_all_says_so(run_dir, monkeypatch):
         released.set()
         assert bus.flush().ok
     assert busylog.read(run_dir).scalars("score") == points([1])
+
+
+def test_what_a_guest_writes_while_the_owner_closes_is_left_for_later(run_dir, monkeypatch):
+    class Slow(Recorder):
+        def close(self, status):
+            evaluate(guest, [2])
+            guest.flush()
+            wait_until(lambda: len(looks) > 1)
+            busylog.read(run_dir).scalars("score")
+
+    looks, real = [], guests.in_order_of_time
+    bus = Bus(run_dir, [Csv(), Slow()], strict=True)
+    with Bus.attach(run_dir) as guest:
+        evaluate(guest, [1])
+        guest.flush()
+        monkeypatch.setattr(guests, "in_order_of_time", lambda found: looks.append(1) or real(found))
+        assert bus.close().subscribers["Slow"].lag == 0
+    assert csv_scalars(run_dir / "metrics.csv") == {"score": points([1, 2])}
