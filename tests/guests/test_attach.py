@@ -347,9 +347,7 @@ def test_what_a_guest_writes_while_the_owner_closes_is_left_for_later(run_dir, m
     class Slow(Recorder):
         def close(self, status):
             evaluate(guest, [2])
-            guest.flush()
             wait_until(lambda: len(looks) > 1)
-            busylog.read(run_dir).scalars("score")
 
     looks, real = [], guests.in_order_of_time
     bus = Bus(run_dir, [Csv(), Slow()], strict=True)
