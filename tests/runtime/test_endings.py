@@ -206,7 +206,8 @@ def test_forked_children_neither_hang_nor_disturb_the_parent(run_dir):
                 for step in range(1000): busylog.current().emit(Metrics({"child": 1}, step))
                 bus.flush()
                 return index
-        assert len(list(torch.utils.data.DataLoader(Data(), num_workers=2))) == 4
+        loader = torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="fork")
+        assert len(list(loader)) == 4
         if (child := os.fork()) == 0:
             for step in range(1000): bus.emit(Metrics({"child": 1}, step))
             sys.exit()  # Runs the exit handlers.
