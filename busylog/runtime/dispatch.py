@@ -128,7 +128,8 @@ class Dispatcher:
     def _item_of(self, entry: Pending) -> Item | None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
         if type(item) is Media and item.store is not None:  # Else it was shed while it waited.
-            self._media.add(self._journal.end + len(self._batch), item)
+            # A file with no record belongs to the one before, or a barrier just behind it wouldn't wait.
+            self._media.add(self._journal.end + len(self._batch) - (item.record is None), item)
             item, entry.copies = item.record, None  # The media writer releases them.
         return item
 

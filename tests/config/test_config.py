@@ -1,6 +1,7 @@
 import copy
 import enum
 import pickle
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from support.backends import csv_rows, wandb_run
 import busylog
 from busylog import Bus, Config, ConfigError, HParams, Metrics, load_config
 from busylog.config import yaml_text
+from busylog.runtime.media_writer import MediaWriter
 from busylog.subscribers.wandb import INIT_OPTIONS
 
 
@@ -248,6 +250,16 @@ def test_omegaconf_is_logged_resolved_and_the_users_own_file_is_kept(run_dir):
         == {"a": [1], "b": [1], "c": "???"}
     )
     assert (run_dir / "config.yaml").read_text() == "mine: 1"
+
+
+def test_a_flush_waits_for_the_configs_copy_when_it_is_the_last_thing_logged(run_dir, monkeypatch):
+    released, real = threading.Event(), MediaWriter._store
+    monkeypatch.setattr(MediaWriter, "_store", lambda *given: released.wait() and real(*given))
+    with Bus(run_dir, []) as bus:
+        bus.emit(HParams(Config({"a": 1})))
+        is_ok_without_it = bus.flush(0.5).ok
+        released.set()
+    assert (is_ok_without_it, load_config(run_dir / "config.yaml")) == (False, {"a": 1})
 
 
 @pytest.mark.parametrize("wrap", [dict, Config, OmegaConf.create])
