@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from busylog.errors import RunLockedError
 from busylog.journal.format import GUESTS_FOLDER
@@ -95,6 +95,14 @@ def is_being_written(journal: Path) -> bool:
     if is_free is None:
         return any(_renewals(journal.with_name(_LEASE_FILE), LEASE_SECONDS))
     return not is_free
+
+
+def holder(journal: Path) -> Literal["owner", "tidier"] | None:
+    """A tidier may come or go meanwhile, so its mark is looked for before the lock and after."""
+    was_being_tidied = is_being_tidied(journal.parent)
+    if not is_being_written(journal):
+        return None
+    return "tidier" if was_being_tidied or is_being_tidied(journal.parent) else "owner"
 
 
 class Lease:

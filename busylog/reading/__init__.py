@@ -14,7 +14,7 @@ from busylog.events import Event, HParams, Status
 from busylog.journal import format, guests
 from busylog.journal.history import Cuts, kept_in_place, kept_records
 from busylog.journal.index import Index
-from busylog.journal.lock import is_being_tidied, is_being_written
+from busylog.journal.lock import holder
 from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message, scan
 from busylog.journal.records import Closed, Data, Opened, Record, Rewound, Row, by_layout
@@ -64,12 +64,7 @@ class RunReader:
 
     @property
     def status(self) -> Status | Literal["running"]:
-        # Asked first, or a run that closes meanwhile looks crashed.
-        is_live = (
-            not is_being_tidied(self.run_dir)
-            and is_being_written(self._path)
-            and not is_being_tidied(self.run_dir)
-        )
+        is_live = holder(self._path) == "owner"  # Asked first, or a run that closes meanwhile looks crashed.
         is_open = not isinstance(last_opening(outline := self._index.outline()), Closed)
         return "running" if is_live and is_open else last_status(outline)
 

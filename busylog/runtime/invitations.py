@@ -12,7 +12,7 @@ from busylog.errors import BusylogError
 from busylog.journal import format
 from busylog.journal.format import FILE_NAME
 from busylog.journal.index import Index
-from busylog.journal.lock import is_being_tidied, is_being_written
+from busylog.journal.lock import holder
 from busylog.journal.reader import scan
 from busylog.journal.records import Opened
 from busylog.reading import last_opening
@@ -80,17 +80,13 @@ def folder_for(invitation: Invitation) -> Path:
 
 
 def _is_still_open(invitation: Invitation) -> bool:
-    if (
-        invitation.journal is None
-        or not (path := Path(invitation.journal)).exists()
-        or not is_being_written(path)
-    ):
+    path = Path(invitation.journal or "")
+    if not path.is_file() or holder(path) != "owner":
         return False
     if path.name != FILE_NAME:  # A guest's journal is its own.
         return True
     last = last_opening(Index(path).outline())
-    is_ours = last is None or (isinstance(last, Opened) and last.session == invitation.session)
-    return is_ours and not is_being_tidied(path.parent)
+    return last is None or (isinstance(last, Opened) and last.session == invitation.session)
 
 
 def warn_of_refusal(why: str) -> None:

@@ -103,7 +103,8 @@ class Loop:
         self._has_ended, self._started, self._warnings = False, threading.Event(), Lane("warnings")
         if not is_replay:
             self.journal.append_note(Opened(time.time(), self.run_id, self.session))
-        elif isinstance(last_opening(self.journal.outline), Opened):  # Or this lock would pass for its.
+        elif isinstance(last_opening(self.journal.outline), Opened):
+            # The last job crashed. Without a note, this session's lock would make it look alive.
             self.journal.append_note(Closed(time.time(), "crashed"))
         self.join = BusThread("loop", self._main).join
         # anyio may import more now. Beside a busy loop that takes ages, and a fork meanwhile can hang.

@@ -26,10 +26,9 @@ def tidy_up(run_dir: Path, deadline: float) -> None:
     deadline = min(deadline, time.monotonic() + endings.CLOSE_SECONDS)
     with suppress(OSError, BusylogError, RuntimeError):  # Some Pythons can't start a thread at exit.
         while time.monotonic() < deadline and (files := guests.listed(run_dir)):
-            was_being_tidied = lock.is_being_tidied(run_dir)
-            if lock.is_being_written(run_dir / FILE_NAME):
-                if not (was_being_tidied or lock.is_being_tidied(run_dir)):
-                    return
+            if (holder := lock.holder(run_dir / FILE_NAME)) == "owner":
+                return
+            if holder == "tidier":
                 time.sleep(0.05)
             elif any(file.is_locked() for file in files) or not _have_anything(run_dir, files):
                 return

@@ -89,12 +89,11 @@ class EventFileWriter:
             some = rows[start : start + count]
             records = [b""] * len(some)
             for layout, places in by_layout(some).items():
+                template = self._template(layout)
                 if len(places) == len(some):
-                    records = self._template(layout).records(some)
+                    records = template.records(some)
                     break
-                for at, record in zip(
-                    places, self._template(layout).records([some[at] for at in places]), strict=True
-                ):
+                for at, record in zip(places, template.records([some[at] for at in places]), strict=True):
                     records[at] = record
             yield b"".join(records)
 
