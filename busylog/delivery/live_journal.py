@@ -48,7 +48,7 @@ class LiveJournal:
         self._wakeup = Wakeup()
         self._recent: deque[Frame] = deque()
         self._unwritten: deque[Frame] = deque()
-        self._recent_bytes = self._unwritten_bytes = 0
+        self._recent_bytes = self._unwritten_bytes = self._writing_bytes = 0
         self._written = self._released = self.end
         self._writing_since: float | None = None
         self._syncs: list[anyio.Event] = []
@@ -110,7 +110,9 @@ class LiveJournal:
                 break
             self._recent_bytes -= _weight(self._recent.popleft())
         notes = []
-        while self._unwritten and self._unwritten_bytes > self._max_bytes and not self._disk_works:
+        # The oldest frames may be out for a retry. They come back, and newer ones must not go in their place.
+        room = self._max_bytes + self._writing_bytes
+        while self._unwritten and self._unwritten_bytes > room and not self._disk_works:
             frame = self._unwritten.popleft()
             if frame.kind == format.NOTE:
                 notes.append(frame)
@@ -174,11 +176,14 @@ class LiveJournal:
             while self._unwritten and size < _WRITE_BYTES:
                 frames.append(self._unwritten.popleft())
                 size += _weight(frames[-1])
+            self._writing_bytes = size
             try:
                 await self._on_disk(lane, writer.append, frames)
             except OSError:
                 self._unwritten.extendleft(reversed(frames))
                 raise
+            finally:
+                self._writing_bytes = 0
             self._unwritten_bytes -= size
             self._written = frames[-1].end
             self._on_change()
