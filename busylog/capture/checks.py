@@ -48,4 +48,5 @@ def checked_level(level: object) -> int:
 def checked_time(given: Any) -> float:
     if not isinstance(given, numbers.Real) or not math.isfinite(given):
         raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
-    return float(given) or time.time()
+    is_left_out = given == 0 and math.copysign(1, given) > 0  # So -0.0 stands for the epoch itself.
+    return time.time() if is_left_out else float(given)
