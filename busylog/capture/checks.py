@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import time
+from decimal import Decimal
 from typing import Any
 
 from busylog.devices.finding import is_tensor
@@ -26,27 +27,49 @@ def checked_prefix(prefix: object) -> str:
     return checked_name(prefix, "a prefix").removesuffix("/") + "/"
 
 
+def is_sparse(value: Any) -> bool:
+    return is_tensor(value) and "sparse" in str(value.layout)
+
+
+def real(value: Any) -> Any:
+    """A finite number of any type, or the one in a tensor or array on the host. Otherwise None."""
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1:
+        value = value.item() if getattr(value, "is_cpu", True) else None
+    if isinstance(value, Decimal):
+        return value if value.is_finite() else None
+    return value if isinstance(value, numbers.Real) and -math.inf < value < math.inf else None  # type: ignore[operator]
+
+
+def whole(value: Any) -> int | None:
+    """As `real`, for a number with no fraction."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if (number := real(value)) is not None:
+        return int(number) if number == int(number) else None
+    return operator.index(value) if hasattr(value, "__index__") and not hasattr(value, "shape") else None
+
+
 def checked_step(step: Any) -> int:
     if is_tensor(step) and not step.is_cpu:
         raise EventError("a step can't be a device tensor, as reading it would wait for the device")
-    try:
-        number = int(step) if isinstance(step, float) and step.is_integer() else int(operator.index(step))
-    except TypeError:
-        raise EventError(f"a step must be a whole number, not {step!r:.80}") from None
+    if (number := whole(step)) is None:
+        raise EventError(f"a step must be a whole number, not {step!r:.80}")
     if not 0 <= number <= MAX_STEP:
         raise EventError(f"a step must be from 0 to 2**63 - 1, not {number}")
     return number
 
 
 def checked_level(level: object) -> int:
-    number = logging.getLevelNamesMapping().get(level.upper()) if isinstance(level, str) else level
-    if not isinstance(number, int) or not 0 <= number < 2**31:
+    number = logging.getLevelNamesMapping().get(level.upper()) if isinstance(level, str) else whole(level)
+    if number is None or not 0 <= number < 2**31:
         raise EventError(f"a level must be one of logging's, by name or by number, not {level!r:.80}")
-    return int(number)
+    return number
 
 
 def checked_time(given: Any) -> float:
-    if not isinstance(given, numbers.Real) or not math.isfinite(given):
+    if (seconds := real(given)) is None:
         raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
-    is_left_out = given == 0 and math.copysign(1, given) > 0  # So -0.0 stands for the epoch itself.
-    return time.time() if is_left_out else float(given)
+    is_left_out = seconds == 0 and math.copysign(1, seconds) > 0  # So -0.0 stands for the epoch itself.
+    return time.time() if is_left_out else float(seconds)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from busylog.capture.checks import checked_name, checked_prefix
+from busylog.capture.checks import checked_name, checked_prefix, whole
 from busylog.errors import EventError
 from busylog.journal.layouts import Layout
 from busylog.memo import Memo
@@ -64,7 +64,8 @@ def full_name(prefix: str, name: object) -> str:
     if type(name) is str and name and name.isascii():
         return prefix + name
     # Integers are common below the top, as in accuracy by class.
-    return prefix + (str(name) if prefix and type(name) is int else checked_name(name))
+    number = whole(name) if prefix and not isinstance(name, str | bool) else None
+    return prefix + (checked_name(name) if number is None else str(number))
 
 
 def given_twice(name: str) -> EventError:

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 
+from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Event, declare
 from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
@@ -34,7 +35,8 @@ def take(event: Any, capture: Capture) -> None:
         raise EventError("a GenericEvent can't be emitted: emit an event of its own class")
     producer, record = capture.producer, Data(capture.time, None, None, _name_of(type(event)), msgspec.Raw())
     given = event.step if "step" in event.__struct_fields__ else ""
-    if isinstance(given, numbers.Integral | None):  # It lies on an axis, and so a rewind can drop it.
+    # With a step it lies on an axis, and so a rewind can drop it.
+    if isinstance(given, numbers.Integral | None) or _is_meant_as_a_step(event, given):
         record.axis = axis if isinstance(axis := getattr(event, "axis", None), str) else "step"
         record.step = producer.step_for(given, record.axis)
         event = msgspec.structs.replace(event, step=record.step)
@@ -48,6 +50,13 @@ def take(event: Any, capture: Capture) -> None:
     producer.put(record, size, None, type(event).__name__)
     if record.axis is not None:
         producer.set_step(given, record.axis)
+
+
+def _is_meant_as_a_step(event: Event, given: object) -> bool:
+    """Such as 1e3 or a tensor, in a field that is declared as an integer."""
+    with suppress(NameError):  # An annotation that can't be resolved is reported with the fields.
+        return whole(given) is not None and get_type_hints(type(event))["step"] in (int, int | None)
+    return False
 
 
 def restored(record: Data) -> Event:

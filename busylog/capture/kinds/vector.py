@@ -1,6 +1,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from busylog.capture.checks import real
 from busylog.capture.entries import Item
 from busylog.capture.kinds.base import Capture, declare
 from busylog.capture.kinds.metrics import Reducible, update_for
@@ -31,7 +32,11 @@ def take(event: Vector, capture: Capture) -> None:
         raise EventError(f"a Vector with {names.count} names has data of shape {vector.shape}")
     update = update_for(event, producer, now, step, last)
     if update is not None and not is_plain_weight(weight):
-        raise EventError(f"a Vector's weight must be a Python number from 0 up, not {weight!r:.60}")
+        weight = None if (number := real(weight)) is None else float(number)
+        if not is_plain_weight(weight):
+            raise EventError(
+                f"a Vector's weight must be a number from 0 up, on the host, not {event.weight!r:.60}"
+            )
 
     def landed() -> Item:
         if update is not None:

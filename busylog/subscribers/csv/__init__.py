@@ -11,6 +11,7 @@ from urllib.parse import quote
 import msgspec
 
 from busylog import files
+from busylog.capture.checks import whole
 from busylog.errors import SubscriberError
 from busylog.events import Metrics, Rewind, Status
 from busylog.files import Extent
@@ -53,9 +54,9 @@ class Csv(NamedView[_Mark]):
         max_columns: int = 1024,
     ) -> None:
         super().__init__(filename, dir)
-        if not hasattr(max_columns, "__index__") or max_columns < 1:
+        if (most := whole(max_columns)) is None or most < 1:
             raise SubscriberError(f"max_columns must be a whole number from 1 up, not {max_columns!r:.80}")
-        self._separator, self._axis, self._max_columns = str(separator), axis, int(max_columns)
+        self._separator, self._axis, self._max_columns = str(separator), axis, most
         self._long_name = f"{PurePath(self._filename).stem}.long{PurePath(self._filename).suffix}"
 
     def close(self, status: Status) -> None:
