@@ -5,13 +5,26 @@ import os
 import re
 from typing import Any
 
-_MASK = "***"
-_SECRET_KEY = re.compile(
-    r"(.*[_./-])?(api[_-]?key|password|secret|(secret|access|account)[_-]key"
-    r"|(access|auth|hf|hub)[_-]token|webhook_url)",
-    re.IGNORECASE,
+MASK = "***"
+_ENDINGS = (
+    r"api[_-]?keys?|pass(?:words?|wd|phrase)|secrets?|credentials|authorization|webhook[_-]?url"
+    r"|(?:secret|access|account|private|wandb)[_-]?key"
+    r"|(?:access|api|auth|bearer|bot|hf|hub|refresh|session|slack|tracking)[_-]?token"
+)
+_SECRET_KEY = re.compile(rf"(?:{_ENDINGS}|^-*token)$", re.IGNORECASE)
+# As in a repr, JSON, a command line, a header or a URL's query. Prose may have "secret: " or "token: ".
+_SECRET_IN_TEXT = re.compile(
+    rf"""(?P<key>(?:{_ENDINGS}|(?<![\w.])token)
+        (?: \s*=\s* | \\?["']\s*[:=]\s* | (?<!secret)(?<!\btoken):[ \t]* )
+      | \(["'][\w.-]{{0,80}}?(?:{_ENDINGS})["'],\s*
+      | (?<!\S)--(?:[\w.-]{{0,80}}?(?:{_ENDINGS})|token)[ ]+(?!-) )
+    (?!(?:None|True|False|null)\b)
+    (?: b?(?P<quote>\\?["'])(?:\\.|.)*?(?:(?P=quote)|$) | \[[^\]]*\]? | \{{[^}}]*\}}?
+      | (?:(?:Bearer|Basic|Token)[ ]+)?(?:\w+\([^)]*\)?|[^\s,;&)}}"']+) )""",
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*:)[^/\s]*(?=@)")
+_SHORTEST_TO_SEEK = 12  # A shorter one may well be a word that other settings have too.
 _known: set[str] = set()
 
 
@@ -26,22 +39,62 @@ def fingerprint(address: str) -> str:
 
 def masked_text(text: str) -> str:
     for secret in filter(None, [*_known, os.environ.get("BUSYLOG_WEBHOOK_URL", "").strip()]):
-        text = text.replace(secret, _MASK)
+        text = text.replace(secret, MASK)
     return text
 
 
-def masked(value: Any, path: tuple[str, ...] = ()) -> Any:
-    """Plain data, less known secrets, passwords in URLs, and strings whose key is named like a secret."""
+def masked(value: Any, name: str | None = None) -> Any:
+    """Plain data, less its secrets. One that its key gives away is also masked wherever else it appears."""
+    found: set[str] = set()
+    value = _masked(value, () if name is None else (name,), found)
+    return _without(value, sorted(found, key=len, reverse=True)) if found else value
+
+
+def _masked(value: Any, path: tuple[str, ...], found: set[str]) -> Any:
     if isinstance(value, dict):
-        return {name: masked(item, (*path, str(name).lower())) for name, item in value.items()}
+        label = value.get("name", value.get("key"))  # As in {"name": "API_KEY", "value": ...}.
+        labels = {"value": label} if isinstance(label, str) and _SECRET_KEY.search(label) else {}
+        copied: dict[Any, Any] = {}
+        for key, item in value.items():
+            shown = _masked(key, (), found) if isinstance(key, str) else key
+            while shown in copied:
+                shown += "_"
+            copied[shown] = _masked(item, (*path, str(labels.get(key, key))), found)
+        return copied
     if isinstance(value, list | tuple):
-        return [masked(item, path) for item in value]
-    if not isinstance(value, str) or not value:
+        return [_masked(item, (*path, *_key_before(value, at)), found) for at, item in enumerate(value)]
+    key = path[-1].lower() if path else ""
+    if type(value) is int:  # YAML reads a password of digits as a number. "n_secrets" is a count.
+        return MASK if _SECRET_KEY.search(key) and not key.endswith(("s", "token")) else value
+    if not isinstance(value, str | bytes) or not value:
         return value
-    if (
-        "storage_options" in path
-        or path[-2:] == ("webhook", "url")
-        or (path and _SECRET_KEY.fullmatch(path[-1]))
-    ):
-        return _MASK
-    return _PASSWORD_IN_URL.sub(rf"\1{_MASK}", masked_text(value))
+    if _SECRET_KEY.search(key):
+        if isinstance(value, str) and len(value) >= _SHORTEST_TO_SEEK:
+            found.add(value)
+        return MASK
+    outer = [part.lower() for part in path if part.lower() != "token"]
+    if "storage_options" in outer or outer[-2:] == ["webhook", "url"] or any(map(_SECRET_KEY.search, outer)):
+        return MASK
+    if isinstance(value, bytes):
+        return value
+    text = _PASSWORD_IN_URL.sub(rf"\1{MASK}", masked_text(value))
+    return _SECRET_IN_TEXT.sub(rf"\g<key>\g<quote>{MASK}\g<quote>", text)
+
+
+def _key_before(items: Any, index: int) -> tuple[str, ...]:
+    """The first of a pair names the second, and an option names the argument after it."""
+    before = items[index - 1] if index else None
+    if not (isinstance(before, str) and _SECRET_KEY.search(before)):
+        return ()
+    is_option = before.startswith("-") and not str(items[index]).startswith("--")
+    return (before,) if is_option or (len(items) == 2 and not before.startswith("-")) else ()
+
+
+def _without(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, MASK)
+    return value

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from busylog import files, masking
-from busylog.config.tree import Config, plain, resolved
+from busylog import files
 
 _MARK = b"# The config of this run, as busylog was given it.\n"
 
 
-def saver_for(values: object, name: str | None) -> Callable[[Path], None] | None:
-    """Snapshots a `Config` or an OmegaConf config, and returns the call that writes it to a folder."""
-    data = resolved(values)
-    if data is values and not isinstance(values, Config):
-        return None
-    text = Config(masking.masked(plain(data))).to_yaml()
+def saver_for(data: Any, name: str | None) -> Callable[[Path], None]:
+    """Takes plain data with its secrets masked, and returns the call that writes it to a folder."""
+    from busylog.config import yaml_text
+
+    text = yaml_text.dump(data)
     stem = "config" if name is None else f"config_{quote(name, safe='')[:100]}"
 
     def save(folder: Path) -> None:

@@ -4,12 +4,14 @@ import dataclasses
 import enum
 import os
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from busylog.errors import ConfigError
+from busylog.text import utf8
 
 
 def resolved(value: Any) -> Any:
@@ -21,6 +23,19 @@ def resolved(value: Any) -> Any:
         return omegaconf.OmegaConf.to_container(value, resolve=True)
     except omegaconf.errors.OmegaConfBaseException as error:
         raise ConfigError(f"the config can't be resolved: {error}") from None
+
+
+def resolved_where_possible(value: Any, within: tuple[Any, ...] = ()) -> Any:
+    """As `resolved`, but an interpolation that fails, or leads back to its own section, stays as typed."""
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    data, within = sys.modules["omegaconf"].OmegaConf.to_container(value), (*within, value)
+    for key in list(data) if isinstance(data, dict) else range(len(data or ())):
+        with suppress(Exception):
+            item = value[key]
+            if not any(item is outer for outer in within):
+                data[key] = resolved_where_possible(item, within)
+    return data
 
 
 def plain(value: Any) -> Any:
@@ -41,18 +56,30 @@ def _wrapped(value: Any) -> Any:
     return type(value)(map(_wrapped, value)) if type(value) in (list, tuple) else value
 
 
-def _for_yaml(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {_for_yaml(key): _for_yaml(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(map(_for_yaml, value))
+def for_yaml(value: Any, other: Callable[[Any], Any]) -> Any:
+    """`other` is given whatever YAML has no form for."""
+    if isinstance(value, dict | Config):
+        return {_key_for_yaml(key): for_yaml(item, other) for key, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return [for_yaml(item, other) for item in value]
     if isinstance(value, enum.Enum):
-        return _for_yaml(value.value)
-    if value is None or type(value) in (str, int, float, bool, bytes):
+        return for_yaml(value.value, other)
+    if type(value) is str or isinstance(value, os.PathLike):
+        return utf8(os.fsdecode(value))
+    if value is None or type(value) in (int, float, bool, bytes):
         return value
+    return other(value)
+
+
+def _key_for_yaml(key: Any) -> Any:
+    found = for_yaml(key, _listed_or_text)
+    return str(found) if isinstance(found, list | dict) else found
+
+
+def _listed_or_text(value: Any) -> Any:
     if hasattr(value, "tolist") and getattr(value, "is_cpu", True):
         return value.tolist()
-    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    return for_yaml(list(value), _listed_or_text) if isinstance(value, list | tuple) else str(value)
 
 
 def _key_in(section: Any, part: str) -> Any:
@@ -167,4 +194,4 @@ class Config(MutableMapping[str, Any]):
     def to_yaml(self) -> str:
         from busylog.config import yaml_text
 
-        return yaml_text.dump(_for_yaml(self))
+        return yaml_text.dump(for_yaml(self, _listed_or_text))

@@ -99,16 +99,6 @@ def test_hparams_on_a_device_need_no_wait(bus, device):
     assert event.metrics == {"best": 3}
 
 
-def test_hparams_past_the_limits_are_refused(bus):
-    endless, wide = {}, [0]
-    endless["again"] = endless
-    for _ in range(20):
-        wide = [wide] * 10
-    for values, cause in ((endless, "holds itself"), ({"wide": wide}, "100,000 values"), (3, "a mapping")):
-        with pytest.raises(EventError, match=cause):
-            bus.emit(HParams(values))
-
-
 def test_text(bus):
     bus.emit(Text("note", "a\nb\udc80", 3, prefix="val", axis="epoch", markdown=True, wall_time=1.0))
     assert bus.recorded.events == [

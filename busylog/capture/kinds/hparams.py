@@ -6,8 +6,9 @@ from busylog.capture import scalars
 from busylog.capture.checks import checked_name
 from busylog.capture.entries import Media
 from busylog.capture.kinds.base import Capture, Event, Fields, declare
-from busylog.capture.plain import PlainCopier
+from busylog.capture.plain import MAX_HPARAMS, PlainCopier
 from busylog.config.saving import saver_for
+from busylog.config.tree import Config, for_yaml, resolved_where_possible
 
 
 class _Options(Event, kw_only=True):
@@ -16,7 +17,7 @@ class _Options(Event, kw_only=True):
 
 
 class HParams(_Options):
-    """A run's settings: a mapping, Namespace, dataclass or msgspec struct. Several merge.
+    """A run's settings: a mapping, or any object that holds them. Several merge.
 
     `name` nests them under one key, and `metrics` gives final results to show beside them.
     """
@@ -33,9 +34,16 @@ class _Stored(Fields):
 @declare(HParams, _Stored)
 def take(event: HParams, capture: Capture) -> None:
     name, capture.copies.optional = None if event.name is None else checked_name(event.name), True
-    values = masking.masked(PlainCopier(capture.copies).mapping(event.values))
+    given, copier = resolved_where_possible(event.values), PlainCopier(capture.copies)
+    values = masking.masked(copier.mapping(given), name)
     metrics: dict[str, Any] = {}
     scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies)
+    for path in copier.past_limits[:1]:
+        capture.producer.queue.warn(
+            f"the hparam {'/'.join(path)!r:.200} is past the limit of {MAX_HPARAMS:,} values "
+            f"or {scalars.MAX_DEPTH} levels, so only its size was logged"
+        )
     is_the_runs = capture.put(_Stored(values, name, metrics or None)) and not capture.producer.is_guest
-    if is_the_runs and (save := saver_for(event.values, name)):
+    if is_the_runs and (given is not event.values or isinstance(given, Config)):
+        save = saver_for(masking.masked(for_yaml(given, PlainCopier().copy), name), name)
         capture.producer.put(Media(None, "the config's copy", lambda to: save(to.folder.parent)), 1)
