@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -30,13 +31,23 @@ def _letter_for(dtype: Any) -> str:
     return "Q" if _name_of(dtype) == "uint64" else "q"
 
 
+def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """As `readable`, and with each value in its place."""
+    tensor = readable(name, tensor)
+    if tensor.is_nested:
+        raise EventError(f"{name!r} is a nested tensor: log its .values(), or pad it")
+    if tensor.layout is not sys.modules["torch"].strided:
+        return tensor.to_dense()
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
 class Array:
     """A tensor, array or list of real numbers. Nothing is copied until `snapshot`."""
 
     def __init__(self, name: str, data: Any) -> None:
         self._device: Device | None = None
         if is_tensor(data):
-            self._data: Any = readable(name, data)
+            self._data: Any = dense(name, data)
             self._device = device_for(self._data.device)
         elif isinstance(data, list | tuple) and data and is_tensor(data[0]):
             raise EventError(f"{name!r} is a list of tensors: torch.stack them")

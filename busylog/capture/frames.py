@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from busylog.capture.arrays import Array, dense
 from busylog.capture.copies import Copies
-from busylog.devices.finding import device_for, is_tensor, readable
+from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
+from busylog.media.image import is_wide, pixels_of
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +42,7 @@ def _infer_layout(name: str, shape: tuple[int, ...], is_video: bool) -> str:
     )
 
 
-def _checked_range(name: str, value_range: Any) -> tuple[float, float]:
+def checked_range(name: str, value_range: Any) -> tuple[float, float]:
     try:
         low, high = map(float, value_range)
         if -math.inf < low < high < math.inf:
@@ -59,6 +61,7 @@ class Frames:
         self, name: str, data: Any, layout: str | None, value_range: object, is_video: bool = True
     ) -> None:
         listed = isinstance(data, Sequence)
+        self._is_pillows_float = False
         self._name = name
         self._parts = [self._array(part) for part in (data if listed else [data])]
         kinds = {(tuple(part.shape), part.dtype, getattr(part, "device", None)) for part in self._parts}
@@ -84,13 +87,44 @@ class Frames:
         self.size, self.count = math.prod(given), sizes["T"]
         self._device: Device | None = device_for(sample.device) if is_tensor(sample) else None
         dtype = str(sample.dtype)
-        default_range = (0.0, 255.0) if "int" in dtype else (0.0, 1.0)
-        self._low, self._high = default_range if value_range is None else _checked_range(name, value_range)
+        self._low, self._high = (
+            (0.0, self._white(dtype)) if value_range is None else checked_range(name, value_range)
+        )
         self._is_bytes = dtype.endswith("uint8") and (self._low, self._high) == (0, 255)
+        self._is_watched = value_range is None and not self._is_bytes
+        self._extremes: Any = []
+        """If it is watched: each part's lowest and highest value, as levels from 0 to 255."""
+
+    def _white(self, dtype: str) -> float:
+        """Two types are used on two scales, which only their values tell apart."""
+        if dtype.endswith("uint16"):
+            return 65535.0 if self._has_any_above(255) else 255.0
+        return 255.0 if "int" in dtype or (self._is_pillows_float and self._has_any_above(1.5)) else 1.0
+
+    def _has_any_above(self, limit: float) -> bool:
+        return any(
+            not getattr(part, "is_cpu", True) or (np.asarray(part) > limit).any() for part in self._parts
+        )
+
+    def warn_of_lost_levels(self, warn: Callable[[str, object], None]) -> None:
+        """Once the snapshot has landed. A little overshoot, as from resizing, is usual."""
+        levels = np.asarray(self._extremes, np.float64)
+        if not (levels := levels[~np.isnan(levels)]).size:
+            return
+        low, high = levels.min() / 255, levels.max() / 255
+        if low < -0.5 or high > 1.5 or (self._high == 65535 and 0 < high < 1 / 16):
+            warn(
+                f"{self._name!r} has values from {low * self._high:.4g} to {high * self._high:.4g}, but is "
+                f"drawn from 0 for black to {self._high:g} for white: pass value_range=(black, white)",
+                ("value_range", self._name),
+            )
 
     def _array(self, data: Any) -> Any:
         if is_tensor(data):
-            return readable(self._name, data)
+            return dense(self._name, data)
+        if hasattr(data, "getbands"):  # PIL's. As an array, one with a palette would give its indices.
+            self._is_pillows_float = data.mode == "F"
+            data = data if is_wide(data) or data.mode in ("1", "L") else pixels_of(data)
         if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
             array = np.asarray(data)
             if array.dtype.kind in "buif":
@@ -104,7 +138,7 @@ class Frames:
         if self._device is None:
             pixels = self._copy_on_host()
         else:
-            converted = self._convert_on_device(self._device)
+            converted = self._convert_on_device(self._device, copies)
             pixels = copies.start_array(self._device, converted).reshape(self._given)
         # The copy keeps the caller's order, which is fastest. The encoder pays for reordering.
         layout = self._layout
@@ -125,6 +159,8 @@ class Frames:
             if not self._is_bytes:
                 with np.errstate(all="ignore"):
                     part = np.multiply(part, scale, dtype=np.float32, casting="unsafe")
+                    if self._is_watched:
+                        self._extremes += [np.fmin.reduce(part, None), np.fmax.reduce(part, None)]
                     part += 0.5 - self._low * scale
                     np.fmin(np.fmax(part, 0, out=part), 255, out=part)  # fmax turns NaN into black.
             target[...] = part
@@ -136,7 +172,7 @@ class Frames:
         frames: torch.Tensor = torch.stack(self._parts) if self._listed else self._parts[0]
         return frames
 
-    def _convert_on_device(self, device: Device) -> torch.Tensor:
+    def _convert_on_device(self, device: Device, copies: Copies) -> torch.Tensor:
         import torch
 
         with device.selected():
@@ -148,5 +184,11 @@ class Frames:
         scale, count = 255 / (self._high - self._low), max(len(frames) * _CHUNK_VALUES // self.size, 1)
         for start in range(0, len(frames), count):  # A float copy of it all might not fit on the device.
             scaled = frames[start : start + count].to(torch.float32, copy=True).sub_(self._low).mul_(scale)
-            pixels[start : start + count] = scaled.nan_to_num_(0).clamp_(0, 255).add_(0.5)
+            scaled.nan_to_num_(0)
+            if self._is_watched:
+                self._extremes += [scaled.amin(), scaled.amax()]
+            pixels[start : start + count] = scaled.clamp_(0, 255).add_(0.5)
+        if self._is_watched:
+            self._extremes = Array(self._name, torch.stack(self._extremes))
+            self._extremes.snapshot(copies)
         return pixels

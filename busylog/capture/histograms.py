@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from busylog.capture.arrays import Array
+from busylog.capture.checks import is_sparse
 from busylog.capture.copies import Copies
 
 _CHUNK = 1 << 22  # Bounds the float64 copies.
@@ -21,8 +22,17 @@ _LARGEST = sys.float_info.max
 class Binned:
     """An array, of which only the bins are copied."""
 
-    def __init__(self, values: Array, bins: int) -> None:
-        self._array, self._bins, self._scale = values, bins, 0.0
+    def __init__(self, name: str, data: Any, bins: int) -> None:
+        self._zeros = 0
+        """Those that a sparse tensor leaves out, as it may not fit in memory with them."""
+        if is_sparse(data):
+            stored = (data.detach().coalesce() if data.is_sparse else data.detach()).values().reshape(-1)
+            has_gaps = len(stored) < data.numel()
+            self._zeros = data.numel() - len(stored) - has_gaps
+            data = torch.cat([stored, stored.new_zeros(int(has_gaps))])  # One, so that the range holds 0.
+        elif isinstance(data, np.ma.MaskedArray):
+            data = data.compressed()
+        self._array, self._bins, self._scale = Array(name, data), bins, 0.0
         self.size = 100 * bins
 
     def snapshot(self, copies: Copies) -> None:
@@ -32,7 +42,7 @@ class Binned:
 
     def figures(self) -> dict[str, Any]:
         """The fields of `Bins`."""
-        return unpack(self._array.flat(), self._bins, self._scale)
+        return unpack(self._array.flat(), self._bins, self._scale, self._zeros)
 
 
 def scale_of(tensor: torch.Tensor) -> float:
@@ -74,16 +84,16 @@ def pack(tensor: torch.Tensor, bins: int) -> torch.Tensor:
     return packed
 
 
-def unpack(packed: NDArray[Any], bins: int, scale: float) -> dict[str, Any]:
+def unpack(packed: NDArray[Any], bins: int, scale: float, zeros: int = 0) -> dict[str, Any]:
     *counts, at_the_top, nan, inf = (packed[1 : bins + 4] - 1).tolist()
     counts[-1] += at_the_top
     lows, highs, sums, squares = packed[bins + 4 :].view(np.float64).reshape(-1, 4).T.tolist()
     low, high = (min(lows) / scale, max(highs) / scale) if any(counts) else (0.0, 0.0)
-    if low == high:
-        counts[0], counts[bins // 2] = counts[bins // 2], counts[0]
-        margin = max(abs(low) / 1024, 0.5)
-        low, high = max(low - margin, -_LARGEST), min(high + margin, _LARGEST)
     shares = (index / bins for index in range(bins + 1))
     edges = [low * (1 - share) + high * share for share in shares]
+    if low == high:  # As TensorBoard has a constant: bins of no width, with all in the last.
+        edges, counts = [low] * (bins + 1), [0] * (bins - 1) + [counts[0] + zeros]
+    elif zeros:
+        counts[min(int(-low * scale / (high * scale - low * scale) * bins), bins - 1)] += zeros
     totals = {"sum": sum(sums) / scale, "sum_of_squares": sum(squares) / scale**2}
     return {"edges": edges, "counts": counts, **totals, "nan": nan, "inf": inf}

@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 from busylog import files
 
 
-def store(samples: NDArray[Any], full_scale: float, rate: int, target: Path) -> None:
-    """Of two dimensions, the shorter is the channels."""
+def store(samples: NDArray[Any], full_scale: float, rate: int, target: Path) -> float:
+    """Of two dimensions, the shorter is the channels. Returns the size of the loudest sample."""
     frames = samples.reshape(len(samples), -1)
     frames = frames.T if frames.shape[0] < frames.shape[1] else frames
-    scaled = np.nan_to_num(frames.astype(np.float64)).clip(-full_scale, full_scale) * (32768 / full_scale)
+    frames = np.nan_to_num(frames.astype(np.float64))
+    scaled = frames.clip(-full_scale, full_scale) * (32768 / full_scale)
     with files.replacing(target) as scratch, wave.open(str(scratch), "wb") as output:
         output.setnchannels(frames.shape[1])
         output.setsampwidth(2)
         output.setframerate(rate)
         output.writeframes(scaled.round().clip(-32768, 32767).astype(np.int16).tobytes())
+    return float(np.abs(frames).max())
 
 
 def copy(source: Path, target: Path) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,24 +17,28 @@ _GAP = 2
 Image.preinit()
 
 
+def is_wide(picture: Image.Image) -> bool:
+    """Whether it has floats or integers of over 8 bits, which Pillow's conversions would clip."""
+    return picture.mode.startswith(("F", "I"))
+
+
+def opened(source: Path | bytes) -> Image.Image:
+    with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as picture:
+        return ImageOps.exif_transpose(picture)
+
+
 def pixels_of(picture: Image.Image) -> Pixels:
     """As H, W, C."""
-    if picture.mode.startswith("I;16"):
-        return np.array(np.asarray(picture)[..., None] >> 8, np.uint8)
     return np.asarray(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
 
 
-def _pictures(source: Path | bytes | Pixels) -> Iterator[Image.Image]:
-    if isinstance(source, Path | bytes):
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as opened:
-            source = pixels_of(ImageOps.exif_transpose(opened))[None]
-    for pixels in source:
-        yield Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-
-
-def store(sources: Sequence[Path | bytes | Pixels], targets: Sequence[Path]) -> None:
+def store(batches: Sequence[Pixels], targets: Sequence[Path]) -> None:
     """Many pictures for one target become a grid."""
-    pictures = [picture for source in sources for picture in _pictures(source)]
+    pictures = [
+        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        for batch in batches
+        for pixels in batch
+    ]
     for picture, target in zip(
         pictures if len(pictures) == len(targets) else [_grid(pictures)], targets, strict=True
     ):

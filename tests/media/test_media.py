@@ -125,7 +125,7 @@ def test_any_values_are_all_counted_between_the_edges(values, count):
 
 
 def test_counting_goes_past_two_to_the_24():
-    assert binned(torch.ones(2**24 + 1, dtype=torch.bfloat16), 4).counts == [0, 0, 2**24 + 1, 0]
+    assert binned(torch.ones(2**24 + 1, dtype=torch.bfloat16), 4).counts == [0, 0, 0, 2**24 + 1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int32])

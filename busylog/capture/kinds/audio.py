@@ -1,6 +1,6 @@
-import numbers
 from pathlib import Path
 
+from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
 
@@ -30,16 +30,26 @@ def take(event: Audio, capture: Capture) -> None:
             raise EventError(f"the audio {name!r} must be samples or a WAV file, and {path.name} is neither")
         capture.put_media(_Stored(name, None), ".wav", lambda to, _: audio.copy(path, to))
         return
-    if not isinstance(given_rate, numbers.Integral) or not 0 < given_rate <= 10**6:
+    if (rate := whole(given_rate)) is None or not 0 < rate <= 10**6:
         raise EventError(f"the audio {name!r} needs a sample_rate, such as 16000, not {given_rate!r:.60}")
     capture.copies.add(samples := Array(name, event.data))
-    shape, full_scale, rate = samples.shape, samples.full_scale, int(given_rate)
+    shape, full_scale, warn = samples.shape, samples.full_scale, capture.producer.queue.warn
+    while len(shape) > 2 and shape[0] == 1:  # A batch of one. A larger one must not pass for channels.
+        shape = shape[1:]
+    if samples.length in shape:
+        shape = (samples.length,)
     if not samples.length or len(shape) not in (1, 2) or min((*shape, 1)[:2]) > _MOST_CHANNELS:
         raise EventError(
-            f"the audio {name!r} must have samples in up to {_MOST_CHANNELS} channels, not shape {shape}"
+            f"the audio {name!r} must be one clip in up to {_MOST_CHANNELS} channels, "
+            f"not of shape {samples.shape}"
         )
 
     def store(target: Path, to: object) -> None:
-        audio.store(samples.flat().reshape(shape), full_scale, rate, target)
+        if (peak := audio.store(samples.flat().reshape(shape), full_scale, rate, target)) > 2 * full_scale:
+            warn(
+                f"the audio {name!r} reaches {peak:g}, and was clipped: give floats from -1 to 1, "
+                "or an array of int16 or int32",
+                ("clipped", name),
+            )
 
     capture.put_media(_Stored(name, rate), ".wav", store)

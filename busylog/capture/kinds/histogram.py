@@ -1,8 +1,8 @@
-import numbers
 from typing import cast
 
 from msgspec import Struct
 
+from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
 
@@ -34,12 +34,11 @@ class _Stored(Fields):
 
 @declare(Histogram, _Stored)
 def take(event: Histogram, capture: Capture) -> None:
-    from busylog.capture.arrays import Array
     from busylog.capture.histograms import Binned
 
-    if not isinstance(event.bins, numbers.Integral) or not 0 < event.bins <= MAX_BINS:
+    if (bins := whole(event.bins)) is None or not 0 < bins <= MAX_BINS:
         raise EventError(
             f"the histogram {capture.name!r} may have 1 to {MAX_BINS} bins, not {event.bins!r:.60}"
         )
-    capture.copies.add(binned := Binned(Array(capture.name, event.data), bins := int(event.bins)))
+    capture.copies.add(binned := Binned(capture.name, event.data, bins))
     capture.put(_Stored(capture.name, cast(Bins, binned.figures), bins))

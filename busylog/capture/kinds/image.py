@@ -1,15 +1,17 @@
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
+from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
 from busylog.text import utf8
 
 
 class Image(Named, kw_only=True):
-    """A tensor, array, PIL image, Matplotlib figure or file; or a batch or list of them, shown as a grid.
+    """A tensor, array, PIL image, Matplotlib figure or axes, or file; or a batch or list of them, as a grid.
 
     Subscribers get a list of PNG files in `data`, and in `caption` a list to match, or None.
     """
@@ -34,12 +36,20 @@ class _Stored(Fields):
 
 @declare(Image, _Stored)
 def take(event: Image, capture: Capture) -> None:
-    from busylog.capture.frames import Frames
+    from busylog.capture.frames import Frames, checked_range
     from busylog.media import image
 
     name, copies, count = capture.name, capture.copies, 0
+    value_range = None if event.value_range is None else checked_range(name, event.value_range)
+    warn = capture.producer.queue.warn
+
+    def frames_of(picture: Any) -> Frames:
+        if image.is_wide(picture):
+            return Frames(name, picture, "HW", value_range, is_video=False)
+        return Frames(name, image.pixels_of(picture), "HWC", None, is_video=False)
+
     sources: list[Any] = []
-    for part in event.data if isinstance(event.data, list | tuple) else [event.data]:
+    for part in _parts(event.data):
         if hasattr(part, "savefig"):  # Drawn now: a figure can't be copied cheaply or shared with a thread.
             part.savefig(drawn := io.BytesIO(), format="png")
             sources.append(drawn.getvalue())
@@ -47,19 +57,45 @@ def take(event: Image, capture: Capture) -> None:
         elif path := existing_file(name, part):
             sources.append(path)
         elif hasattr(part, "getbands"):
-            sources.append(Frames(name, image.pixels_of(part), "HWC", None, is_video=False))
+            sources.append(frames_of(part))
         else:
-            sources.append(Frames(name, part, event.layout, event.value_range, is_video=False))
+            sources.append(Frames(name, part, event.layout, value_range, is_video=False))
         if is_frames := isinstance(sources[-1], Frames):
             copies.add(sources[-1])
         count += sources[-1].count if is_frames else 1
-    caption = [event.caption] if isinstance(event.caption, str) else event.caption
-    captions = None if caption is None else [utf8(str(each)) for each in caption]
+    captions = None if event.caption is None else _captions(event.caption)
     if not count or (captions is not None and len(captions) not in (1, count)):
         raise EventError(f"the image {name!r} has {count} pictures and {len(captions or ())} captions")
     fields = _Stored(name, captions)
 
-    def store(target: Path, to: object) -> None:
-        image.store([getattr(source, "pixels", source) for source in sources], fields.files(target))
+    def pixels_of(source: Any) -> Any:
+        if not isinstance(source, Frames):
+            if not image.is_wide(picture := image.opened(source)):
+                return image.pixels_of(picture)[None]
+            (source := frames_of(picture)).snapshot(Copies())
+        source.warn_of_lost_levels(warn)
+        return source.pixels
 
-    capture.put_media(fields, ".png", store)
+    capture.put_media(fields, ".png", lambda to, _: image.store([*map(pixels_of, sources)], fields.files(to)))
+
+
+def _parts(data: Any) -> list[Any]:
+    """Matplotlib's axes stand for their figure, which is drawn once however many of them are given."""
+    if getattr(data, "dtype", None) == "O" and hasattr(data, "flat"):  # As `subplots` returns them.
+        data = list(data.flat)
+    parts: list[Any] = []
+    for part in data if isinstance(data, list | tuple) else [data]:
+        if hasattr(part, "savefig") or not hasattr(part, "get_figure"):
+            parts.append(part)
+        elif not any(part.figure.figure is other for other in parts):
+            parts.append(part.figure.figure)  # The first may be a subfigure.
+    return parts
+
+
+def _captions(given: Any) -> list[str]:
+    """Labels in a tensor are shown as numbers."""
+    is_many = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
+    each = (
+        PlainCopier().copy(one) if hasattr(one, "tolist") else one for one in (given if is_many else [given])
+    )
+    return [utf8(str(caption)) for caption in each]

@@ -1,8 +1,11 @@
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.capture.names import VALUE_BYTES
+from busylog.capture.objects import fields_of, items_of
 from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
 from busylog.text import utf8
@@ -11,7 +14,7 @@ MAX_CELLS = 200_000
 
 
 class Table(Named, kw_only=True):
-    """A list of rows or of dicts, a dict of columns, or a DataFrame. Subscribers get rows and `columns`."""
+    """A list of rows or of dicts, a dict of columns, or a data frame. Subscribers get rows and `columns`."""
 
     columns: Sequence[str] | None = None
 
@@ -26,43 +29,150 @@ class _Stored(Fields):
 def take(event: Table, capture: Capture) -> None:
     name, capture.copies.optional = capture.name, True
     given_columns, given_rows = _columns_and_rows(name, event.data, event.columns)
-    if (cells := len(given_columns) * len(given_rows)) > MAX_CELLS:
-        raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more")
-    columns = [utf8(str(column)) for column in given_columns]
+    _check_size(name, cells := len(given_columns) * len(given_rows))
+    columns = list(map(_heading, given_columns))
     if len(set(columns)) < len(columns):
-        raise EventError(f"the table {name!r} has two columns of one name")
-    rows = PlainCopier(capture.copies, 4 * MAX_CELLS).mapping({name: [list(row) for row in given_rows]})[name]
+        raise _twins(name)
+    copier = PlainCopier(capture.copies, 4 * MAX_CELLS)
+    rows = copier.copy(given_rows)
+    if copier.past_limits:
+        raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more inside its cells")
+    for row, column, *_ in copier.shortened[:1]:
+        capture.producer.queue.warn(
+            f"the table {name!r} holds only a description of what is in row {row} of its column "
+            f"{columns[int(column)]!r}. A cell takes text, numbers and short lists: log pictures with Image",
+            ("cells", name),
+        )
     capture.put(_Stored(name, rows, columns), VALUE_BYTES * cells)
 
 
-def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], list[Sequence[Any]]]:
-    def listed(value: Any) -> Sequence[Any]:
-        is_sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) >= 1
-        if not is_sized or isinstance(value, str | bytes | Mapping):
-            raise EventError(f"the table {name!r} needs rows or columns that are lists, not {value!r:.60}")
-        if len(value) > MAX_CELLS:
-            raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more")
-        return list(value)
-
-    columns = None if columns is None else listed(columns)
-    if columns is not None and hasattr(data, "keys"):  # These have names of their own, so `columns` picks.
-        if missing := [column for column in columns if column not in data]:
-            raise EventError(f"the table {name!r} has no column {missing[0]!r}")
-        data = {column: data[column] for column in columns}
-    if hasattr(data, "itertuples"):  # A DataFrame
-        found, rows = list(data.columns), list(data[: MAX_CELLS + 1].itertuples(index=False, name=None))
-    elif isinstance(data, Mapping):
-        found, lists = list(data), [listed(column) for column in data.values()]
+def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], list[list[Any]]]:
+    columns = None if columns is None else _listed(name, columns)
+    if (by_name := _named_columns(name, data, columns)) is not None:
+        lists = [_listed(name, column) for column in by_name.values()]
         if len(set(map(len, lists))) > 1:
             raise EventError(f"the columns of the table {name!r} differ in length")
-        rows = list(zip(*lists, strict=True))
-    elif (rows := list(listed(data))) and all(isinstance(row, Mapping) for row in rows):
-        found = list(columns or dict.fromkeys(key for row in rows for key in row))
-        rows = [[row.get(key) for key in found] for row in rows]
-    else:
-        rows = [listed(row) for row in rows]
-        found = list(range(len(rows[0]))) if rows else []
-    found = found if columns is None else list(columns)
+        return list(by_name), [list(row) for row in zip(*lists, strict=True)]
+    rows = _listed(name, data)
+    records = [_record(row, columns is None) for row in rows]
+    if rows and None not in records:
+        found = columns or list(dict.fromkeys(key for record in records for key in record or ()))
+        _check_size(name, len(found) * len(rows))
+        return found, [[record.get(key) for key in found] for record in records if record is not None]
+    rows = [_listed(name, row) for row in rows]
+    found = list(range(len(rows[0]) if rows else 0)) if columns is None else columns
     if any(len(row) != len(found) for row in rows):
         raise EventError(f"the table {name!r} has {len(found)} columns, but a row of another length")
     return found, rows
+
+
+def _named_columns(name: str, data: Any, picked: list[Any] | None) -> Mapping[Any, Any] | None:
+    """None if the data is rows. Where it has names of its own, `picked` chooses among them."""
+    labels: dict[Any, Any] = {}
+    if (frame := _as_frame(name, data)) is not None:
+        _check_size(name, len(frame) * len(frame.columns if picked is None else picked))
+        data = {column: frame.get_column(column) for column in frame.columns}
+        labels = _labels(frame)
+    elif fields := getattr(getattr(data, "dtype", None), "names", None):  # NumPy's records.
+        data = {field: data[field] for field in fields}
+    elif not isinstance(data, Mapping):
+        return None
+    if picked is not None:
+        if missing := [column for column in picked if column not in data and column not in labels]:
+            raise EventError(f"the table {name!r} has no column {missing[0]!r}")
+        if len(set(picked)) < len(picked):
+            raise _twins(name)
+        data = {column: labels.pop(column) if column in labels else data[column] for column in picked}
+    return {**labels, **data}
+
+
+def _as_frame(name: str, data: Any) -> Any:
+    if isinstance(data, dict) and data and all(map(_is_labelled, data.values())):
+        data = sys.modules["pandas"].DataFrame(data)  # Their rows meet by label, and not by position.
+    if isinstance(data, list | tuple | dict):
+        return None
+    import narwhals
+
+    if hasattr(type(data), "to_frame"):  # A series, such as `value_counts` gives.
+        data = data.to_frame()
+    elif type(data).__name__ == "RecordBatch":
+        data = sys.modules["pyarrow"].table(data)
+    try:
+        frame = narwhals.from_native(data, pass_through=True)
+    except ValueError as error:
+        raise EventError(f"the table {name!r} can't be read: {error}") from None
+    if isinstance(frame, narwhals.DataFrame):
+        return frame
+    if isinstance(frame, narwhals.LazyFrame) or hasattr(type(data), "columns"):
+        raise EventError(
+            f"the table {name!r} can't be read from a {type(data).__name__}: "
+            "collect it into a pandas, Polars or Arrow table"
+        )
+    return None
+
+
+def _is_labelled(column: Any) -> bool:
+    is_series = isinstance(column, getattr(sys.modules.get("pandas"), "Series", ()))
+    is_named = is_series and (column.index.name is not None or column.index.dtype.kind not in "iu")
+    return is_named and bool(column.index.is_unique)
+
+
+def _labels(frame: Any) -> dict[Any, Any]:
+    """The levels of a pandas index, unless it only counts the rows."""
+    import narwhals
+
+    index: Any = narwhals.maybe_get_index(frame)
+    if index is None or (
+        index.name is None and index.dtype.kind in "iu" and [*index] == [*range(len(index))]
+    ):
+        return {}
+    labels: dict[Any, Any] = {}
+    for level, label in enumerate(index.names):
+        label = ("index" if index.nlevels == 1 else f"level_{level}") if label is None else label
+        while label in labels or label in frame.columns:
+            label = f"{label}_"
+        labels[label] = index.get_level_values(level)
+    return labels
+
+
+def _record(row: Any, takes_tuples: bool) -> dict[Any, Any] | None:
+    """A row that names its cells. `columns=` names a tuple's anew."""
+    if type(row) is list or type(row) is tuple or (isinstance(row, tuple) and not takes_tuples):
+        return None
+    fields = dict(row) if takes_tuples and hasattr(type(row), "to_frame") else fields_of(row)
+    return None if fields is None else dict(items_of(fields))
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if isinstance(value, Iterator):
+        value = list(islice(value, MAX_CELLS + 1))
+    is_sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) >= 1
+    if not is_sized or isinstance(value, str | bytes | Mapping):
+        raise EventError(f"the table {name!r} needs rows or columns that are lists, not {value!r:.60}")
+    _check_size(name, len(value))
+    if hasattr(value, "to_pylist"):  # Arrow's.
+        return list(value.to_pylist())
+    if not hasattr(value, "to_list"):
+        return list(value)
+    import narwhals
+
+    series = narwhals.from_native(value, pass_through=True, allow_series=True)
+    if not isinstance(series, narwhals.Series) or series.dtype in (narwhals.Float32, narwhals.Float64):
+        return list(value.to_list())  # Among floats, NaN is a result and not a gap.
+    cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
+    return [None if is_missing else cell for cell, is_missing in cells]
+
+
+def _heading(column: Any) -> str:
+    """pandas has a tuple for a column under several headings."""
+    parts = column if isinstance(column, tuple) else [column]
+    return utf8("/".join(filter(None, map(str, parts))))
+
+
+def _check_size(name: str, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise EventError(f"the table {name!r} may hold {MAX_CELLS:,} cells, and has more")
+
+
+def _twins(name: str) -> EventError:
+    return EventError(f"the table {name!r} has two columns of one name")

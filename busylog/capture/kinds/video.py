@@ -1,6 +1,6 @@
-import numbers
 from pathlib import Path
 
+from busylog.capture.checks import real
 from busylog.capture.entries import Destination
 from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
@@ -31,13 +31,15 @@ def take(event: Video, capture: Capture) -> None:
     from busylog.media import video
 
     name = capture.name
-    if not isinstance(event.fps, numbers.Real) or not 0.01 <= event.fps <= 1000:
+    if (rate := real(event.fps)) is None or not 0.01 <= rate <= 1000:
         raise EventError(f"fps of the video {name!r} must be from 0.01 to 1000, not {event.fps!r:.80}")
-    fps, path = float(event.fps), existing_file(name, event.data)
+    fps, path, warn = float(rate), existing_file(name, event.data), capture.producer.queue.warn
     if path is None:
         capture.copies.add(frames := Frames(name, event.data, event.layout, event.value_range))
 
     def store(target: Path, to: Destination) -> None:
+        if path is None:
+            frames.warn_of_lost_levels(warn)
         video.store(path or frames.pixels, fps, target, to.with_gif, to.on_progress)
 
     capture.put_media(_Stored(name, fps), video.stored_suffix(path), store)
