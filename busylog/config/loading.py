@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ def load_config(
     )
     if not isinstance(base, dict):
         raise ConfigError(f"defaults must be a mapping, dataclass or msgspec struct, not {kind.__name__}")
-    from_file, places = _read(Path(path).expanduser()) if path is not None else ({}, {})
+    from_file, places = _read(Path(os.path.expanduser(os.fsdecode(path)))) if path is not None else ({}, {})
     changes = [_parsed(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
     config = Config(_merged(base, from_file))
     _apply(changes, config, places)
@@ -79,21 +79,33 @@ class MissingConfigError(ConfigError, FileNotFoundError):
     pass
 
 
-def _parsed(override: str) -> tuple[str, str, Any, str]:
-    from busylog.config import yaml_text
-
+def _parsed(override: str) -> tuple[str, str, str]:
     key, equals, text = str(override).removeprefix("--").partition("=")
     source = f"the override {override!r}"
     if not equals or not all(key.strip().split(".")):
         raise ConfigError(f"{source} must be of the form a.b=value")
-    return key.strip(), text, yaml_text.load(text, source)[0] if text.strip() else "", source
+    return key.strip(), text, source
 
 
-def _apply(changes: list[tuple[str, str, Any, str]], config: Config, places: dict[str, str]) -> None:
-    for key, text, value, source in changes:
-        if type(config.get(key)) is str and type(value) in (int, float, bool, str) and text[:1] not in "'\"":
-            value = text  # `name=007` is text where the name was.
-        _set(config, key, _merged(plain(config.get(key)), value), source)
+def _value_of(text: str, earlier: Any, source: str) -> Any:
+    """`name=007` and `out=@a: b` are text where the value was text or a path."""
+    from busylog.config import yaml_text
+
+    stays_text = (type(earlier) is str or isinstance(earlier, PurePath)) and text[:1] not in "'\""
+    try:
+        value = yaml_text.load(text, source)[0] if text.strip() else ""
+    except ConfigError:
+        if not stays_text:
+            raise
+        return text
+    is_other = text.strip() in ("null", "Null", "NULL", "~") or text.lstrip().startswith(("[", "{"))
+    return text if stays_text and not is_other else value
+
+
+def _apply(changes: list[tuple[str, str, str]], config: Config, places: dict[str, str]) -> None:
+    for key, text, source in changes:
+        earlier = config.get(key)
+        _set(config, key, _merged(plain(earlier), _value_of(text, earlier, source)), source)
         places[key] = source
 
 

@@ -1,10 +1,11 @@
 """Checks a config against a dataclass or msgspec struct."""
 
 import enum
+import numbers
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import inspect
@@ -63,11 +64,13 @@ def _fitting(union: inspect.UnionType, value: Any) -> list[inspect.Type]:
 
 
 def _by_value(value: Any) -> Any:
-    """msgspec takes an enum's value, but not its member."""
+    """msgspec takes an enum's value but not its member, and none of NumPy's numbers."""
     if isinstance(value, dict):
         return {_by_value(key): _by_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_by_value, value))
+    if type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
+        return cast(Any, value).item()
     return value.value if isinstance(value, enum.Enum) else value
 
 
@@ -104,7 +107,8 @@ def checked(
             )
         extras.append((path, key))
     try:
-        converted = plain(msgspec.convert(_by_value(data), kind, dec_hook=_decode_other))
+        # Not strict, so that `steps: 1e5` is an integer and `lr: "0.1"` a float.
+        converted = plain(msgspec.convert(_by_value(data), kind, strict=False, dec_hook=_decode_other))
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$")
         path = re.sub(r"\[(\d+)\]", r".\1", where.rstrip("`")).removeprefix(".")

@@ -1,10 +1,14 @@
 """YAML to plain data and back, through subclasses of PyYAML's safe classes, which stay as they are."""
 
+import json
 import re
+import unicodedata
+from bisect import bisect
 from typing import Any
 
 import yaml
 
+from busylog import masking
 from busylog.errors import ConfigError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
@@ -19,6 +23,16 @@ _FLOAT = re.compile(
     rf"[-+]?(?:(?:{_DIGITS}\.[0-9_]*|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.(?:inf|Inf|INF))$"
     r"|\.(?:nan|NaN|NAN)$"
 )
+_LINE_BREAK = re.compile(r"\r\n|[\r\n\x85\u2028\u2029]")
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
+# An odd space anywhere but between two words, or a full-width colon after a key.
+_LOOKALIKE = re.compile(
+    rf"(?<![^\s:,\[{{]){_ODD_SPACE}|^ *-{_ODD_SPACE}|{_ODD_SPACE}(?![^ \t:,#\]}}])|^ *[\w.]+\uff1a(?!.*:)"
+)
+_CANNOT_START = {
+    "\t": "YAML is indented with spaces, and this is a tab",
+    "`": "a backtick can't begin a value: remove any Markdown fence, or quote the value",
+}
 
 
 class _Loader(yaml.CSafeLoader):
@@ -84,27 +98,60 @@ def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-def load(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
+def load(given: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
     """The data, and the line of each dotted path."""
-    if len(text) > MAX_BYTES:
+    if len(given) > MAX_BYTES:
         raise ConfigError(f"{source} is over the limit of {MAX_BYTES:,} bytes")
     try:
+        text = given if isinstance(given, str) else given.decode(json.detect_encoding(given))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{source}:{line}: this is not text in UTF-8: save the file as that") from None
+    try:
+        _refuse_lookalikes(text)
         lines = _survey(text)
         return yaml.load(text, _Loader), lines
     except yaml.MarkedYAMLError as error:
-        where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
-        context = (
-            f" ({error.context} on line {error.context_mark.line + 1})"
-            if error.context and error.context_mark
-            else ""
-        )
-        # As its repr, a line shows a tab or a no-break space.
-        culprit = text.splitlines()[error.problem_mark.line :][:1] if error.problem_mark else []
-        shown = f", in {repr(culprit[0][:80]).removeprefix('b')}" if culprit else ""
-        shown = re.sub(r"://.*", "://...'", shown)  # A URL may be a secret.
-        raise ConfigError(f"{where}: {error.problem}{context}{shown}") from None
+        raise ConfigError(_message(error, _LINE_BREAK.split(text), source)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise ConfigError(f"{source} is not text in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _message(error: yaml.MarkedYAMLError, lines: list[str], source: str) -> str:
+    if (mark := error.problem_mark) is None:
+        return f"{source}: {error.problem}"
+    line, problem = "".join(lines[mark.line : mark.line + 1]), str(error.problem)
+    if "cannot start any token" in problem and (found := line[mark.column : mark.column + 1]):
+        problem = _CANNOT_START.get(found, f"a value that begins with {found} needs quotes")
+    elif error.context and error.context_mark:
+        problem += f" ({error.context} on line {error.context_mark.line + 1})"
+    shown = re.sub(r"://.*", "://...", masking.masked(line))  # A URL may be a secret.
+    return f"{source}:{mark.line + 1}: {problem}" + (f", in {shown[:80]!r}" if line else "")
+
+
+def _refuse_lookalikes(text: str) -> None:
+    """YAML takes these for letters. So it would misread the line, or blame a later one."""
+    lines = [] if text.isascii() else _LINE_BREAK.split(text)
+    suspects = [
+        (number, found.end() - 1)
+        for number, line in enumerate(lines)
+        for found in _LOOKALIKE.finditer(re.split(r"(?:^|[ \t])#", line)[0])
+    ]
+    bounds: list[tuple[int, int]] = []  # Where each quoted or block scalar starts and ends.
+    try:
+        for token in yaml.scan(text, _Loader) if suspects else ():
+            if isinstance(token, yaml.ScalarToken) and token.style:
+                bounds += [(mark.line, mark.column) for mark in (token.start_mark, token.end_mark)]
+    except yaml.MarkedYAMLError as error:
+        suspects = [at for at in suspects if error.problem_mark and at[0] <= error.problem_mark.line]
+    for line, column in suspects:
+        if bisect(bounds, (line, column)) % 2 == 0:
+            character = lines[line][column]
+            raise yaml.MarkedYAMLError(
+                problem=f"column {column + 1} has a {unicodedata.name(character).lower()} "
+                f"(U+{ord(character):04X}), which YAML takes for a letter: retype it, or quote the value",
+                problem_mark=yaml.Mark("", 0, line, column, None, 0),
+            )
 
 
 class _Open:
@@ -118,7 +165,7 @@ class _Open:
         self.keys: dict[str, int] = {}
 
 
-def _survey(text: bytes | str) -> dict[str, int]:
+def _survey(text: str) -> dict[str, int]:
     """Checks the limits and looks for repeated keys, before anything is built or any alias is followed."""
     stack: list[_Open] = []
     anchors: dict[str | None, tuple[int, int]] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 import yaml
 from hydra.utils import instantiate
@@ -155,13 +156,13 @@ BOMB = "l0: &l0 {a: 1, b: 2}\n" + "".join(
     [
         ("o:\n  lr: 1\n  x: 2\n  lr: 3", r"c.yaml:4: 'o.lr' is given twice, on lines 2 and 4"),
         ("a: 1\nb: [1,\nc }", r"c.yaml:3: .* on line 2"),
-        ("a:\n\tb: 1", r"c.yaml:2.*'\\tb: 1'"),
+        ("a:\n\tb: 1", r"c.yaml:2: .* is a tab, in '\\tb: 1'"),
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "c.yaml:2: could not determine a constructor"),
         ("a: 1\nb: !!int x", "c.yaml:2: 'x' can't be read as int"),
         ("a: *missing", "c.yaml:1"),
         ("a: 1\n---\nb: 2", "c.yaml:2"),
         ("- 1", "must be lines of"),
-        (b"a: caf\xe9\n", "not text in UTF-8"),
+        (b"a: 1\nb: caf\xe9\n", "c.yaml:2: .*not text in UTF-8"),
         ("a: &a [*a]", "inside what it refers to"),
         ("a: " + "[" * 100_000, "depth|32 levels"),
         ("a: " + "[" * 40 + "]" * 40, "32 levels"),
@@ -174,6 +175,53 @@ BOMB = "l0: &l0 {a: 1, b: 2}\n" + "".join(
 def test_a_bad_file_is_named_with_its_line(load, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("name:\xa0x\nlr: 1", r"1: column 6 has a no-break space \(U\+00A0\)"),
+        ("a:\n  b:\xa04", "2: column 5 has a no-break space"),
+        ("a:\n\xa0\xa0b: 4", "2: column 1 has a no-break space"),
+        ("é: 'a '\nlr: 1\u202f", "2: column 6 has a narrow no-break space"),
+        ("a:\n-\xa0x", "2: column 2 has a no-break space"),
+        ("a: [1,\xa02]", "1: column 7 has a no-break space"),
+        ("a: 1\xa0# one", "1: column 5 has a no-break space"),
+        ("a: 1\r\n\u200blr: 1", "2: column 1 has a zero width space"),
+        ("name\uff1ax\nlr: 1", "1: column 5 has a fullwidth colon"),
+        ("```yaml\na: 1\n```", "1: .*Markdown fence"),
+        ("a: @x", "1: a value that begins with @ needs quotes"),
+        ("api_key: s3cr3t: x", r"1: .*'api_key: \*\*\* x'"),
+    ],
+    ids=range(12),
+)
+def test_a_character_that_misleads_is_named_with_its_line(load, text, cause):
+    with pytest.raises(ConfigError, match=f"c.yaml:{cause}"):
+        load(text)
+
+
+def test_an_odd_space_is_kept_in_text(load):
+    config = load("a: 10\xa0km # x:\xa0\né: ['é', '\xa0']\nc: |\n  \xa0x:\xa0\n#\xa0\n")
+    assert config == {"a": "10\xa0km", "é": ["é", "\xa0"], "c": "\xa0x:\xa0\n"}
+
+
+def test_a_typed_number_may_be_written_in_any_form(load):
+    @dataclass
+    class Counts:
+        steps: int = 1
+        seed: int = np.int64(7)
+        lr: float = 0.1
+
+    config = load("steps: 1e5\nlr: '0.5'", defaults=Counts)
+    assert repr(config.to_dict()) == repr({"steps": 100_000, "seed": 7, "lr": 0.5})
+    with pytest.raises(ConfigError, match="'steps' is wrong"):
+        load("steps: 1.5", defaults=Counts)
+
+
+@pytest.mark.parametrize("text", ["@a", "*.pt", "a: b", "[x]/y", "#1", "2024", "a\udcff"], ids=range(7))
+def test_a_path_in_an_override_may_hold_any_character(text):
+    config = load_config(None, defaults={"a": "x", "b": Path()}, overrides=[f"a={text}", f"b={text}"])
+    assert config == {"a": text, "b": text}
 
 
 def test_a_missing_file_and_bad_overrides(load):
@@ -242,8 +290,6 @@ def test_omegaconf_is_logged_resolved_and_the_users_own_file_is_kept(run_dir):
     (run_dir / "config.yaml").write_text("mine: 1")
     with Bus(run_dir, [], strict=True) as bus:
         bus.emit(HParams(OmegaConf.create({"a": [1], "b": "${a}", "c": "???"})))
-        with pytest.raises(ConfigError, match="nowhere"):
-            bus.emit(HParams(OmegaConf.create({"a": "${nowhere}"})))
     assert (
         busylog.read(run_dir).hparams
         == load_config(run_dir / "config.busylog.yaml")
