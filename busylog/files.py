@@ -26,6 +26,11 @@ class Changed(Exception):
     """A file no longer begins as it did."""
 
 
+def located(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Path:
+    """Where a user's path leads now. Unlike pathlib's, this takes a name such as "~draft.txt"."""
+    return Path(os.path.expanduser(os.fsdecode(path))).absolute()
+
+
 def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

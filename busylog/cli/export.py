@@ -89,8 +89,8 @@ def export(run: Path, output: Path | None, chosen: str | None) -> None:
     chosen = chosen or (output.suffix[1:].lower() if output and to_file else "csv")
     if chosen not in _WRITERS:
         raise click.UsageError(f"can't tell the format from the name {output}: pass --format")
-    reader = read(run)
-    if output is None or not to_file:
+    reader, output = read(run), files.located(output) if output and to_file else None
+    if output is None:
         if chosen == "parquet" and sys.stdout.isatty():
             raise click.UsageError("Parquet is not for a terminal: pass --output")
         _WRITERS[chosen](reader, sys.stdout.buffer)

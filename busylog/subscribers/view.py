@@ -19,6 +19,7 @@ from busylog.events import Event, Rewind
 from busylog.subscribers.base import History, Run, Subscriber
 from busylog.subscribers.mirror import Mirror
 from busylog.subscribers.subscription import stored_folder
+from busylog.text import utf8
 
 M = TypeVar("M")
 
@@ -32,9 +33,12 @@ def checked_filename(filename: object) -> str:
         not isinstance(name, str)
         or name in ("", "..")
         or Path(name).name != name
+        or "\0" in name
         or name.endswith(".busylog")
     ):
         raise SubscriberError(f"{filename!r} is not a plain name for a file: give its folder as dir=")
+    if utf8(name) != name:
+        raise SubscriberError(f"a file's name must be text, and {name!r} has bytes that are not UTF-8")
     return name
 
 
@@ -46,7 +50,7 @@ class InFolder(Subscriber):
         self, dir: str | os.PathLike[str] | None = None, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self._url = dir if isinstance(dir, str) and "://" in dir else None
-        self._given_folder = None if dir is None or self._url else Path(dir).expanduser().absolute()
+        self._given_folder = None if dir is None or self._url else files.located(dir)
         self._storage_options: dict[str, Any] = plain(storage_options or {})
         if self._url:
             if not self._may_be_remote:
@@ -217,7 +221,7 @@ class NamedView(View[M], ABC):
 
     @property
     def _place(self) -> str:
-        return stored_folder(self._given_folder, self._run.dir)
+        return utf8(stored_folder(self._given_folder, self._run.dir))  # Only ever compared.
 
     @property
     def _owner(self) -> Path:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from busylog import masking
+from busylog import files, masking
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Destination, Item, LateItem, Line, Media
@@ -157,7 +157,6 @@ def line_text(text: str) -> str:
 def existing_file(name: str, data: object) -> Path | None:
     if not isinstance(data, str | os.PathLike):
         return None
-    path = Path(data).expanduser().absolute()
-    if not path.is_file():
+    if not os.path.isfile(path := files.located(data)):
         raise EventError(f"{name!r} names {path}, which is not a file")
     return path

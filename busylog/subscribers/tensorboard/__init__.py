@@ -146,5 +146,5 @@ class TensorBoard(View[Mark]):
         return f"busylog-{crc32(self._run.id.encode()):08x}"
 
     def _own_files(self) -> list[Path]:
-        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.[0-9]+\.{self._owner}.*")
+        pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.[0-9]+\.{self._owner}.*", re.DOTALL)
         return sorted(path for path in self._folder.iterdir() if pattern.fullmatch(path.name))
