@@ -6,13 +6,16 @@ READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench gpu wheels package lower-bounds clean
+.PHONY: demo test test-slow lint bench gpu wheels package lower-bounds newest-python clean
 
 demo: $(DEMO_READY)
 	$(BIN)/busylog demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 900 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,7 +42,10 @@ package:
 	PYTHON=$(PYTHON) .ci/package
 
 lower-bounds:
-	PYTHON=$(PYTHON) .ci/lower-bounds
+	.ci/lower-bounds $(ARGS)
+
+newest-python:
+	.ci/newest-python $(ARGS)
 
 clean:
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
