@@ -1,5 +1,7 @@
 """Starts the child processes that keep slow Python code off the trainer's GIL."""
 
+import copyreg
+import io
 import os
 import pickle
 import signal
@@ -8,7 +10,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path, PosixPath
+from typing import IO, Any
 
 from busylog.errors import BusylogError
 
@@ -25,14 +28,40 @@ os.register_at_fork(
 def start(
     main: Callable[[str], None], argument: str, path: Sequence[str], **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """Hold `spawning` meanwhile. The child begins with `JOB_SIGNALS` blocked."""
+    """Hold `spawning` meanwhile. The child begins with `JOB_SIGNALS` blocked.
+
+    It is in UTF-8 mode, as SDKs write users' text and name files after it in the default encoding.
+    """
     call = f"from {main.__module__} import {main.__name__} as main; main(sys.argv[1])"
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[2:]; {call}", argument, *path]
+    code = f"import sys; sys.path[:] = sys.argv[2:]; {call}"
+    command = [sys.executable, "-X", "utf8", "-c", code, argument, *path]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # It starts with this thread's mask.
     try:  # In a session of its own, Ctrl-C and signals to the job's group don't end it early.
         return subprocess.Popen(command, start_new_session=True, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _path_of(name: bytes) -> Path:
+    return Path(os.fsdecode(name))
+
+
+def _as_bytes(path: Path) -> Any:
+    with suppress(UnicodeError):  # Such text names no file here, but may in the child.
+        return _path_of, (bytes(path),)
+    return Path, (str(path),)
+
+
+def _dump(thing: object, file: IO[bytes]) -> None:
+    pickler = pickle.Pickler(file, 5)  # Protocol 5 doesn't copy an array.
+    pickler.dispatch_table = {**copyreg.dispatch_table, PosixPath: _as_bytes}
+    pickler.dump(thing)
+
+
+def pickled(thing: object) -> bytes:
+    """A `Path` goes as its bytes, as a child and its parent may decode file names differently."""
+    _dump(thing, file := io.BytesIO())
+    return file.getvalue()
 
 
 def call_apart(
@@ -46,7 +75,7 @@ def call_apart(
     assert process.stdin is not None and process.stdout is not None
     try:
         with suppress(BrokenPipeError), process.stdin:
-            pickle.dump((function, arguments), process.stdin, 5)  # Protocol 5 doesn't copy an array.
+            _dump((function, arguments), process.stdin)
         while (word := process.stdout.read(1)) == b".":
             on_progress()
         if not word:

@@ -22,7 +22,7 @@ from busylog.events import Event
 from busylog.failures import Failure
 from busylog.journal import cursors
 from busylog.journal.lock import try_lock
-from busylog.processes import JOB_SIGNALS, spawning, start
+from busylog.processes import JOB_SIGNALS, pickled, spawning, start
 from busylog.report import Report
 from busylog.subscribers.base import Subscriber
 
@@ -37,7 +37,7 @@ class InChild(Endpoint):
     poll_seconds = 1.0
 
     def __init__(self, subscriber: Subscriber, services: Services) -> None:
-        self._greeting = (pickle.dumps(subscriber), list(sys.argv))
+        self._greeting = (pickled(subscriber), list(sys.argv))
         self._environment, self._folder, self._path = dict(os.environ), os.getcwd(), list(map(str, sys.path))
         self._environment[_FAMILY] = secrets.token_hex(8)
         self._emit, self._warn = services.emit, services.warn
@@ -48,7 +48,7 @@ class InChild(Endpoint):
     def call(self, method: Callable[..., Outcome], *arguments: Any) -> Outcome:
         try:
             pipe = self._pipe or self._start()
-            pipe.send((method, arguments))
+            pipe.send_bytes(pickled((method, arguments)))
             reply: tuple[Outcome, list[str | bytes]] = pickle.loads(self._receive(pipe))
         except (OSError, EOFError) as error:
             code = self.release()
@@ -127,12 +127,14 @@ def main(descriptor: str) -> None:
     def emit(event: Event) -> None:
         if not isinstance(event, Event):
             raise EventError(f"emit takes an event, not {type(event).__name__}")
-        notices.put(pickle.dumps(event))
+        notices.put(pickled(event))
 
     if (greeting := requests.get()) is None:
         return
-    pickled, sys.argv = greeting
-    host = Host(pickle.loads(pickled), Services(emit, Report, notices.put))
+    subscriber, arguments = greeting
+    # Under an ASCII locale, the parent holds each byte of other text as a surrogate.
+    sys.argv = [os.fsdecode(os.fsencode(str(argument))) for argument in arguments]
+    host = Host(pickle.loads(subscriber), Services(emit, Report, notices.put))
     is_open = False
     while request := requests.get():
         method, arguments = request

@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from shlex import quote
 
 import numpy as np
 import psutil
@@ -32,7 +33,8 @@ def services_of(run_dir):
 
 
 @pytest.mark.parametrize(("status", "thin", "then"), [(429, None, "sync"), (403, 1e-9, "resume")])
-def test_rows_and_files_that_wandb_turned_down_come_once(run_dir, tmp_path, monkeypatch, status, thin, then):
+def test_rows_and_files_that_wandb_turned_down_come_once(tmp_path, monkeypatch, status, thin, then):
+    run_dir = tmp_path / ("run" if then == "sync" else "lr=[0.1] 50%?#*é")
     for name in ("early", "late"):
         (tmp_path / name).write_text(name)
     with serving(monkeypatch) as service:
@@ -52,7 +54,7 @@ def test_rows_and_files_that_wandb_turned_down_come_once(run_dir, tmp_path, monk
         log(bus, range(23, 50))
         bus.emit(File("late", tmp_path / "late"))
         wait_until(lambda: bus.flush() and "createArtifact(" in str(refused) and "loss" in str(refused))
-        assert f"busylog sync {run_dir}" in bus.close(2 if status == 429 else None).problems[0]
+        assert f"busylog sync {quote(str(run_dir))}" in bus.close(2 if status == 429 else None).problems[0]
         wait_until(lambda: not services_of(run_dir))
         service.fault, service.uploads = lambda path, request: None, []
         if then == "sync":
@@ -142,27 +144,31 @@ def service_that(answer):
             server.shutdown()
 
 
-def test_mlflow_gets_the_rest_at_a_sync_which_says_so_until_then(run_dir, monkeypatch, impatient):
+def test_mlflow_gets_the_rest_at_a_sync_which_says_so_until_then(run_dir, monkeypatch, impatient, capfd):
     metrics, status = [], [200]
 
     def answer(path, request):
         if path.endswith("log-batch"):
             metrics.extend((each["step"], each["value"]) for each in request["metrics"] if status[0] == 200)
             return status[0], {}, {}
-        return 200, {}, {"experiment": {"experiment_id": "1"}, "run": {"info": {"run_id": "a"}}}
+        experiment = {"experiment_id": "1"}
+        return 200, {}, {"experiment": experiment, "run": {"info": experiment | {"run_id": "a"}}}
 
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with service_that(answer) as url:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url.replace("//", "//me:hush-hush@"))
         bus = Bus(run_dir, [MLflow()])
         log(bus, range(5))
-        bus.flush(None)
+        page = f"{url.rstrip('/')}/#/experiments/1/runs/a"
+        assert bus.flush(None).subscribers["MLflow"].url == page
+        assert f"View run at {page}" in capfd.readouterr().err
         status[0] = 429
         log(bus, [5])
         assert bus.close().problems[0].endswith(f"busylog sync {run_dir} --to mlflow")
         status[0] = 200
         assert "MLflow was skipped" in command("sync", run_dir, code=1).stderr
-        command("sync", run_dir, "--to", "mlflow")
+        synced = command("sync", run_dir, "--to", "mlflow")
+        assert page in synced.stdout and "hush-hush" not in synced.stdout + synced.stderr
         command("sync", run_dir)
     assert metrics == points(range(6))
 

@@ -161,3 +161,21 @@ def test_thinning_keeps_spikes_nan_and_the_last_value_and_says_so(run_dir, warne
     )
     assert (run.scalars("accuracy"), run.summary["busylog/thinned"]) == ([(0, 0.5)], 994)
     assert ["thinned" in warning for warning in warned()] == [True]
+
+
+def test_an_ascii_locale_changes_neither_names_nor_paths(tmp_path, home):
+    source = """
+        assert sys.getfilesystemencoding() == "ascii"
+        import numpy
+        logger = WandB(dir=Path("~", run_dir.name))
+        os.chdir("/")
+        with Bus(run_dir, [logger], strict=True) as bus:
+            bus.emit(Text("\\u6587\\u672c", "\\u4f60\\u597d"))
+            bus.emit(Image("\\u56fe\\u7247", numpy.zeros((8, 8))))
+    """
+    run_dir = tmp_path / "运行 [1]?#%41"
+    scripts.run(source, run_dir, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    run = wandb_run(home / run_dir.name)
+    text, image = (run.files / run.scalars(name)[0][1]["path"] for name in ("文本", "图片"))
+    assert "你好" in text.read_text()
+    assert image.read_bytes() == next(run_dir.glob("media/*.png")).read_bytes()

@@ -2,8 +2,11 @@
 
 import gzip
 import json
+import re
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _ARTIFACT = {
@@ -12,7 +15,8 @@ _ARTIFACT = {
     "artifactSequence": {
         "__typename": "ArtifactSequence",
         "name": "file",
-        "project": {"id": "p", "internalId": "p", "name": "project", "entity": {"name": "team"}},
+        "project": {"id": "p", "internalId": "p", "name": "project", "entity": {"name": "team"}}
+        | {"entityName": "team"},
     },
     "artifactType": {"name": "file"},
     **dict.fromkeys(["description", "metadata", "updatedAt", "commitHash", "historyStep"]),
@@ -26,50 +30,104 @@ _ARTIFACT = {
 }
 
 
+@dataclass
+class Run:
+    rows: list = field(default_factory=list)
+    config: dict = field(default_factory=dict)
+    summary: dict = field(default_factory=dict)
+    sweep: str | None = None
+    project: str | None = None
+    exit_codes: list = field(default_factory=list)
+    """One for each writer that has finished it."""
+
+
 class Service:
     def __init__(self, allows_rewind):
-        self.allows_rewind, self.rows, self.rewinds, self.ids = allows_rewind, [], [], set()
+        self.allows_rewind, self.runs, self.rewinds, self.ids = allows_rewind, defaultdict(Run), [], set()
         self.artifacts, self.uploads = [], []
+        self.trials, self.sweep_config = [], {}
+        """For each agent to come, its trials' values by their ids."""
         self.fault = lambda path, request: None
         """Gives the status with which to turn a request down, if any."""
 
+    @property
+    def rows(self):
+        return [row for run in list(self.runs.values()) for row in run.rows]
+
+    def answer_agent(self, query, given):
+        if "upsertSweep" in query:
+            project = {"id": "p", "name": "swept", "entity": {"id": "e", "name": "team"}}
+            sweep = {"name": "sweep1", "project": project}
+            return {"upsertSweep": {"sweep": sweep, "configValidationWarnings": []}}
+        if "SweepWithRuns" in query:
+            return {"project": {"sweep": {"config": json.dumps(self.sweep_config), "runs": {"edges": []}}}}
+        if "createAgent" in query:
+            self.agents_trials = self.trials.pop(0)
+            return {"createAgent": {"agent": {"id": f"agent{len(self.trials)}"}}}
+        if "agentHeartbeat" in query:
+            commands = []
+            is_idle = given["id"] == f"agent{len(self.trials)}" and not json.loads(given["runState"])
+            if is_idle and self.agents_trials:
+                values = self.agents_trials.pop(name := next(iter(self.agents_trials)))
+                arguments = {key: {"value": value} for key, value in values.items()}
+                commands.append({"type": "run", "run_id": name, "program": "", "args": arguments})
+            return {"agentHeartbeat": {"agent": {"id": given["id"]}, "commands": json.dumps(commands)}}
+
     def answer(self, path, request):
         if path.endswith("file_stream"):
-            history = request.get("files", {}).get("wandb-history.jsonl", {})
-            self.rows += map(json.loads, history.get("content", []))
+            run, files = self.runs[path.split("/")[-2]], request.get("files", {})
+            run.rows += map(json.loads, files.get("wandb-history.jsonl", {}).get("content", []))
+            for summary in files.get("wandb-summary.json", {}).get("content", []):
+                run.summary = json.loads(summary)
+            if request.get("complete"):
+                run.exit_codes.append(request.get("exitcode", 0))
             return {}
         query, given = request["query"], request.get("variables") or {}
         project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
+        if data := self.answer_agent(query, given):
+            return {"data": data}
         if "upsertBucket" in query:
             self.ids.add(given.get("name"))
+            run = self.runs[given.get("name")]
+            run.sweep, run.project = given.get("sweep") or run.sweep, run.project or given.get("project")
+            config = json.loads(given.get("config") or "{}")
+            run.config |= {key: entry["value"] for key, entry in config.items() if key != "_wandb"}
             bucket = {"id": "r", "name": given.get("name"), "displayName": "run", "project": project}
-            return {"data": {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(self.rows)}}}}
+            return {"data": {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.rows)}}}}
         if "rewindRun" in query:
             if not self.allows_rewind:
                 return {"errors": [{"message": "rewind is not enabled"}]}
             self.rewinds.append(given["metricValue"])
-            self.rows = [row for row in self.rows if row["_step"] <= given["metricValue"]]
+            rows = self.runs[given["runName"]].rows
+            rows[:] = [row for row in rows if row["_step"] <= given["metricValue"]]
             run = {
                 "id": "r",
                 "name": given["runName"],
                 "project": project,
-                "historyLineCount": len(self.rows),
+                "historyLineCount": len(rows),
             }
             return {"data": {"rewindRun": {"rewoundRun": run | {"config": "{}"}}}}
         if "RunResumeStatus" in query:
+            rows = self.runs[given["name"]].rows
             bucket = {
                 "id": "r",
                 "name": given["name"],
-                "historyLineCount": len(self.rows),
+                "historyLineCount": len(rows),
                 "eventsLineCount": 0,
                 "logLineCount": 0,
-                "historyTail": json.dumps([json.dumps(row) for row in self.rows[-1:]]),
+                "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
                 "eventsTail": "[]",
                 "summaryMetrics": "{}",
                 "config": "{}",
                 "wandbConfig": '{"t": 1}',
             }
-            return {"data": {"model": project | {"bucket": bucket if self.rows else None}}}
+            return {"data": {"model": project | {"bucket": bucket if rows else None}}}
+        if "__type(" in query:  # An older SDK asks what the service can do.
+            return {
+                "data": {
+                    alias: {"fields": [], "inputFields": []} for alias in re.findall(r"(\w+): *__type", query)
+                }
+            }
         if "query ArtifactType(" in query:
             return {"data": {"project": None}}
         if "createArtifact(" in query:  # As for contents that it has already, which ends the exchange.

@@ -191,7 +191,8 @@ class EventFileWriter:
                 if repeated := names.intersection(layout.names):
                     self._warn(
                         f"{min(repeated)!r} was logged twice at {layout.axis} {step}. The journal keeps both "
-                        "values, but TensorBoard shows only the last: give each its own step"
+                        "values, but TensorBoard shows only the last: give each its own step, as in "
+                        "Metrics(values, step)"
                     )
                     self._at_step = None
                     return

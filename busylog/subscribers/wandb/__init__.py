@@ -10,56 +10,22 @@ from zlib import crc32
 
 import msgspec
 
-from busylog.capture.plain import PlainCopier
-from busylog.config.tree import plain, resolved
+from busylog.config.tree import plain
 from busylog.errors import SubscriberError
 from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
+from busylog.files import located
+from busylog.masking import masked
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import receipts
+from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
+from busylog.subscribers.wandb.options import VARIABLES, destination, in_effect, is_trial, snapshot, values_of
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, last_intact
 from busylog.subscribers.wandb.thinning import Thinner
 
-_VARIABLES = {
-    "project": "WANDB_PROJECT",
-    "entity": "WANDB_ENTITY",
-    "id": "WANDB_RUN_ID",
-    "name": "WANDB_NAME",
-    "group": "WANDB_RUN_GROUP",
-    "job_type": "WANDB_JOB_TYPE",
-    "mode": "WANDB_MODE",
-}
-"""The options that say where a run goes and are no secret, with their environment variables."""
-
-INIT_OPTIONS = (
-    *(
-        "project",
-        "entity",
-        "dir",
-        "id",
-        "name",
-        "notes",
-        "tags",
-        "config",
-        "config_exclude_keys",
-        "config_include_keys",
-    ),
-    *(
-        "allow_val_change",
-        "group",
-        "job_type",
-        "mode",
-        "force",
-        "resume",
-        "resume_from",
-        "fork_from",
-        "save_code",
-        "settings",
-    ),
-)
-"""Those of `wandb.init` that a config may give. They are listed so that checking them needs no import."""
-
 _SUMMARIES = ("min", "max", "mean", "first", "last", "none")
 _BRANCHING = ("resume", "resume_from", "fork_from")
+_WHILE_OPEN = ("_run", "_sent", "_uploads", "_rows")
+_NO_KEY = ("No API key", "api_key not configured")
 _EXIT_CODES: dict[Status, int] = {"finished": 0, "failed": 1, "crashed": 1, "interrupted": 255}
 
 
@@ -81,10 +47,11 @@ class WandB(Subscriber):
     which only a metric's extremes, first NaN and last value are sent.
 
     Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
+    So it does if `wandb.run` has the id that it would use itself, as in a sweep.
     """
 
     accepts = (*CHARTED, File, Alert)
-    sync_options = dict.fromkeys(_VARIABLES, str)
+    sync_options = dict.fromkeys(VARIABLES, str)
     write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
 
@@ -106,19 +73,40 @@ class WandB(Subscriber):
         if thin is not None and not (isinstance(thin, int | float) and thin > 0):
             raise SubscriberError(f"thin must be a number of seconds above 0, or None, not {thin!r}")
         self._thinner = Thinner(thin) if thin else None
-        self._code = log_code and Path("." if log_code is True else log_code).absolute()
-        options = {name: resolved(value) for name, value in options.items()}
+        self._code = log_code and located("." if log_code is True else log_code)
         if run is not None and options:
             raise SubscriberError(
                 f"WandB takes a live run or options for a new one, not both: {sorted(options)}"
             )
-        if not isinstance(options.get("config"), str | None):
-            options["config"] = PlainCopier().mapping(options["config"])
-        self.process = run is None
-        self._wandb_run, self._options = run, options
-        self._is_ours, self._rows_found = run is None, 0
+        self.process = self._is_ours = run is None
+        self._wandb_run, self._options = run, snapshot(options)
+        self._is_given, self._rows_found = run is not None, 0
         self._newest: Event | None = None
-        self._script = (os.getpid(), getattr(sys.modules.get("__main__"), "__file__", None))
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        self._script = (os.getpid(), script and Path(script))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An earlier trial may have used this on a thread."""
+        return {name: value for name, value in vars(self).items() if name not in _WHILE_OPEN}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The `config` option, with a sweep's values laid over it, as `wandb.config` would start out."""
+        live = self._wandb_run if self._is_given else self._namesake()
+        over = values_of(os.environ.get("WANDB_SWEEP_PARAM_PATH")) if live is None else dict(live.config)
+        return values_of(self._options.get("config")) | over
+
+    def declare_output(self) -> tuple[str, dict[str, Any]] | None:
+        # A bus asks this as it takes the subscriber, which may have been built before the trial began.
+        live = self._namesake()
+        if not self._is_given and (live is not None or not self._is_ours):
+            self._wandb_run, self.process, self._is_ours = live, live is None, live is None
+        return ("wandb", destination(self._options)) if self._is_ours else None
+
+    def _namesake(self) -> Any:
+        """The script's own run, if it has our id. Two writers to one run would lose rows."""
+        live = getattr(sys.modules.get("wandb"), "run", None)
+        return live if live is not None and live.id == destination(self._options).get("id") else None
 
     def open(self, run: Run) -> None:
         self._run = run
@@ -127,21 +115,20 @@ class WandB(Subscriber):
         except msgspec.ValidationError:
             sent = Sent()
         if self._wandb_run is None:
-            wanted = self._options.get("id") or os.environ.get("WANDB_RUN_ID")
-            if run.group is not None:
-                wanted = wanted and f"{wanted}-rank{run.rank}"
-                self._options.setdefault("group", os.environ.get("WANDB_RUN_GROUP", run.group))
-                self._options.setdefault("name", os.environ.get("WANDB_NAME", f"{run.group}-rank{run.rank}"))
-            branches = any(self._options.get(option) for option in _BRANCHING)
-            if sent.id and wanted in (None, sent.id):
-                self._start(id=sent.id, resume="allow")
-            elif branches:
-                self._start(id=wanted, **{option: self._options.get(option) for option in _BRANCHING})
-            else:
-                twin = "" if run.name == "WandB" else f"{crc32(run.name.encode()):08x}"
-                self._start(id=wanted or run.id + twin, resume=os.environ.get("WANDB_RESUME", "allow"))
+            self._start(**self._identity(sent.id))
+        elif not self._is_ours:
+            self._wandb_run.config.setdefaults(masked(values_of(self._options.get("config"))))
+            if unused := sorted(in_effect(self._options).keys() - {"config", "id"}):
+                run.warn(f"the script's own wandb.init() started this run, so pass {', '.join(unused)} there")
         if sent.id != self._wandb_run.id:
-            sent = Sent(self._wandb_run.id)
+            if sent.id and self._wandb_run.sweep_id:
+                run.warn(
+                    f"this folder holds the run {sent.id} already, so its files will mix the two. Give each "
+                    'trial of a sweep a folder of its own, as with if_exists="new"'
+                )
+            # What came before is another run's, and must never be sent again to this one.
+            before = sum(len(in_rows(events)) for events in run.history()) if sent.id else 0
+            sent = Sent(self._wandb_run.id, events=before)
         run.state["sent"] = self._sent = sent
         self._uploads = receipts.Uploads(sent) if self._is_confirmable else None
         self._rows = self._new_rows()
@@ -236,33 +223,56 @@ class WandB(Subscriber):
     def _is_online(self) -> bool:
         return not self._wandb_run.offline and not self._wandb_run.disabled
 
+    def _identity(self, known: str) -> dict[str, Any]:
+        """Which run to start or to resume. `known` is the id that the folder had last."""
+        run, options = self._run, self._options
+        if is_trial() and (run.name.startswith("WandB-") or (run.group is not None and run.rank)):
+            for variable in ("WANDB_SWEEP_ID", "WANDB_RUN_ID"):  # A trial has one writer: the first.
+                os.environ.pop(variable, None)
+        wanted = destination(options).get("id")
+        if run.group is not None:
+            wanted = wanted and f"{wanted}-rank{run.rank}"
+            options.setdefault("group", os.environ.get("WANDB_RUN_GROUP", run.group))
+            options.setdefault("name", os.environ.get("WANDB_NAME", f"{run.group}-rank{run.rank}"))
+        if known and wanted in (None, known):
+            return {"id": known, "resume": "allow"}
+        if any(options.get(option) for option in _BRANCHING):
+            return {"id": wanted, **{option: options.get(option) for option in _BRANCHING}}
+        twin = "" if run.name == "WandB" else f"{crc32(run.name.encode()):08x}"
+        return {"id": wanted or run.id + twin, "resume": os.environ.get("WANDB_RESUME", "allow")}
+
     def _start(self, **identity: Any) -> None:
         options = {name: value for name, value in self._options.items() if name not in _BRANCHING}
+        options["config"] = masked(values_of(options.get("config")))
+        if options.get("dir"):
+            options["dir"].mkdir(parents=True, exist_ok=True)  # Else an older SDK takes a temporary folder.
         if self._run.dir is not None:  # This is a process of our own, so its environment is ours to set.
             os.environ.setdefault("WANDB_DIR", str(self._run.dir))
             for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
                 os.environ.setdefault(variable, str(self._run.dir / "wandb" / "cache"))
         os.environ.pop("WANDB_SERVICE", None)  # The script's own, after `wandb.login()`, may end before ours.
+        os.environ.pop("WANDB_X_REQUIRE_LEGACY_SERVICE", None)  # An older `wandb agent` leaves it set.
         import wandb
 
         # The run should describe the training script, and not this process.
         pid, script = self._script
         settings = wandb.Settings(x_stats_pid=pid, console="off", quiet=True)
         if script and "WANDB_PROGRAM" not in os.environ:
-            settings.program = script
+            settings.program = str(script)
         given = options.pop("settings", None) or {}
         settings.update_from_settings(wandb.Settings(**given) if isinstance(given, dict) else given)
         if (options.get("mode") or os.environ.get("WANDB_MODE") or settings.mode) == "offline":
             identity.pop("resume", None)  # It would only draw a warning.
-        options |= {"reinit": "create_new", "settings": settings, **identity}
+        if not self.process:  # Beside the script's own run, if it has one.
+            options["reinit"] = "create_new"
         try:
-            self._wandb_run = wandb.init(**options)
+            self._wandb_run = wandb.init(**in_effect(options | {"settings": settings, **identity}))
             if self._is_confirmable:
                 self._wandb_run.log({}, commit=False)  # Until a first call, a resumed run's `step` is 0.
                 self._rows_found = self._wandb_run.step
         except Exception as error:
             wandb.teardown()  # Else the SDK holds on to the run's id, and every later try fails.
-            if not isinstance(error, wandb.errors.UsageError) or "No API key" not in str(error):
+            if not (isinstance(error, wandb.errors.UsageError) and any(no in str(error) for no in _NO_KEY)):
                 raise
             self._run.warn(
                 "there is no API key, so this run is logged offline. Run `wandb login` for the next one, "
@@ -315,9 +325,3 @@ class WandB(Subscriber):
         self._start(id=self._sent.id, **how)
         self._rows = self._new_rows()
         self._sent.folders.append(self._wandb_run.dir)
-
-    def declare_output(self) -> tuple[str, dict[str, Any]] | None:
-        if not self._is_ours:
-            return None
-        found = {name: self._options.get(name) or os.environ.get(key) for name, key in _VARIABLES.items()}
-        return "wandb", {name: value for name, value in found.items() if isinstance(value, str)}

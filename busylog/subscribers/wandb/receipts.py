@@ -1,6 +1,7 @@
 """What W&B's service has confirmed. The SDK's `log` returns long before, and may never get a row there."""
 
 import glob
+import inspect
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,14 @@ def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> No
         is_ours = run_dir is not None and folder.resolve().is_relative_to(run_dir.resolve())
         for path in (folder / "media").rglob("*") if is_ours else ():
             if path.is_file():
-                run.save(glob.escape(str(path)), base_path=folder, policy="now")
+                _save(run, path, folder)
+
+
+def _save(run: Any, path: Path, folder: Path) -> None:
+    if "glob" in inspect.signature(run.save).parameters:
+        run.save(str(path), base_path=folder, policy="now", glob=False)
+    else:  # An older SDK reads both as patterns.
+        run.save(glob.escape(str(path)), base_path=glob.escape(str(folder)), policy="now")
 
 
 def gave_up(run: Any) -> bool:

@@ -108,7 +108,11 @@ class Rows:
     def _configure(self, event: HParams) -> None:
         config = hparams.merged(self._sent.config, event)
         changed = event.values if event.name is None else [event.name]
-        self._run.config.update({key: config[key] for key in changed}, allow_val_change=True)
+        known = dict(self._run.config)  # The SDK warns of each of a sweep's values that is set again.
+        new = {
+            key: config[key] for key in changed if key not in known or repr(known[key]) != repr(config[key])
+        }
+        self._run.config.update(new, allow_val_change=True)
         self._sent.config = config
         if event.metrics:
             self._run.summary.update(dict(event.metrics))

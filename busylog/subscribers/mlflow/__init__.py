@@ -1,10 +1,14 @@
 """Logs to MLflow through its own client, in a child process."""
 
+import io
+import logging
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,7 @@ from busylog.events import (
 from busylog.json_lines import line_of
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.labels import Labels
+from busylog.subscribers.mlflow.place import DEFAULT_EXPERIMENT, Place, live_run
 
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 200, 6000
 _STATUSES: dict[Status, str] = {
@@ -43,7 +48,10 @@ def _allowed(name: str) -> str:
 
 
 class MLflow(Subscriber):
-    """`tracking_uri` is `MLFLOW_TRACKING_URI` by default, or else an SQLite file in the run's folder.
+    """What no argument says is taken from the script's own calls to mlflow, then from `MLFLOW_*` variables.
+
+    It joins an active run, and leaves ending that to its owner. With no tracking URI at all, it uses an
+    SQLite file in the run's folder.
 
     In a name, each character that MLflow refuses becomes "_". A param can't change in MLflow, so a later
     value is kept as the tag `changed.<name>`.
@@ -53,36 +61,48 @@ class MLflow(Subscriber):
     process = True
 
     def __init__(
-        self, *, tracking_uri: str | None = None, experiment: str = "busylog", run_name: str | None = None
+        self,
+        *,
+        tracking_uri: str | None = None,
+        experiment: str = DEFAULT_EXPERIMENT,
+        run_name: str | None = None,
     ) -> None:
         if find_spec("mlflow") is None:
             raise SubscriberError(needs_extra("MLflow", "mlflow"))
-        self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._experiment, self._run_name = experiment, run_name
+        named = None if experiment is DEFAULT_EXPERIMENT else experiment
+        self._given = Place(os.fsencode(tracking_uri or ""), named, run_name)
+        self._place = self._given.in_context()
 
     def declare_output(self) -> tuple[str, dict[str, Any]]:
-        return "mlflow", {"address": self._uri and masking.fingerprint(self._uri)}
+        # A bus asks this as it takes the subscriber, which may have been built before `start_run`.
+        self._place = self._given.in_context()
+        uri = os.fsdecode(self._place.uri)
+        return "mlflow", {"address": masking.fingerprint(uri) if uri else None}
 
     def open(self, run: Run) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # A call that returns has to have arrived.
         from mlflow import MlflowClient
 
-        folder = run.dir or Path.cwd()
-        self._run, self._client = run, MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
-        if "id" not in run.state:
-            known = self._client.get_experiment_by_name(self._experiment)
-            artifacts = None if self._uri else (folder / "mlflow").as_uri()
-            experiment = (
-                known.experiment_id if known else self._client.create_experiment(self._experiment, artifacts)
-            )
-            run.state["id"] = self._client.create_run(
-                experiment, run_name=self._run_name or folder.name
-            ).info.run_id
-            run.save_state()
-        self._id: str = run.state["id"]
-        self._client.update_run(self._id, "RUNNING")
-        self._params: dict[str, str] = dict(self._client.get_run(self._id).data.params)
+        place, folder = self._place, run.dir or self._place.working_folder
+        self._run, self._client = run, MlflowClient(place.tracking_uri(folder))
+        is_first = run.group is None or not run.rank  # In one run, the ranks' curves would mix.
+        joined = place.run_to_join(self._client) if is_first else None
+        self._id: str = joined or run.state.get("id") or place.new_run(self._client, folder)
+        run.state["id"] = self._id
+        run.save_state()
+        found = live_run(self._client, self._id, "this folder's earlier session")
+        self._is_ours = not (joined and place.is_active)
+        if self._is_ours:
+            self._client.update_run(self._id, "RUNNING")
+        run.url = place.url_of(found)
+        if run.url and os.environ.get("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "").lower() not in (
+            "1",
+            "true",
+        ):
+            with suppress(OSError):
+                print(f"mlflow: View run at {run.url}", file=sys.stderr, flush=True)
+        self._params: dict[str, str] = dict(found.data.params)
         self._labels, self._param_labels = (
             Labels(run.state.setdefault(key, {})) for key in ("labels", "params")
         )
@@ -105,7 +125,11 @@ class MLflow(Subscriber):
             self._client.log_batch(self._id, metrics[start : start + _MOST_METRICS])
 
     def close(self, status: Status) -> None:
-        self._client.set_terminated(self._id, _STATUSES[status])
+        if self._is_ours:
+            # The client would print or log the URL again, with any password in it.
+            logging.getLogger("mlflow.tracking._tracking_service.client").setLevel(logging.WARNING)
+            with redirect_stdout(io.StringIO()):
+                self._client.set_terminated(self._id, _STATUSES[status])
 
     def _log_params(self, event: HParams) -> None:
         from mlflow.entities import Param
