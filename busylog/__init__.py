@@ -1,5 +1,10 @@
 """A training logger for PyTorch that doesn't make a step wait, and keeps a run's points through crashes."""
 
+import importlib.util
+
+if importlib.util.find_spec("fcntl") is None:
+    raise ImportError("Windows is not supported: busylog needs Linux or another POSIX system, such as WSL")
+
 from busylog.bus import Bus, current
 from busylog.config.loading import load_config
 from busylog.config.tree import Config

@@ -23,6 +23,7 @@ from busylog.config.tree import plain
 from busylog.devices.finding import blame_transform
 from busylog.errors import BusylogError, ConfigError, DeliveryError, SubscriberError
 from busylog.events import Event, Reduction, Status
+from busylog.files import located
 from busylog.journal.writer import claim_new
 from busylog.reading import check_is_a_run
 from busylog.reduce.ranks.identity import Ranks, find, is_local
@@ -90,7 +91,7 @@ class Bus:
                 'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
             )
         job = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
-        self._set_up(None if run_dir is None else Path(run_dir).expanduser().absolute(), job, strict)
+        self._set_up(None if run_dir is None else located(run_dir), job, strict)
         if not enabled or _is_switched_off():
             return
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
@@ -116,7 +117,7 @@ class Bus:
         """
         name = "guest" if name is None else invitations.checked_name(name)
         bus = cls.__new__(cls)
-        bus._set_up(folder := Path(run_dir).expanduser().absolute(), Ranks(), strict=False)
+        bus._set_up(folder := located(run_dir), Ranks(), strict=False)
         if not _is_switched_off():
             check_is_a_run(folder)
             bus._connect(folder, Ranks(), Guest(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES))
@@ -268,6 +269,17 @@ class Bus:
         # A disabled bus's is empty, and so is a guest's.
         if state_dict != {} and (session := self._owned("load_state_dict")):
             session.go_back(state_dict)
+
+    def set_status(self, status: Status | None) -> None:
+        """Gives the run this status when it closes, whatever closes it. None leaves that to the ending again.
+
+        Ctrl-C or SIGTERM turns "failed" into "interrupted". So it may be set before the work, in case of an
+        exception that never reaches the bus, and replaced by "finished" after.
+        """
+        if status not in (None, *get_args(Status)):
+            raise ValueError(f"a status must be one of {', '.join(get_args(Status))} or None, not {status!r}")
+        if session := self._live:
+            session.set_status(status)
 
     def flush(self, timeout: float | None = 60, *, subscribers: bool = True) -> Report:
         """Waits until everything emitted so far is on disk, or handed to its service.

@@ -19,6 +19,7 @@ import click
 import msgspec
 
 from busylog.cli.findings import Finding, attempt
+from busylog.files import located
 from busylog.journal.lock import try_lock
 from busylog.reduce.ranks import identity
 from busylog.text import duration, printable
@@ -36,7 +37,7 @@ def doctor(run_dir: Path, as_json: bool) -> None:
     contacted. The exit code is 1 if a check fails; having no GPU is no failure.
     """
     os.environ.pop("BUSYLOG_DISABLED", None)  # The checks need a bus that works.
-    folder = run_dir.expanduser().absolute()
+    folder = located(run_dir)
     checks: dict[str, Callable[[], Finding]] = {
         "versions": _versions,
         "ranks": _ranks,
@@ -146,7 +147,7 @@ def _wandb_key() -> Finding:
     """Looks where the SDK does. Importing it would take seconds."""
     settings = configparser.ConfigParser(interpolation=None)
     with suppress(configparser.Error, UnicodeError):
-        config = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
+        config = located(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"))
         settings.read([config / "settings", "wandb/settings"])
     url = os.environ.get("WANDB_BASE_URL") or settings.get("default", "base_url", fallback="//api.wandb.ai")
     host = urlsplit(url).netloc.rpartition("@")[2]

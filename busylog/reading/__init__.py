@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from busylog import hparams
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Event, HParams, Status
+from busylog.files import located
 from busylog.journal import format, guests
 from busylog.journal.history import Cuts, kept_in_place, kept_records
 from busylog.journal.index import Index
@@ -53,7 +54,7 @@ class RunReader:
     """Each call reads the journal as it is then, a batch at a time, and leaves out what was rewound."""
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
-        self.run_dir = Path(run_dir).expanduser().absolute()
+        self.run_dir = located(run_dir)
         self.damage: list[tuple[int, int]] = []
         """The ranges of the journal's bytes that reading has had to skip so far."""
         self._path = self.run_dir / format.FILE_NAME
@@ -61,6 +62,11 @@ class RunReader:
         check_is_a_run(self.run_dir)
         self._index = Index(self._path, self._on_damage, self._warn)
         self._index.outline()
+
+    @property
+    def id(self) -> str | None:
+        """The same for as long as the folder holds this run. None if it was never opened."""
+        return next((note.run_id for _, note in self._index.outline().all(Opened)), None)
 
     @property
     def status(self) -> Status | Literal["running"]:

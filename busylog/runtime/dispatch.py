@@ -5,6 +5,7 @@ Entries leave the queue strictly in turn, so one that waits for its device holds
 
 import math
 import time
+from collections import Counter
 from typing import Any
 
 from busylog.capture.entries import Item, Line, Media, Order, Pending
@@ -13,6 +14,7 @@ from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
+from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.combining import CombiningReducer
@@ -28,6 +30,7 @@ from busylog.runtime.media_writer import MediaWriter
 _FRAME_BYTES = 1 << 19  # As the queue counts them. Encoding a frame holds the GIL for under a millisecond.
 _TICK_BYTES = 32 << 20
 _LINE_PATIENCE_SECONDS = 1.0
+_REPEATS_AT_STEP_ZERO = 10
 
 
 class Dispatcher:
@@ -44,6 +47,8 @@ class Dispatcher:
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
+        self._at_step_zero: Counter[Layout] | None = Counter()
+        """How often each set of the trainer's names has come. None once there has been a later step."""
         self._stuck_since = math.inf
         self._paused_at: dict[str, int] = {}
 
@@ -64,6 +69,8 @@ class Dispatcher:
             if type(entry) is Row:
                 if steps.open and entry.axis in steps.open:
                     steps.reach(entry.axis, entry.step)
+                if self._at_step_zero is not None:
+                    self._warn_if_no_step_is_given(entry, self._at_step_zero)
                 batch.append(entry)
                 taken += EVENT_BYTES + len(entry.data)
             elif type(entry) is Order:
@@ -109,6 +116,8 @@ class Dispatcher:
             if type(item) is Row or type(item) is Data:
                 if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
                     steps.reach(item.axis, item.step or 0)
+                if self._at_step_zero is not None and type(item) is Row and entry.source == TRAINER:
+                    self._warn_if_no_step_is_given(item, self._at_step_zero)
                 self._add_record(item)
             elif type(item) is Update:
                 self.reducer.add(entry.source, item)
@@ -148,6 +157,17 @@ class Dispatcher:
             self._append(self._batch)
             self.emitted += len(self._batch)
             self._batch.clear()
+
+    def _warn_if_no_step_is_given(self, row: Row, counts: Counter[Layout]) -> None:
+        counts[row.layout] += 1
+        if row.step == 0 and counts[row.layout] == _REPEATS_AT_STEP_ZERO:
+            self._queue.warn(
+                f"{row.layout.names[0]!r} keeps being logged at {row.axis} 0, as steps don't advance by "
+                "themselves. Give one, as in Metrics(values, step), or call bus.set_step(step) in the loop"
+            )
+        elif row.step == 0 and len(counts) < 1000:
+            return
+        self._at_step_zero = None
 
     def add_guests(self, records: list[Record], taken: Taken) -> None:
         """They need no turn in the queue, so a device that has hung doesn't hold them up."""

@@ -33,6 +33,9 @@ class Closable(Protocol):
 sessions: dict[Closable, Any] = {}
 """Each with its bus, oldest first. A session stays here until it has finished closing."""
 
+requests_to_stop = 0
+"""How often Ctrl-C or SIGTERM has come, whoever handled it."""
+
 _error_before: object = None
 _watcher: "_Watcher | None" = None
 _blocked = threading.local()
@@ -169,6 +172,7 @@ class _Watcher:
                 continue
 
     def _watch(self) -> None:
+        global requests_to_stop
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
         while not self._is_terminating:
@@ -177,6 +181,7 @@ class _Watcher:
                 self._was_ours = self._is_ours()
                 continue
             numbers = os.read(self._reader, 256).replace(b"\0", b"")
+            requests_to_stop += signal.SIGINT in numbers or signal.SIGTERM in numbers
             if numbers and self._forward_to >= 0:
                 with suppress(OSError):
                     os.write(self._forward_to, numbers)

@@ -62,6 +62,7 @@ class Session:
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}
+        self.set_status(None)
 
     @property
     def subscriptions(self) -> list[Subscription]:
@@ -161,12 +162,20 @@ class Session:
         barrier.wait(barrier.deadline if wait else 0)
         return self.report(barrier)
 
+    def set_status(self, status: Status | None) -> None:
+        self._outcome = status, endings.requests_to_stop
+
+    def _status_for(self, ending: Status) -> Status:
+        status, requests_to_stop = self._outcome
+        was_stopped = ending == "interrupted" or endings.requests_to_stop > requests_to_stop
+        return "interrupted" if status == "failed" and was_stopped else status or ending
+
     def begin_closing(self, status: Status, timeout: float | None = endings.CLOSE_SECONDS) -> None:
         """From here on the trainer's events are refused. Subscribers may emit until they have closed.
 
         It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
         """
-        barrier = self._closing.setdefault("first", Barrier(timeout, status))
+        barrier = self._closing.setdefault("first", Barrier(timeout, self._status_for(status)))
         self._undo()
         if self.state == "open":
             if self.role == "owner":
