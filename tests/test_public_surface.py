@@ -57,10 +57,16 @@ def integrations():
         for kind, method in [(each, node) for each in classes for node in each.body]:
             is_method = isinstance(method, ast.FunctionDef) and not kind.name.startswith("_")
             if is_method and (method.name == "__init__" or not method.name.startswith("_")):
+                name = f"busylog.integrations.{path.stem}.{kind.name}.{method.name}"
                 for argument in ast.walk(method.args):
                     argument.annotation = None
-                name = f"busylog.integrations.{path.stem}.{kind.name}.{method.name}"
-                yield f"{name}({ast.unparse(method.args)})"
+                given = ast.unparse(method.args).split(", ")
+                places = [*range(len(method.args.args)), *["keyword"] * len(given)]
+                yield from (
+                    f"{name}({each}): {'variadic' if each[0] == '*' else place}"
+                    for each, place in zip(given, places, strict=False)
+                    if each != "*"
+                )
 
 
 def surface():

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from busylog import Bus, HParams, Image, Metrics, Subscriber, Text
+import torch
+
+from busylog import Bus, HParams, Image, Metrics, RunLockedError, RunReader, Subscriber, read
 from busylog.integrations._extras import require
-from busylog.integrations._saving import flush_journal
+from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal, status_of_present_error
+from busylog.integrations._values import emit_mixed, leaves
 
 require("accelerate")
 
@@ -14,7 +18,10 @@ from accelerate.tracking import GeneralTracker  # noqa: E402
 
 
 class BusTracker(GeneralTracker):  # type: ignore[misc]
-    """Takes `Bus`'s arguments. With `register_for_checkpointing`, `load_state` rewinds the run."""
+    """Takes `Bus`'s arguments. With `register_for_checkpointing`, `load_state` rewinds the run.
+
+    Unless `if_exists` is given, a training that starts afresh in a used folder gets a new one beside it.
+    """
 
     name = "busylog"
     requires_logging_directory = False
@@ -24,34 +31,56 @@ class BusTracker(GeneralTracker):  # type: ignore[misc]
         self, run_dir: str | os.PathLike[str], subscribers: Iterable[Subscriber] | None = None, **options: Any
     ) -> None:
         super().__init__(_blank=True)
-        self._run_dir, self._subscribers, self._options = run_dir, subscribers, options
-        self._bus: Bus | None = None
-        self._next_step = 0
+        self._run = FrameworkRun(run_dir, subscribers, options)
+        self._if_exists = options.get("if_exists")
+        self._has_started, self._next_step = False, 0
+        self._config: Mapping[str, Any] | None = None
+        self._earlier: RunReader | None = None
+        """The run that is open, until it is known whether this training continues it."""
 
     @property
     def tracker(self) -> Bus:
-        if self._bus is None:
-            self._bus = Bus(self._run_dir, self._subscribers, **self._options)
-        return self._bus
+        if not self._has_started:
+            self.start()
+        return self._run.bus
 
     def start(self) -> None:
-        _ = self.tracker
+        """Accelerate calls this before `load_state`, so a resume looks like a fresh start for now."""
+        run, self._config, self._earlier, self._next_step = self._run, None, None, 0
+        close_ended_runs()
+        run.set_status(None)
+        run.has_ended = False
+        if self._if_exists is None and (folders := run.earlier_folders()):
+            earlier = read(run.own_part(folders[-1], 0))
+            # Only one rank sees what is logged, and the others couldn't follow it to another run then.
+            if (status := earlier.status) != "finished" or _is_alone():
+                with suppress(RunLockedError):
+                    run.use(folders[-1])
+                    run.open().set_status(None if status == "running" else status)
+                    self._earlier = earlier
+        if self._earlier is None and self._if_exists in (None, "new"):
+            run.use_another()
+        run.open()
+        self._has_started = True
 
     def store_init_configuration(self, values: Mapping[str, Any]) -> None:
-        self.tracker.emit(HParams(values))
+        bus, self._config = self.tracker, values
+        if self._earlier is None:
+            bus.emit(HParams(values))
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **options: Any) -> None:
         """With no step, each call takes the next. The options are those of `Metrics`."""
-        step = self._next_step if step is None else step
+        bus, step = self.tracker, self._next_step if step is None else step
+        if self._earlier is not None:
+            if _is_alone() and _starts_over(self._earlier, values, step):
+                self._run.use_another()
+            self._settle()
+        emit_mixed(bus, values, step, **options)
         self._next_step = step + 1
-        texts = {name: value for name, value in values.items() if isinstance(value, str)}
-        self.tracker.emit(
-            Metrics({name: value for name, value in values.items() if name not in texts}, step, **options)
-        )
-        for name, text in texts.items():
-            self.tracker.emit(Text(name, text))
 
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **options: Any) -> None:
+        self.log({}, step)
+        self._next_step -= step is None
         for name, images in values.items():
             self.tracker.emit(Image(name, images, step, **options))
 
@@ -61,10 +90,38 @@ class BusTracker(GeneralTracker):  # type: ignore[misc]
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tracker.load_state_dict(state["bus"])
+        run, bus = self._run, self.tracker
+        if self._if_exists is None and (folder := run.folder_of(state["bus"].get("run_id"))):
+            run.use(folder)
+        elif self._earlier is not None:  # It is a checkpoint of some other run.
+            run.use_another()
+        run.open()
+        bus.load_state_dict(state["bus"])
         self._next_step = state["next_step"]
+        self._settle()
 
     def finish(self) -> None:
-        if self._bus is not None:
-            self._bus.close()
-            self._bus = None
+        if self._earlier is not None:
+            self._settle()
+        if self._has_started:
+            self._run.end(status_of_present_error() or "finished")
+            self._run.close()
+
+    def _settle(self) -> None:
+        """The run that is to be used is this training's from here on."""
+        self._earlier = None
+        self._run.open().set_status(None)
+        if self._config is not None:
+            self._run.bus.emit(HParams(self._config))
+
+
+def _is_alone() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
+
+
+def _starts_over(run: RunReader, values: Mapping[str, Any], step: int) -> bool:
+    """Whether the step is no later than the first at which the run has any of these names."""
+    names = dict(leaves(values)).keys()
+    metrics = (event for event in run.events() if isinstance(event, Metrics))
+    first = next((event for event in metrics if not names or not names.isdisjoint(event.values)), None)
+    return first is not None and step <= (first.step or 0)

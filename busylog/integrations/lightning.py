@@ -1,47 +1,131 @@
-"""A Lightning logger: `Trainer(logger=BusLogger("runs/a"))`."""
+"""A Lightning logger: `Trainer(logger=BusLogger("runs/a"))`. Also for Fabric and `pytorch_lightning`."""
 
 import os
+import sys
+import traceback
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, wraps
+from importlib import import_module
+from importlib.util import find_spec
+from secrets import token_hex
+from types import FrameType
 from typing import Any
 
-from busylog import Bus, HParams, Metrics, Subscriber, read
+import torch
+
+from busylog import Bus, DeliveryError, HParams, Metrics, Status, Subscriber
 from busylog.integrations._extras import require
-from busylog.integrations._saving import flush_journal
+from busylog.integrations._lightning_marks import Marks
+from busylog.integrations._runs import FrameworkRun, close_ended_runs, status_of_present_error
+from busylog.integrations._values import emit_mixed
 
-require("lightning")
-
-from lightning.pytorch import Callback, LightningModule, Trainer  # noqa: E402
-from lightning.pytorch.loggers import Logger  # noqa: E402
-
-_KEY = "busylog"
+_PACKAGES = ("lightning", "pytorch_lightning")
+_package = next(filter(sys.modules.get, _PACKAGES), None) or next(filter(find_spec, _PACKAGES), "lightning")
+require(_package)
+_lightning: Any = import_module("lightning.pytorch" if _package == "lightning" else _package)
 
 
-class BusLogger(Logger):  # type: ignore[misc]
+class _Experiment(Bus):
+    """A bus that also takes `SummaryWriter`'s `add_*` calls, as Lightning code makes them."""
+
+    step: int | None = None
+    """The Trainer's, to which it goes back after such a call."""
+
+    @cached_property
+    def _writer(self) -> Any:
+        from busylog.integrations.summary_writer import _OnBus
+
+        return _OnBus(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("add_") and name not in ("log_dir", "get_logdir", "file_writer"):
+            raise AttributeError(f"a Bus has no {name!r}")
+        found = getattr(self._writer, name)
+        return self._without_moving(found) if name.startswith("add_") else found
+
+    def _without_moving(self, method: Callable[..., None]) -> Callable[..., None]:
+        @wraps(method)
+        def call(*arguments: Any, **options: Any) -> None:
+            if self.enabled and self._ranks.writes:  # Some of them write files of their own.
+                method(*arguments, **options)
+                if self.step is not None:
+                    self.set_step(self.step)
+
+        return call
+
+    @property
+    def missed_the_launch(self) -> bool:
+        """Lightning's own launcher sets no rank, so a bus from before it thinks that it is alone."""
+        world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        return self.enabled and self._ranks.world == 1 < world
+
+
+class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
     """Takes `Bus`'s arguments. It keeps its place in checkpoints, and rewinds the run when one is resumed.
 
     Lightning calls `.item()` on all that `self.log` is given. `self.logger.log(...)` goes round that.
+    `log_graph` sends the model's graph to TensorBoard, if it has an `example_input_array`.
     """
 
     def __init__(
-        self, run_dir: str | os.PathLike[str], subscribers: Iterable[Subscriber] | None = None, **options: Any
+        self,
+        run_dir: str | os.PathLike[str],
+        subscribers: Iterable[Subscriber] | None = None,
+        *,
+        log_graph: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
-        self._run_dir, self._options = os.fspath(run_dir), options
-        self._subscribers = None if subscribers is None else list(subscribers)
-        self._bus: Bus | None = None
+        self._run = FrameworkRun(os.fspath(run_dir), subscribers, options, _Experiment)
+        self._finds_its_rank = options.get("rank") is None and options.get("ranks") != "local"
+        self._logs_graph, self._writer_rank = log_graph, options.get("writer", 0)
+        self._marks = Marks(self._run)
+        self._status_before: Status | None = None
+        """A `test` that succeeds doesn't make good a `fit` that didn't."""
         self._last_epoch: tuple[int | None, float | None] | None = None
 
     @property
     def experiment(self) -> Bus:
-        """Built at first use, by when each rank knows which it is."""
-        if self._bus is None:
-            self._bus = Bus(self._run_dir, self._subscribers, **self._options)
-        return self._bus
+        """Built at first use. It also takes the `add_*` calls of a `SummaryWriter`."""
+        # A Trainer asks for this as it sets up, and tells its loggers nothing else about itself.
+        if sys._getframe(1).f_globals["__name__"].startswith(_PACKAGES):
+            self._join_caller()
+        bus: Bus = self._bus
+        return bus
+
+    @property
+    def _bus(self) -> Any:
+        run: Any = self._run
+        if run.is_open and not (self._finds_its_rank and run.bus.missed_the_launch):
+            return run.bus
+        run.close()
+        told = getattr(_lightning.utilities.rank_zero_only, "rank", 0)
+        would_write_too = self._finds_its_rank and told and not Bus(None, enabled=False).rank
+        return run.open(enabled=False) if would_write_too else run.bus
+
+    def _join_caller(self) -> None:
+        frame = next(_lightning_frames())
+        if frame.f_code.co_name == "_call_setup_hook":
+            trainer = frame.f_locals["trainer"]
+            others = [each for each in trainer.callbacks if getattr(each, "bus_logger", None) is not self]
+            trainer.callbacks = [_Hooks(self), *others]
+            if trainer.state.fn == "fit" or not self._run.is_training:
+                self._status_before = None if trainer.state.fn == "fit" else self._run.status
+            self._run.begin()
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._run.folder)
 
     @property
     def save_dir(self) -> str:
-        return self._run_dir
+        return self.log_dir
+
+    @property
+    def root_dir(self) -> str:
+        return self.log_dir
 
     @property
     def name(self) -> str:
@@ -53,89 +137,122 @@ class BusLogger(Logger):  # type: ignore[misc]
 
     def log(self, values: Mapping[str, Any], **options: Any) -> None:
         """Logs tensors as they are, at the present step. The options are those of `Metrics`."""
-        self.experiment.emit(Metrics(values, **options))
+        self._bus.emit(Metrics(values, **options))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        bus, values = self.experiment, dict(metrics)
+        values, step = dict(metrics), None if step is None else int(step)
         # Lightning adds the epoch to every call, so it would repeat at a step that has several.
-        if self._last_epoch == (step, values.get("epoch")):
-            values.pop("epoch", None)
-        self._last_epoch = (step, metrics.get("epoch"))
-        bus.emit(Metrics(values, step))
+        if isinstance(epoch := values.get("epoch"), int | float) and self._last_epoch == (step, epoch):
+            del values["epoch"]
+        elif isinstance(epoch, int | float):
+            self._last_epoch = (step, epoch)
+        emit_mixed(self._bus, values, step)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
-        self.experiment.emit(HParams(params, metrics=args[0] if args else kwargs.get("metrics")))
+        """`metrics` are points at `step`, as for `TensorBoardLogger`. Outside a training they are results."""
+        given = dict(zip(("metrics", "step"), args, strict=False)) | kwargs
+        if not isinstance(metrics := given.get("metrics"), Mapping | None):
+            metrics = {"hp_metric": metrics}
+        if metrics and (given.get("step") is not None or not self._run.has_ended):
+            self.log_metrics(metrics, given.get("step"))
+        self._bus.emit(HParams(params or {}, metrics=None if self._run.is_training else metrics))
 
-    def log_graph(self, model: LightningModule, input_array: Any = None) -> None:
-        """Lightning calls this as a run starts. It is a logger's one chance to reach the trainer."""
-        trainer: Any = model.trainer
-        others = [
-            each for each in trainer.callbacks if not (isinstance(each, _Hooks) and each.logger is self)
-        ]
-        trainer.callbacks = [
-            _Hooks(self, trainer._checkpoint_connector._loaded_checkpoint.get(_KEY)),
-            *others,
-        ]
+    def log_graph(self, model: torch.nn.Module, input_array: Any = None) -> None:
+        inputs = getattr(model, "example_input_array", None) if input_array is None else input_array
+        if not self._logs_graph:
+            return
+        if not isinstance(inputs, torch.Tensor | tuple):
+            _lightning.utilities.rank_zero_warn(
+                "busylog: to log a graph, set the model's example_input_array to a tensor or a tuple of them"
+            )
+            return
+        place = next((parameter.device for parameter in model.parameters()), "cpu")
+        with _lightning.core.module._jit_is_scripting():  # Else tracing asks the module for its trainer.
+            self._bus.add_graph(model, _lightning.utilities.move_data_to_device(inputs, place))
 
     def finalize(self, status: str) -> None:
-        """The bus stays open for a later `test` or `fit`, until `close` or the end of the script."""
-        if self._bus is not None:
-            self._bus.flush()
+        """The bus stays open for a later `test` or `fit`, until `close`, another training or the exit."""
+        if status == "failed":
+            is_stopped = type(sys.exception()).__name__ == "SIGTERMException"
+            self._run.end("interrupted" if is_stopped else status_of_present_error() or "failed")
+        elif status == "success":
+            self._run.end(self._status_before or "finished")
+        if self._run.is_open:
+            with suppress(*[DeliveryError] * (status == "failed")):  # It would hide the training's own error.
+                self._run.bus.flush()
 
     def close(self) -> None:
-        if self._bus is not None:
-            self._bus.close()
-            self._bus = None
+        self._run.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_bus": None}
+        _hand_over_if_launching()
+        return self.__dict__
 
 
-def _survey(bus: Bus, step: int) -> tuple[set[str], set[str]]:
-    """The run's axes, and the names that it has at a step."""
-    axes: set[str] = set()
-    names: set[str] = set()
-    for event in read(bus.run_dir).events() if bus.run_dir and bus.stats().subscribers else ():
-        axes.add(getattr(event, "axis", "step"))
-        if isinstance(event, Metrics) and (event.axis, event.step) == ("step", step):
-            names.update(event.values)
-    return axes, names
+class _Hooks(_lightning.Callback):  # type: ignore[misc]
+    def __init__(self, logger: BusLogger) -> None:
+        self.bus_logger, self._marks = logger, logger._marks
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        logger, run = self.bus_logger, self.bus_logger._run
+        if logger not in trainer.loggers:
+            trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+            return
+        if stage == "fit":
+            close_ended_runs()
+        source = logger._writer_rank if logger._writer_rank in range(trainer.world_size) else 0
+        folder, attempt = trainer.strategy.broadcast((run.folder, token_hex(6)), source)
+        run.learn_folder(folder)
+        alike = [each for each in trainer.loggers if type(each) is type(logger)]
+        self._marks.begin(attempt, alike.index(logger))
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._marks.note_saving(checkpoint, *_values_due(trainer))
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._marks.go_back_to(checkpoint, str(trainer.ckpt_path))
+
+    def on_train_epoch_start(self, trainer: Any, *arguments: Any) -> None:
+        self._marks.note_going_on()
+        bus = self.bus_logger._bus
+        bus.step = _step_of(trainer)
+        bus.set_step(bus.step)
+
+    on_train_batch_start = on_train_epoch_start
 
 
-class _Hooks(Callback):  # type: ignore[misc]
-    def __init__(self, logger: BusLogger, resumed: dict[str, Any] | None) -> None:
-        self.logger, self._resumed = logger, resumed
-        _ = logger.experiment  # Every rank builds its bus.
+def _step_of(trainer: Any) -> int:
+    """The one at which Lightning logs. `global_step` runs ahead of it if there are several optimizers."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        bus, connector = self.logger.experiment, trainer._logger_connector
-        checkpoint[_KEY] = bus.state_dict()
-        # Lightning logs a step or an epoch only after saving it, so the checkpoint carries those values.
-        if trainer.training and trainer._results is not None:
-            is_in_epoch = connector._first_loop_iter is not None
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped - (not is_in_epoch)
-            due = (
-                trainer._results.metrics(is_in_epoch)["log"]
-                if connector.should_update_logs or not is_in_epoch
-                else {}
-            )
-            values = {name: float(value) for name, value in due.items()}
-            checkpoint[_KEY] |= {
-                "due": {"epoch": trainer.current_epoch, **values} if values else {},
-                "due_at": step,
-            }
-        flush_journal(bus)
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        bus, step = self.logger.experiment, trainer.fit_loop.epoch_loop._batches_that_stepped
-        resumed, self._resumed = self._resumed, None
-        if resumed:  # By step and not by the mark: Lightning saves a checkpoint before it logs that step.
-            ends = {axis: last + 1 for axis, last in resumed["steps"].items()} | {"step": step}
-            due = dict(resumed.get("due", {}))
-            axes, logged = _survey(bus, due_at := int(due.pop("step", resumed.get("due_at", 0))))
-            for axis in {*ends, *axes} - {"seconds"}:
-                bus.rewind(ends.get(axis, 0), axis)
-            bus.emit(Metrics({name: due[name] for name in due.keys() - logged}, due_at))
-        bus.set_step(step)
+def _values_due(trainer: Any) -> tuple[dict[str, float], int]:
+    """Lightning logs a step or an epoch only after saving it. These are its values, and its step."""
+    connector = trainer._logger_connector
+    is_in_epoch = connector._first_loop_iter is not None
+    if not trainer.training or trainer._results is None or (is_in_epoch and not connector.should_update_logs):
+        return {}, 0
+    values = {name: float(value) for name, value in trainer._results.metrics(is_in_epoch)["log"].items()}
+    if "step" in values:
+        return values, int(values.pop("step"))
+    return values and {"epoch": trainer.current_epoch, **values}, _step_of(trainer) - (not is_in_epoch)
+
+
+def _lightning_frames() -> Iterator[FrameType]:
+    """Of the calls that led here, from the innermost out."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(_PACKAGES))
+
+
+def _hand_over_if_launching() -> None:
+    """Before `ddp_spawn` or `ddp_fork` starts the ranks, as one of them has to own the run."""
+    frames = _lightning_frames()
+    if (innermost := next(frames, None)) and innermost.f_code.co_name == "launch":
+        drivers = (getattr(frame.f_locals.get("self"), "loggers", ()) for frame in frames)
+        for logger in next(filter(None, drivers), ()):
+            if isinstance(logger, BusLogger):
+                logger._run.hand_over()
+
+
+os.register_at_fork(before=_hand_over_if_launching)

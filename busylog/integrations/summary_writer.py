@@ -1,6 +1,7 @@
 """A drop-in for torch's `SummaryWriter`. docs/moving-over.md lists where it differs."""
 
 import os
+import re
 import tempfile
 import threading
 import time
@@ -38,7 +39,8 @@ class _Board(TensorBoard):
         for event in grouped:
             for name, value in event.values.items():
                 main, _, tag = name.partition(": ")
-                folder = f"{self._log_dir}/{main.replace('/', '_')}_{tag.replace('..', '__')}"
+                run = re.sub(r"/\.\.(?=/|$)", "/__", f"{main.replace('/', '_')}_{tag}")
+                folder = f"{self._log_dir}/{run}"
                 if folder not in self._groups:
                     self._groups[folder] = theirs.FileWriter(folder, filename_suffix=self._file_suffix)
                 self._groups[folder].add_summary(summary.scalar(main, value), event.step, event.wall_time)
@@ -80,6 +82,15 @@ def _tensor(data: Any) -> torch.Tensor:
     return data.detach() if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(data))
 
 
+def _number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+def _time(walltime: float | None) -> float:
+    """An event's 0.0 means now."""
+    return 0.0 if walltime is None else walltime or -0.0
+
+
 def _range_of(data: Any) -> tuple[int, int]:
     return 0, 255 if str(getattr(data, "dtype", "")).endswith("uint8") else 1
 
@@ -109,6 +120,9 @@ class SummaryWriter(theirs.SummaryWriter):
     ) -> None:
         self._subscribers = list(subscribers)
         self._trial: SummaryWriter | None = None
+        self._folder = ""
+        if log_dir and os.fspath(log_dir).startswith("~"):
+            log_dir = os.path.expanduser(log_dir)
         super().__init__(log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
 
     @property
@@ -120,7 +134,8 @@ class SummaryWriter(theirs.SummaryWriter):
 
     def _get_file_writer(self) -> theirs.FileWriter:
         if self.file_writer is None:
-            folder = str(self.log_dir)
+            given = os.fspath(self.log_dir)
+            folder = self._folder = self._folder or (given if "://" in given else str(Path(given).absolute()))
             board = _Board(folder, self.purge_step, self.filename_suffix)
             if not isinstance(self, _Trial):
                 board.accepts = tuple(kind for kind in board.accepts if kind is not HParams)
@@ -152,7 +167,7 @@ class SummaryWriter(theirs.SummaryWriter):
         if step < 0 or double_precision or not tag:
             super().add_scalar(tag, scalar_value, step, walltime, new_style, double_precision)
         else:
-            self.bus.emit(Metrics({tag: scalar_value}, step, wall_time=walltime or 0.0))
+            self.bus.emit(Metrics({tag: _number(scalar_value)}, step, wall_time=_time(walltime)))
 
     def add_scalars(
         self,
@@ -165,8 +180,8 @@ class SummaryWriter(theirs.SummaryWriter):
         if step < 0 or ": " in main_tag:
             super().add_scalars(main_tag, tag_scalar_dict, step, walltime)
         else:
-            values = {f"{main_tag}: {tag}": value for tag, value in tag_scalar_dict.items()}
-            self.bus.emit(Metrics(values, step, axis=_GROUPED, wall_time=walltime or 0.0))
+            values = {f"{main_tag}: {tag}": _number(value) for tag, value in tag_scalar_dict.items()}
+            self.bus.emit(Metrics(values, step, axis=_GROUPED, wall_time=_time(walltime)))
 
     def add_text(
         self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None
@@ -254,12 +269,17 @@ class SummaryWriter(theirs.SummaryWriter):
         global_step: Any = None,
     ) -> None:
         """As in torch, each call makes a run of its own, in a subfolder."""
-        self.bus.emit(HParams(hparam_dict, metrics=metric_dict))
+        results = {name: _number(value) for name, value in metric_dict.items()}
+        hparam_dict = {
+            name: value.squeeze() if isinstance(value, torch.Tensor) else value
+            for name, value in hparam_dict.items()
+        }
+        self.bus.emit(HParams(hparam_dict, metrics=results))
         if self._trial is not None:
             self._trial.close()
-        self._trial = _Trial(os.path.join(self.log_dir, run_name or str(time.time())))
+        self._trial = _Trial(os.path.join(self._folder, run_name or str(time.time())))
         self._trial.bus.emit(HParams(hparam_dict))
-        self._trial.bus.emit(Metrics(metric_dict, max(int(global_step or 0), 0)))
+        self._trial.bus.emit(Metrics(results, max(int(global_step or 0), 0)))
 
     def flush(self) -> None:
         if self._trial is not None:
@@ -277,8 +297,31 @@ class SummaryWriter(theirs.SummaryWriter):
     def _emit(
         self, kind: Any, tag: str, data: Any, step: Any, walltime: float | None, **options: Any
     ) -> None:
-        self.bus.emit(kind(tag, data, max(int(step or 0), 0), wall_time=walltime or 0.0, **options))
+        self.bus.emit(kind(tag, data, max(int(step or 0), 0), wall_time=_time(walltime), **options))
 
 
 class _Trial(SummaryWriter):
     """The run of one `add_hparams` call."""
+
+
+class _OnBus(SummaryWriter):
+    """Makes the calls on a bus that someone else owns."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        super().__init__(str(bus.run_dir))
+
+    def _get_file_writer(self) -> theirs.FileWriter:
+        self._folder = self.log_dir = str(self._bus.run_dir)
+        self.file_writer = writer = _IntoBus(self._bus, self._folder)
+        return writer
+
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: dict[str, Any],
+        global_step: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        for tag, value in tag_scalar_dict.items():
+            self.add_scalar(f"{main_tag}/{tag}", value, global_step, walltime)

@@ -1,22 +1,43 @@
 """A Transformers callback: `Trainer(..., callbacks=[BusCallback()])`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from busylog import Bus, HParams, Metrics, Subscriber, Text
+from busylog import Bus, HParams, Subscriber
 from busylog.integrations._extras import require
-from busylog.integrations._saving import flush_journal
+from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal
+from busylog.integrations._values import emit_mixed, leaves
+from busylog.subscribers import Console, Csv, TensorBoard
 
 require("transformers")
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments  # noqa: E402
 
+_PHASES = ("train", "eval", "test")
+_MOST_CURVES_OF_A_LIST = 1000
+
+
+@dataclass
+class _Training:
+    run: FrameworkRun
+    step: int = 0
+    names_at_step: set[str] = field(default_factory=set)
+
+
+_by_model: "WeakKeyDictionary[Any, dict[Path | None, _Training]]" = WeakKeyDictionary()
+"""An evaluation belongs to the model's last training, whichever Trainer or callback makes it."""
+
 
 class BusCallback(TrainerCallback):  # type: ignore[misc]
     """Takes `Bus`'s arguments. The folder is `busylog` in the output folder by default.
 
-    When training resumes from a checkpoint, the steps after it are dropped from the run.
+    Unless `if_exists` is given, each training that starts afresh gets a folder of its own: `busylog-2` and so
+    on. One that resumes from a checkpoint continues that checkpoint's run, less the steps after it.
     """
 
     def __init__(
@@ -25,66 +46,138 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         subscribers: Iterable[Subscriber] | None = None,
         **options: Any,
     ) -> None:
-        self._run_dir, self._subscribers, self._options = run_dir, subscribers, options
-        self.bus: Bus | None = None
+        self._run_dir = FrameworkRun(run_dir or None, None, options).base
+        self._subscribers, self._options = None if subscribers is None else list(subscribers), options
+        self._default_dirs: dict[str | None, Path | None] = {}
+        self._training: _Training | None = None
+        self._is_evaluating = False
 
-    def _open(self, args: TrainingArguments) -> Bus:
-        if self.bus is None:
-            self.bus = Bus(
-                self._run_dir or os.path.join(args.output_dir or ".", "busylog"),
-                self._subscribers,
-                **self._options,
-            )
-        return self.bus
+    @property
+    def bus(self) -> Bus | None:
+        """That of the latest training or evaluation."""
+        return self._training.run.bus if self._training else None
+
+    def _new_training(self, args: TrainingArguments) -> _Training:
+        subscribers = self._subscribers
+        if subscribers is None:  # The Trainer prints its own values.
+            subscribers = [TensorBoard(), Csv(), Console(hide=[f"{phase}/*" for phase in _PHASES])]
+        return _Training(FrameworkRun(self._base(args), subscribers, {"if_exists": "new"} | self._options))
+
+    def _base(self, args: TrainingArguments) -> Path | None:
+        if not self._run_dir and args.output_dir not in self._default_dirs:
+            default = os.path.join(args.output_dir or ".", "busylog")
+            self._default_dirs[args.output_dir] = FrameworkRun(default, None, self._options).base
+        return self._run_dir or self._default_dirs[args.output_dir]
+
+    def _trainings_of(self, model: Any) -> dict[Path | None, _Training]:
+        return {} if model is None else _by_model.setdefault(model, {})
+
+    def _find(self, args: TrainingArguments, model: Any) -> _Training:
+        if self._training is None or model is not None:
+            trainings, base = self._trainings_of(model), self._base(args)
+            self._training = trainings[base] = trainings.get(base) or self._new_training(args)
+        return self._training
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        bus = self._open(args)
+        last, model = self._training, kwargs.get("model")
+        if last and last.run.is_training:  # An exception ended it.
+            last.run.is_training, last.run.has_ended = False, True
+        training = self._find(args, model)
+        if training.run.is_training:
+            training.run.close()
+        if training.run.is_training or training.run.has_ended:  # Else it has only a first evaluation.
+            self._training = self._trainings_of(model)[self._base(args)] = training = self._new_training(args)
+        run, kept = training.run, state.stateful_callbacks
+        close_ended_runs()
+        if state.global_step and "if_exists" not in self._options:
+            # A checkpoint from version 0.1.0 names no run.
+            folder = run.folder_of(kept["busylog"].get("run_id")) if "busylog" in kept else run.base
+            run.use(folder) if folder else run.use_another()
+        run.begin()
         if state.global_step:  # The Trainer logs a step before it saves it.
-            bus.rewind(state.global_step + 1)
-        bus.emit(HParams(args.to_dict()))  # It masks tokens.
-        if config := getattr(getattr(kwargs.get("model"), "config", None), "to_dict", None):
-            bus.emit(HParams(config(), name="model"))
+            run.bus.rewind(state.global_step + 1)
+        kept["busylog"] = {"run_id": run.bus.state_dict().get("run_id")}  # This goes into each checkpoint.
+        run.bus.emit(HParams(args.to_dict()))  # It masks tokens.
+        if config := getattr(getattr(model, "config", None), "to_dict", None):
+            run.bus.emit(HParams(config(), name="model"))
+        if state.trial_params:
+            run.bus.emit(HParams(state.trial_params, name="trial"))
+        training.step, self._is_evaluating = state.global_step, False
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._open(args).set_step(state.global_step + 1)
+        training = self._find(args, kwargs.get("model"))
+        training.step, training.names_at_step = state.global_step + 1, set()
+        training.run.bus.set_step(training.step)
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._is_evaluating = True
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        bus, logs = self._open(args), kwargs.get("logs") or {}
-        phase = next(
-            (phase for phase in ("eval", "test") for name in logs if name.startswith(f"{phase}_")), "train"
-        )
-        named = {f"{phase}/{name.removeprefix(f'{phase}_')}": value for name, value in logs.items()}
-        numbers = {name: value for name, value in named.items() if isinstance(value, int | float)}
-        if "train_runtime" in logs:
-            bus.emit(HParams({}, metrics=numbers))
-            return
-        bus.emit(Metrics(numbers, state.global_step))
-        for name in named.keys() - numbers.keys():
-            bus.emit(Text(name, str(named[name])))
-        self.on_step_end(args, state, control)
+        training = self._find(args, kwargs.get("model"))
+        _log(training, state, kwargs.get("logs") or {}, "eval" if self._is_evaluating else "train")
+        self.on_step_end(args, state, control, **kwargs)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """The Trainer calls nothing just before it saves, so flush at each call that may be the last."""
         if control.should_save:
-            flush_journal(self._open(args))
+            flush_journal(self._find(args, kwargs.get("model")).run.bus)
 
     on_epoch_end = on_step_end
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        flush_journal(self._open(args))  # A best score is saved next.
+        self._is_evaluating = False
+        flush_journal(self._find(args, kwargs.get("model")).run.bus)  # A best score is saved next.
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        _log(self._find(args, kwargs.get("model")), state, kwargs.get("metrics") or {}, "test")
+        self.on_evaluate(args, state, control, **kwargs)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """The bus stays open for a later evaluation, until it is closed or the script ends."""
-        self._open(args).flush()
+        """The bus stays open for a later evaluation, until another training begins or the script ends."""
+        (run := self._find(args, kwargs.get("model")).run).end("finished")
+        run.bus.flush()
+
+
+def _log(training: _Training, state: TrainerState, logs: Mapping[str, Any], default_phase: str) -> None:
+    prefixed = (each for each in _PHASES[1:] for name in logs if name.startswith(f"{each}_"))
+    phase = next(prefixed, default_phase)
+    named = {f"{phase}/{name.removeprefix(f'{phase}_')}": _charted(value) for name, value in logs.items()}
+    values, bus = dict(leaves(named)), training.run.bus
+    is_summary = phase == "train" and {"train_loss", "train_runtime"} <= logs.keys()
+    # A second value at one step would hide the first, as when the best model is evaluated after training.
+    is_repeat = not training.run.is_training and not training.names_at_step.isdisjoint(values)
+    if is_summary or is_repeat:
+        results = {name: value for name, value in values.items() if not isinstance(value, str)}
+        bus.emit(HParams({}, metrics=results))
+        values = {name: value for name, value in values.items() if name not in results}
+    training.names_at_step.update(values)
+    emit_mixed(bus, values, state.global_step or training.step)
+
+
+def _charted(value: Any) -> Any:
+    """`compute_metrics` may return anything. Each number in it becomes a curve, and the rest text."""
+    if isinstance(value, Mapping):
+        return {key: _charted(item) for key, item in value.items()}
+    is_list = isinstance(value, list | tuple)
+    size = len(value) if is_list else prod(getattr(value, "shape", ()))
+    if is_list or size != 1:
+        is_flat = getattr(value, "ndim", 1) == 1 and not any(isinstance(item, str | list) for item in value)
+        return _charted(dict(enumerate(value))) if is_flat and size <= _MOST_CURVES_OF_A_LIST else str(value)
+    is_real = hasattr(value, "__float__") and not isinstance(value, str | complex)
+    return value if is_real or value is None else str(value)

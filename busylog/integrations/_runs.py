@@ -1,0 +1,189 @@
+"""The run that a framework's hooks log to. No framework says when the last of them has come."""
+
+import glob
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from weakref import ref
+
+from busylog import Bus, DeliveryError, JournalError, RunLockedError, Status, Subscriber, read
+
+_open: "dict[Bus, ref[FrameworkRun]]" = {}
+
+
+class FrameworkRun:
+    """Takes `Bus`'s arguments. The bus opens at first use, and on the same folder again after `close`."""
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str] | None,
+        subscribers: Iterable[Subscriber] | None,
+        options: dict[str, Any],
+        kind: type[Bus] = Bus,
+    ) -> None:
+        self.base = _disabled(run_dir, options).run_dir  # This checks the arguments.
+        self._subscribers = None if subscribers is None else list(subscribers)
+        self._unused_subscribers: bytes | None = None
+        self._options, self._kind = dict(options), kind
+        self._if_exists = self._options.pop("if_exists", "resume")
+        self._folder = None if self._if_exists == "new" else self.base
+        self._bus: Bus | None = None
+        self.status: Status | None = None
+        self._thread, self._is_a_copy = 0, False
+        self.is_training = self.has_ended = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._bus in _open
+
+    @property
+    def writes(self) -> bool:
+        """Whether this rank writes the run, once that is open."""
+        return self.bus.enabled and self._options.get("writer", 0) in ("all", self.bus.rank)
+
+    @property
+    def folder(self) -> Path | None:
+        """Without opening the run. With `writer="all"`, it holds the ranks' folders."""
+        if self._folder is None and self.base is not None:
+            self._folder = next(each for each in _numbered(self.base) if not self._holds_a_run(each))
+        return self._folder
+
+    def use(self, folder: Path | None) -> None:
+        """From now on, it continues the run that is there."""
+        if folder != self._folder:
+            self.close()
+        self._folder, self._if_exists = folder, "resume"
+
+    def learn_folder(self, folder: Path | None) -> None:
+        """The one that the writing rank has taken."""
+        self._folder, self._if_exists = folder, "resume"
+
+    def hand_over(self) -> None:
+        """Lets go of the run, so that a child process can open it."""
+        self.close()
+        if self._if_exists == "error" and self.folder and self._holds_a_run(self.folder):
+            self.open()  # This raises.
+        self.use(self.folder)
+
+    def use_another(self) -> None:
+        self.close()
+        self._folder, self._if_exists, self.status = None, "new", None
+
+    def earlier_folders(self) -> list[Path]:
+        """`name`, `name-2` and so on, as far as they hold runs."""
+        if self.base is None:
+            return []
+        others = self.base.parent.glob(f"{glob.escape(self.base.name)}-[0-9]*")
+        numbered = [each for each in others if each.name.removeprefix(f"{self.base.name}-").isdecimal()]
+        numbered.sort(key=lambda each: (len(each.name), each.name))
+        return list(filter(self._holds_a_run, [self.base, *numbered]))
+
+    def folder_of(self, run_id: object) -> Path | None:
+        """For the id in rank 0's `state_dict`."""
+        for folder in self.earlier_folders():
+            with suppress(JournalError):
+                if read(self.own_part(folder, 0)).id == run_id:
+                    return folder
+        return None
+
+    def own_part(self, folder: Path, rank: int) -> Path:
+        return folder / f"rank{rank}" if self._options.get("writer") == "all" else folder
+
+    def _holds_a_run(self, folder: Path) -> bool:
+        rank = _disabled(None, self._options).rank
+        return any(self.own_part(folder, rank).glob("journal.*"))
+
+    @property
+    def bus(self) -> Bus:
+        return self.open()
+
+    def open(self, **overrides: Any) -> Bus:
+        self._thread = threading.get_ident()
+        if self._bus is not None and self.is_open:
+            return self._bus
+        has_parts = self._options.get("writer") == "all"
+        folder = self.folder if has_parts else self._folder or self.base
+        for other in filter(None, [each() for each in _open.values()]):
+            if self._if_exists == "resume" and folder and other._folder == folder:
+                other.close()
+        if self._bus is None and self._unused_subscribers is None:
+            with suppress(Exception):  # An open subscriber can't be pickled, and some never can.
+                self._unused_subscribers = pickle.dumps(self._subscribers)
+        bus = self._bus or self._kind.__new__(self._kind)  # Whoever holds the old bus has the new one.
+        try:
+            options = self._options | overrides | {"if_exists": self._if_exists}
+            self._kind.__init__(bus, folder, self._subscribers, **options)
+        except RunLockedError:
+            if not self._is_a_copy or folder is None:
+                raise
+            bus = self._kind.attach(folder)
+        self._bus, _open[bus] = bus, ref(self)
+        bus.set_status(self.status)
+        if self.writes:  # Another rank doesn't learn which new folder was taken.
+            self._folder, self._if_exists = folder if has_parts else bus.run_dir, "resume"
+        return bus
+
+    def set_status(self, status: Status | None) -> None:
+        self.status = status
+        if self._bus is not None:
+            self._bus.set_status(status)
+
+    def begin(self) -> None:
+        """It counts as failed until `end`, as an exception may never reach a hook or the script's end."""
+        self.set_status("failed")
+        self.is_training, self.has_ended = True, False
+
+    def end(self, status: Status) -> None:
+        """The bus stays open for an evaluation, until another training begins or the script ends."""
+        self.set_status(status)
+        self.is_training, self.has_ended = False, True
+
+    def close(self) -> None:
+        if self._bus is not None and _open.pop(self._bus, None) is not None:
+            self._bus.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_bus": None, "_is_a_copy": True}
+        unused = self._unused_subscribers
+        return state | {"_subscribers": pickle.loads(unused)} if unused else state
+
+
+def _disabled(run_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -> Bus:
+    options = {**options, "enabled": False}
+    return Bus(run_dir, **options)
+
+
+def _numbered(folder: Path) -> Iterator[Path]:
+    yield folder
+    yield from (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+
+
+def close_ended_runs() -> None:
+    """So that a loop of trials gathers no threads. A run opens again if it is used again."""
+    for bus, held in list(_open.items()):
+        is_over = (run := held()) is None or (run.has_ended and run._thread == threading.get_ident())
+        if is_over and _open.pop(bus, None) is not None:
+            with suppress(DeliveryError):  # It has been warned of, and is not the next training's fault.
+                bus.close()
+
+
+def flush_journal(bus: Bus) -> None:
+    """A strict bus's complaint must not cost a checkpoint. Its next `flush` or `close` makes it again."""
+    with suppress(DeliveryError):
+        bus.flush(subscribers=False)
+
+
+def status_of_present_error() -> Status | None:
+    """For a hook that is called from an `except` or `finally` block."""
+    if (error := sys.exception()) is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

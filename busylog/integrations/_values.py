@@ -1,0 +1,24 @@
+"""Frameworks log numbers and text in one mapping."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from busylog import Bus, Metrics, Text
+
+
+def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def emit_mixed(bus: Bus, values: Mapping[str, Any], step: int | None, **options: Any) -> None:
+    """Strings become `Text`. The options are those of `Metrics`."""
+    texts = {name: value for name, value in leaves(values) if isinstance(value, str)}
+    numbers = {name: value for name, value in leaves(values) if name not in texts} if texts else values
+    bus.emit(Metrics(numbers, step, **options))
+    place = {option: options[option] for option in ("axis", "prefix") if option in options}
+    for name, text in texts.items():
+        bus.emit(Text(name, text, step, **place))

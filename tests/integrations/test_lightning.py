@@ -1,0 +1,57 @@
+"""One table of scenarios, run with `TensorBoardLogger` and with `BusLogger`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.backends import board
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import busylog
+
+STATUSES = {"ctrl_c": "interrupted", "sigterm": "interrupted", "exception": "failed"}
+IN_ONE_PROCESS = (
+    "fit_and_test resume_with_own_steps calls_before_fit pickling writer_calls hparams_with_metrics tuner "
+    "a_new_folder_each_time two_loggers ctrl_c sigterm exception"
+)
+
+
+def seen(folder):
+    with board(folder / "run") as shown:
+        scalars = shown.scalars()
+        return {
+            # Lightning repeats the epoch at a step with several calls, and busylog leaves the repeat out.
+            "epochs": sorted(set(scalars.pop("epoch", []))),
+            "scalars": {name: sorted(points) for name, points in scalars.items() if "_final" not in name},
+            "texts": shown.texts(),
+            "images": {name: [step for step, _ in found] for name, found in shown.images().items()},
+            "has a graph": EventAccumulator(str(folder / "run")).Reload().Tags()["graph"],
+            "checkpoints": sorted(path.relative_to(folder) for path in folder.rglob("*.ckpt")),
+        }
+
+
+@pytest.mark.parametrize(
+    ("package", "scenarios"),
+    [
+        pytest.param("lightning", f"ddp_fork fabric {IN_ONE_PROCESS}", id="lightning"),
+        pytest.param("lightning", "ddp ddp_spawn", id="new processes", marks=pytest.mark.slow),
+        pytest.param(
+            "pytorch_lightning",
+            f"ddp ddp_fork fabric {IN_ONE_PROCESS}",
+            id="old name",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenarios):
+    script = Path(__file__).with_name("lightning_scenarios.py")
+    result = subprocess.run(
+        [sys.executable, script, package, *scenarios.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
+    for scenario in scenarios.split():
+        ours, run = seen(tmp_path / scenario / "ours"), busylog.read(tmp_path / scenario / "ours" / "run")
+        assert ours["scalars"] and ours == seen(tmp_path / scenario / "theirs"), scenario
+        assert run.status == STATUSES.get(scenario, "finished"), scenario
+        assert ("early" in run.hparams) == scenario.startswith(("ddp", "calls_before", "fabric")), scenario
