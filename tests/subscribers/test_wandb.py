@@ -24,7 +24,8 @@ def home(tmp_path, monkeypatch):
 
 def test_every_kind_of_event_arrives(run_dir, home, monkeypatch):
     monkeypatch.setenv("WANDB_NAME", "from the environment")
-    with Bus(run_dir, [WandB(project="tests", tags=["a"], config={"path": run_dir})], strict=True) as bus:
+    logger = WandB(project="tests", tags=["a"], config={"path": run_dir, "api_key": "hunter2"})
+    with Bus(run_dir, [logger], strict=True) as bus:
         bus.emit(HParams({"model": {"depth": 2, "width": 8}, "lr": 0.1}))
         bus.emit(Metrics({"early": 1.0}, 8000, wall_time=1234.5))
         bus.emit(Metrics({"late": 2.0, "loss": 3.0}, 0))
@@ -45,6 +46,7 @@ def test_every_kind_of_event_arrives(run_dir, home, monkeypatch):
     assert (run.scalars("step_step"), run.scalars("_step_step")) == ([(0, 5)], [(0, 6)])
     assert math.isnan(run.scalars("a\u2217b")[0][1])
     assert (run.step_metrics["loss_epoch"], run.rows[0]["_timestamp"]) == ("epoch", 1234.5)
+    assert (run.config.pop("api_key"), logger.config["api_key"]) == ("***", "hunter2")
     assert run.config == {"model": {"depth": 3, "width": 8}, "lr": 0.1, "path": str(run_dir)}
     assert (run.summary["best"], run.exit_code) == (0.5, 0)
     assert "&lt;b&gt;é&lt;/b&gt;\n*</pre>" in (run.files / run.scalars("_/_/note")[0][1]["path"]).read_text()
