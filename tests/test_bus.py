@@ -203,3 +203,34 @@ def test_bad_arguments(run_dir):
 def test_a_copied_model_keeps_its_bus():
     with Bus(None, []) as bus:
         assert copy.deepcopy({"bus": bus})["bus"] is pickle.loads(pickle.dumps(bus)) is bus
+
+
+@pytest.mark.parametrize(("steps", "warnings"), [([None] * 20, 1), ([0] * 5 + [1] + [0] * 20, 0)])
+def test_a_loop_that_never_gives_a_step_is_told_how_to(run_dir, warned, steps, warnings):
+    with Bus(run_dir, []) as bus:
+        for step in steps:
+            bus.emit(Metrics({"loss": 1.0}, step))
+    assert ["bus.set_step(step)" in warning for warning in warned()] == [True] * warnings
+
+
+def test_a_run_keeps_its_id_when_it_is_resumed(tmp_path):
+    ids = []
+    for name in ("a", "a", "~b"):
+        Bus(tmp_path / name, []).close()
+        ids.append(busylog.read(tmp_path / name).id)
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_a_folder_whose_name_begins_with_a_tilde_is_no_ones_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Bus("~draft", []).close()
+    Bus.attach("~draft").close()
+    assert busylog.read("~draft").run_dir == tmp_path / "~draft"
+
+
+def test_a_system_with_no_fcntl_is_told_that_windows_is_not_supported():
+    source = "import sys; sys.modules['fcntl'] = None; import busylog"
+    assert (
+        "Windows is not supported"
+        in subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stderr
+    )

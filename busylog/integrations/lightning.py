@@ -84,6 +84,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         self._marks = Marks(self._run)
         self._status_before: Status | None = None
         """A `test` that succeeds doesn't make good a `fit` that didn't."""
+        self._is_evaluating = False
         self._last_epoch: tuple[int | None, float | None] | None = None
 
     @property
@@ -111,8 +112,9 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
             trainer = frame.f_locals["trainer"]
             others = [each for each in trainer.callbacks if getattr(each, "bus_logger", None) is not self]
             trainer.callbacks = [_Hooks(self), *others]
-            if trainer.state.fn == "fit" or not self._run.is_training:
-                self._status_before = None if trainer.state.fn == "fit" else self._run.status
+            self._is_evaluating = trainer.state.fn != "fit"
+            if not (self._is_evaluating and self._run.is_training):
+                self._status_before = self._run.status if self._is_evaluating else None
             self._run.begin()
 
     @property
@@ -141,11 +143,12 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values, step = dict(metrics), None if step is None else int(step)
-        # Lightning adds the epoch to every call, so it would repeat at a step that has several.
-        if isinstance(epoch := values.get("epoch"), int | float) and self._last_epoch == (step, epoch):
-            del values["epoch"]
-        elif isinstance(epoch, int | float):
-            self._last_epoch = (step, epoch)
+        if isinstance(epoch := values.get("epoch"), int | float):
+            # Lightning adds it to every call, even for a test in a Trainer that has taken no step.
+            if self._last_epoch == (step, epoch) or (self._is_evaluating and not step):
+                del values["epoch"]
+            else:
+                self._last_epoch = (step, epoch)
         emit_mixed(self._bus, values, step)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:

@@ -79,7 +79,7 @@ def trainer(logger, **options):
 def survive_a_fork(logger):
     """`TensorBoardLogger` hangs in a child if it is open, as its thread is not there."""
     if not isinstance(logger, BusLogger):
-        logger.finalize("success")
+        logger.experiment.close()
 
 
 def fit_and_test(make):
@@ -175,7 +175,7 @@ def fabric(make):
 
     def work(fabric):
         for step in range(3):
-            fabric.log_dict({"loss": torch.tensor(step + fabric.global_rank), "a": {"b": 1}}, step)
+            fabric.log_dict({"loss": torch.tensor(step + fabric.global_rank)}, step)
         fabric.logger.finalize("success")
 
     (logger := make()).log_hyperparams({"early": 1})

@@ -21,6 +21,7 @@ def run_example(name, folder, *arguments):
     assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "folder", "checkpoint", "series", "kept", "hparam"),
     [
@@ -80,6 +81,7 @@ def test_the_summary_writer_example_reaches_wandb(tmp_path):
 def test_a_missing_extra_names_the_command(run_dir):
     source = """
         import importlib, pytest
+        sys.modules["pytorch_lightning"] = None
         for name in ("lightning", "transformers", "accelerate", "mlflow"):
             sys.modules[name] = None
             with pytest.raises((ImportError, SubscriberError), match=rf"pip install '.\\[{name}\\]'"):

@@ -11,9 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import busylog
 
 STATUSES = {"ctrl_c": "interrupted", "sigterm": "interrupted", "exception": "failed"}
-IN_ONE_PROCESS = (
-    "fit_and_test resume_with_own_steps calls_before_fit pickling writer_calls hparams_with_metrics tuner "
-    "a_new_folder_each_time two_loggers ctrl_c sigterm exception"
+QUICK = (
+    "ddp_fork fabric fit_and_test resume_with_own_steps calls_before_fit pickling writer_calls "
+    "hparams_with_metrics tuner a_new_folder_each_time two_loggers ctrl_c sigterm exception"
 )
 
 
@@ -34,14 +34,9 @@ def seen(folder):
 @pytest.mark.parametrize(
     ("package", "scenarios"),
     [
-        pytest.param("lightning", f"ddp_fork fabric {IN_ONE_PROCESS}", id="lightning"),
+        pytest.param("lightning", QUICK, id="lightning"),
         pytest.param("lightning", "ddp ddp_spawn", id="new processes", marks=pytest.mark.slow),
-        pytest.param(
-            "pytorch_lightning",
-            f"ddp ddp_fork fabric {IN_ONE_PROCESS}",
-            id="old name",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param("pytorch_lightning", f"ddp {QUICK}", id="old name", marks=pytest.mark.slow),
     ],
 )
 def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenarios):

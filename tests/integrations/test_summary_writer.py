@@ -35,6 +35,7 @@ def make_calls(writer):
     for step in range(3):
         writer.add_scalar("a/loss", torch.tensor([step / 3]), step, walltime=100 + step)
         writer.add_scalars("both/x", {"train": step, "val": np.float32(0.5)}, np.int64(step))
+    writer.add_scalar("a/loss", "1.5", 3, walltime=0)
     writer.add_scalar("no step", 1)
     writer.add_scalar("before the start", 1, -1)
     writer.add_text("note", "*a*", 2)
@@ -94,6 +95,22 @@ def test_tensorboard_loads_the_same(tmp_path):
     assert (our_exact, our_close.keys()) == (exact, close.keys())
     for name, expected in close.items():
         np.testing.assert_allclose(our_close[name], expected, atol=1)  # torch truncates where busylog rounds.
+
+
+@pytest.mark.parametrize("folder", ["~/tb", "~draft", "运行 [1]?#%41"])
+def test_the_folder_is_found_once(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with SummaryWriter(folder) as writer:
+        (tmp_path / "elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+        writer.add_scalars("both", {"a": 1, "b/../../c": 2})
+        writer.add_hparams({"lr": 1}, {"best": 1}, run_name="trial")
+    found = {
+        str(path.parent.relative_to(tmp_path / folder.removeprefix("~/")))
+        for path in tmp_path.rglob("*tfevents*")
+    }
+    assert found == {".", "both_a", "both_b/__/__/c", "trial"}
 
 
 @pytest.mark.parametrize("loader", LOADERS)
