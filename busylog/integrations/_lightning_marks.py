@@ -15,6 +15,7 @@ from busylog import HParams, Metrics, read
 from busylog.integrations._runs import FrameworkRun, flush_journal
 
 _KEY, _KEY_OF_FIRST_RELEASE = "busylog_marks", "busylog"
+_FILE_NAME = "lightning_marks.jsonl"
 
 
 class Marks:
@@ -26,6 +27,13 @@ class Marks:
     def begin(self, attempt: str, slot: int) -> None:
         """`attempt` is the same on all ranks. `slot` tells a Trainer's loggers apart."""
         self._attempt, self._slot = attempt, slot
+
+    @property
+    def exist(self) -> bool:
+        """Whether a checkpoint was ever saved in this run. It doesn't open the run."""
+        return (folder := self._run.folder) is not None and (
+            self._run.own_part(folder, 0) / _FILE_NAME
+        ).exists()
 
     def note_saving(self, checkpoint: dict[str, Any], due: dict[str, float], due_at: int) -> None:
         name = f"{self._attempt}-{self._count}"
@@ -81,7 +89,7 @@ class Marks:
 
     @property
     def _path(self) -> Path:
-        return Path(self._run.bus.run_dir or "", "lightning_marks.jsonl")
+        return Path(self._run.bus.run_dir or "", _FILE_NAME)
 
     def _store(self, name: str, mark: dict[str, Any] | None) -> None:
         if self._run.writes:

@@ -92,6 +92,16 @@ class FrameworkRun:
                     return folder
         return None
 
+    def status_on_disk(self) -> Status | None:
+        """How the run that it is about to continue ended. None once it is open."""
+        if self.is_open or self._if_exists != "resume" or self._folder is None:
+            return None
+        _close_runs_in(self._folder)
+        with suppress(JournalError):
+            status = read(self.own_part(self._folder, 0)).status
+            return None if status == "running" else status
+        return None
+
     def own_part(self, folder: Path, rank: int) -> Path:
         return folder / f"rank{rank}" if self._options.get("writer") == "all" else folder
 
@@ -109,9 +119,8 @@ class FrameworkRun:
             return self._bus
         has_parts = self._options.get("writer") == "all"
         folder = self.folder if has_parts else self._folder or self.base
-        for other in filter(None, [each() for each in _open.values()]):
-            if self._if_exists == "resume" and folder and other._folder == folder:
-                other.close()
+        if self._if_exists == "resume" and folder:
+            _close_runs_in(folder)
         if self._bus is None and self._unused_subscribers is None:
             with suppress(Exception):  # An open subscriber can't be pickled, and some never can.
                 self._unused_subscribers = pickle.dumps(self._subscribers)
@@ -165,6 +174,13 @@ def _disabled(run_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -
 def _numbered(folder: Path) -> Iterator[Path]:
     yield folder
     yield from (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+
+
+def _close_runs_in(folder: Path) -> None:
+    for bus, held in list(_open.items()):
+        is_there = folder == (run._folder if (run := held()) else bus.run_dir)
+        if is_there and _open.pop(bus, None) is not None:
+            bus.close()
 
 
 def close_ended_runs() -> None:

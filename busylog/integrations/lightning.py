@@ -82,8 +82,8 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         self._finds_its_rank = options.get("rank") is None and options.get("ranks") != "local"
         self._logs_graph, self._writer_rank = log_graph, options.get("writer", 0)
         self._marks = Marks(self._run)
-        self._status_before: Status | None = None
-        """A `test` that succeeds doesn't make good a `fit` that didn't."""
+        self._status_of_fit: Status | None = None
+        """A later `test` leaves it as it is, however that ends."""
         self._is_evaluating = False
         self._last_epoch: tuple[int | None, float | None] | None = None
 
@@ -112,10 +112,16 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
             trainer = frame.f_locals["trainer"]
             others = [each for each in trainer.callbacks if getattr(each, "bus_logger", None) is not self]
             trainer.callbacks = [_Hooks(self), *others]
+            run, follows_a_fit = self._run, self._run.has_ended and not self._is_evaluating
             self._is_evaluating = trainer.state.fn != "fit"
-            if not (self._is_evaluating and self._run.is_training):
-                self._status_before = self._run.status if self._is_evaluating else None
-            self._run.begin()
+            if not self._is_evaluating:
+                self._status_of_fit = None
+            elif follows_a_fit:
+                self._status_of_fit = run.status
+            elif self._status_of_fit is None and self._marks.exist:  # Another logger or script fitted it.
+                self._status_of_fit = run.status_on_disk()
+            run.begin()
+            run.set_status(self._status_of_fit or run.status)
 
     @property
     def log_dir(self) -> str:
@@ -177,9 +183,10 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         """The bus stays open for a later `test` or `fit`, until `close`, another training or the exit."""
         if status == "failed":
             is_stopped = type(sys.exception()).__name__ == "SIGTERMException"
-            self._run.end("interrupted" if is_stopped else status_of_present_error() or "failed")
+            ending: Status = "interrupted" if is_stopped else status_of_present_error() or "failed"
+            self._run.end(self._status_of_fit or ending)
         elif status == "success":
-            self._run.end(self._status_before or "finished")
+            self._run.end(self._status_of_fit or "finished")
         if self._run.is_open:
             with suppress(*[DeliveryError] * (status == "failed")):  # It would hide the training's own error.
                 self._run.bus.flush()

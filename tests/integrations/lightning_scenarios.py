@@ -4,6 +4,7 @@ Each runs with each logger, in the folder `SCENARIO/LOGGER`, and logs to `run` t
 """
 
 import copy
+import gc
 import importlib
 import os
 import pickle
@@ -203,6 +204,21 @@ def sigterm(make):
 
 def exception(make):
     ended_by(lambda: 1 / 0, make)
+
+
+def tested_after_a_failure(make):
+    with suppress(ZeroDivisionError):
+        trainer(make()).fit(doing(lambda model: 1 / (model.global_step - 5)))
+    gc.collect()  # The first logger goes, and its bus is still open.
+    trainer(make()).test(Model())
+
+
+def a_test_that_fails(make):
+    (fitted := trainer(make(), max_epochs=1)).fit(model := Model())
+    model.test_step = lambda batch: 1 / 0
+    for each in (fitted, trainer(make())):
+        with suppress(ZeroDivisionError):
+            each.test(model)
 
 
 def run(scenario, logger):

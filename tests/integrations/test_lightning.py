@@ -11,9 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import busylog
 
 STATUSES = {"ctrl_c": "interrupted", "sigterm": "interrupted", "exception": "failed"}
+STATUSES |= {"tested_after_a_failure": "failed"}
 QUICK = (
     "ddp_fork fabric fit_and_test resume_with_own_steps calls_before_fit pickling writer_calls "
-    "hparams_with_metrics tuner a_new_folder_each_time two_loggers ctrl_c sigterm exception"
+    "hparams_with_metrics tuner a_new_folder_each_time two_loggers ctrl_c sigterm exception "
+    "tested_after_a_failure a_test_that_fails"
 )
 
 
