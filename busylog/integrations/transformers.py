@@ -161,9 +161,9 @@ def _log(training: _Training, state: TrainerState, logs: Mapping[str, Any], defa
     values, bus = dict(leaves(named)), training.run.bus
     is_summary = phase == "train" and {"train_loss", "train_runtime"} <= logs.keys()
     # A second value at one step would hide the first, as when the best model is evaluated after training.
-    is_repeat = not training.run.is_training and not training.names_at_step.isdisjoint(values)
-    if is_summary or is_repeat:
-        results = {name: value for name, value in values.items() if not isinstance(value, str)}
+    repeats = set() if training.run.is_training else training.names_at_step
+    numbers = {name: value for name, value in values.items() if not isinstance(value, str)}
+    if results := {name: value for name, value in numbers.items() if is_summary or name in repeats}:
         bus.emit(HParams({}, metrics=results))
         values = {name: value for name, value in values.items() if name not in results}
     training.names_at_step.update(values)
@@ -180,4 +180,5 @@ def _charted(value: Any) -> Any:
         is_flat = getattr(value, "ndim", 1) == 1 and not any(isinstance(item, str | list) for item in value)
         return _charted(dict(enumerate(value))) if is_flat and size <= _MOST_CURVES_OF_A_LIST else str(value)
     is_real = hasattr(value, "__float__") and not isinstance(value, str | complex)
+    is_real &= getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"  # NumPy's may hold anything.
     return value if is_real or value is None else str(value)

@@ -36,6 +36,8 @@ TRAININGS = """
     trainer("between").train()
     first.evaluate()
     first.predict(data)
+    first.compute_metrics = lambda _: {"label": numpy.array(["cat"])}
+    first.evaluate({"a": data, "b": data})
 
     shared, threads = BusCallback("shared", [Csv()]), []
     for steps in (1, 2, 3):
@@ -68,6 +70,36 @@ TRAININGS = """
         accelerated(range(2), ending=lambda: 1 / 0)
     accelerated(range(2, 6), "state-3-1")
 
+    def after_a_finished_run(act):
+        for each in (lambda tracker: [tracker.log({"loss": 1}, step) for step in (1, 2, 3)], act):
+            (tracker := BusTracker(act.__name__, [])).start()
+            with suppress(ZeroDivisionError):
+                try:
+                    each(tracker)
+                finally:
+                    tracker.finish()
+
+    @after_a_finished_run
+    def tracked_failing(tracker): 1 / 0
+    @after_a_finished_run
+    def tracked_less_often(tracker): tracker.log({"loss": 1}, 2)
+    @after_a_finished_run
+    def tracked_renamed(tracker): tracker.log({"cost": 1}, 1), tracker.log({"loss": 1}, 4)
+    @after_a_finished_run
+    def tracked_directly(tracker): tracker.tracker.emit(Metrics({"loss": 1}, 1))
+    @after_a_finished_run
+    def tracked_saving(tracker): tracker.load_state_dict(tracker.state_dict()), tracker.log({"loss": 1}, 1)
+    @after_a_finished_run
+    def tracked_further(tracker): tracker.log({"loss": 1}, 4)
+
+    (tracker := BusTracker("tracked_early", [])).log({"loss": 1})
+    saved = tracker.state_dict()
+    tracker.finish()
+    (tracker := BusTracker("tracked_early", [])).load_state_dict(saved)
+    tracker.start()  # As `init_trackers` does, after `load_state`.
+    tracker.log({"loss": 1})
+    tracker.finish()
+
     trainer("apart", calls=2).train()
 """
 
@@ -92,10 +124,21 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         "resumed/busylog": ("finished", [1, 2, 3, 4]),
         "tracked": ("finished", [0, 1, 2, 3, 4, 5]),
         "tracked-2": ("failed", [0, 1]),
+        **{
+            f"tracked_{name}": ("finished", [1, 2, 3])
+            for name in ("failing", "less_often", "renamed", "directly", "saving")
+        },
+        "tracked_failing-2": ("failed", []),
+        "tracked_less_often-2": ("finished", [2]),
+        "tracked_renamed-2": ("finished", [4]),
+        **dict.fromkeys(["tracked_directly-2", "tracked_saving-2"], ("finished", [1])),
+        "tracked_further": ("finished", [1, 2, 3, 4]),
+        "tracked_early": ("finished", [0, 1]),
     }
     shown = board_scalars(run_dir / "evaluated" / "busylog")
     for phase in ("eval", "test"):
         scores = {name: shown[f"{phase}/{name}"] for name in ("acc/accuracy", "f1/1", "n")}
         assert scores == {"acc/accuracy": [(2, 0.5)], "f1/1": [(2, 0.75)], "n": [(2, 3)]}
+    assert {"eval/a_loss", "eval/b_loss"} <= shown.keys()
     assert len((run_dir / "shared-2" / "metrics.csv").read_text().splitlines()) == 3
     assert [runs[name].hparams["steps"] for name in ("tracked", "tracked-2")] == [4, 2]
