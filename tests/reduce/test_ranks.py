@@ -198,7 +198,8 @@ def test_when_the_writer_dies_other_ranks_raise_and_print_their_errors(run_dir):
     first, second = by_hand(source, run_dir, 2)
     with first as other, second:
         result = scripts.finished(other)
-    assert (result.stdout, "rank 0: out of memory" in result.stderr) == ("raised\n", True)
+    assert result.stdout.endswith("raised\n")  # In some versions of torch, gloo prints a line first.
+    assert "rank 0: out of memory" in result.stderr
 
 
 def test_an_elastic_restart_does_not_mix_with_the_last_attempt(run_dir):
