@@ -14,7 +14,6 @@ from busylog.subscribers import WandB
 EXAMPLE = Path(__file__).parents[2] / "examples" / "wandb_sweep.py"
 AGENTS = """
     import runpy, wandb, wandb.agents.pyagent, wandb.wandb_agent
-    from wandb.cli.cli import cli
     wandb.agents.pyagent.Agent.HEARTBEAT_SLEEP_SECONDS = wandb.wandb_agent.Agent.POLL_INTERVAL = 0.1
 
     logger = WandB(project="overruled", config={"lr": 1.0, "depth": 3})  # One for all trials.
@@ -27,6 +26,7 @@ AGENTS = """
             if os.environ["WANDB_RUN_ID"] == "failing":
                 raise KeyError
     wandb.agent("team/swept/sweep1", function=train, count=2)
+    from wandb.cli.cli import cli  # Older ones send all logging to a file from here on.
     cli(["agent", "--count", "1", "team/swept/sweep1"], standalone_mode=False)
 """
 
