@@ -12,6 +12,7 @@ import charts
 import extras
 import gpu_steps
 import guests
+import inside
 import long_runs
 import msgspec
 import shapes
@@ -26,6 +27,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "latency": lambda scale: [calls.latency(scale, None), calls.latency(scale, 1000)],
     "throughput": lambda scale: [calls.throughput(scale)],
     "cpu": steps.on_the_cpu,
+    "inside": inside.on_the_cpu,
     "gpu": gpu_steps.everything,
     "video": extras.video,
     "timer": lambda scale: [extras.timer_error(scale)],

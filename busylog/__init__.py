@@ -42,6 +42,7 @@ from busylog.reading import RunReader, read
 from busylog.report import Report
 from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
+from busylog.watcher import ModelWatcher
 
 __all__ = [
     "Alert",
@@ -61,6 +62,7 @@ __all__ = [
     "JournalError",
     "Log",
     "Metrics",
+    "ModelWatcher",
     "Progress",
     "ReductionError",
     "Report",

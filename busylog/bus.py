@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 from weakref import WeakValueDictionary
@@ -39,6 +39,7 @@ from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
 from busylog.subscribers.subscription import Subscription, checked_subscriptions
 from busylog.threads import BusThread
 from busylog.tracker import Tracker
+from busylog.watcher import ModelWatcher
 
 if TYPE_CHECKING:
     import torch
@@ -202,6 +203,28 @@ class Bus:
     ) -> Tracker:
         """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
         return Tracker(self._producer, self._connection.futures, prefix, reduce, ranks)
+
+    def watch(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        *,
+        every: int = 100,
+        modules: str | Iterable[str] | None = None,
+        recorder: int = 0,
+        prefix: str | None = None,
+    ) -> ModelWatcher:
+        """Logs statistics of each layer without waiting. Call the result's `emit` after each optimizer step.
+
+        Args:
+            model: It may be compiled, sharded or wrapped.
+            optimizer: One or a list. With it, parameters are measured as its step sees them.
+            every: The first call of `emit` is logged, and each `every`-th after it.
+            modules: Patterns for the paths whose outputs are measured. By default, those of all leaves.
+            recorder: Measures every step, and logs the last so many at the first NaN or an alert.
+            prefix: Goes before each name, as for a second model.
+        """
+        return ModelWatcher(self._open("watch"), model, optimizer, every, modules, recorder, prefix)
 
     @overload
     def latest(self, name: str) -> float | None: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.events import Event, GenericEvent, Metrics
+from busylog.events import Alert, Event, GenericEvent, Metrics
 
 
 def json_safe(value: Any) -> Any:
@@ -27,4 +27,8 @@ def line_of(event: Event) -> bytes:
     kind = fields.pop("kind") if isinstance(event, GenericEvent) else type(event).__name__
     if isinstance(event, Metrics):
         fields.pop("weight", None)
+        if not event.detail:
+            del fields["detail"]
+    if isinstance(event, Alert) and event.step is None:
+        del fields["axis"]
     return json.dumps(json_safe({"type": kind, **fields})).encode() + b"\n"

@@ -40,7 +40,7 @@ def members(name, kind):
     elif (
         issubclass(kind, msgspec.Struct)
         or dataclasses.is_dataclass(kind)
-        or (kind is not busylog.Tracker and inspect.isfunction(kind.__init__))
+        or (kind not in (busylog.Tracker, busylog.ModelWatcher) and inspect.isfunction(kind.__init__))
     ):
         yield from arguments(name, kind)
     inherited = dir(busylog.Subscriber) if busylog.Subscriber in kind.__mro__[1:] else ()

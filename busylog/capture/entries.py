@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from busylog.capture.copies import Copies
 from busylog.journal.records import Data, Record, Row
+from busylog.reduce.parts import Part
 from busylog.reduce.windows import Update, WindowEnd
 
 
@@ -36,7 +37,7 @@ class Line(NamedTuple):
     record: Data
 
 
-Item = Record | Update | WindowEnd | Media | Line
+Item = Record | Update | WindowEnd | Part | Media | Line
 LateItem = Callable[[], Item | None]
 """Called on the bus's thread, once its copies have landed."""
 

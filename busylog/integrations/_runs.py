@@ -6,13 +6,23 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 from weakref import ref
 
-from busylog import Bus, DeliveryError, JournalError, RunLockedError, Status, Subscriber, read
+from busylog import (
+    Bus,
+    DeliveryError,
+    EventError,
+    JournalError,
+    ModelWatcher,
+    RunLockedError,
+    Status,
+    Subscriber,
+    read,
+)
 
 _open: "dict[Bus, ref[FrameworkRun]]" = {}
 
@@ -37,6 +47,7 @@ class FrameworkRun:
         self.status: Status | None = None
         self._thread, self._is_a_copy = 0, False
         self.is_training = self.has_ended = False
+        self.watcher: ModelWatcher | None = None
 
     @property
     def is_open(self) -> bool:
@@ -148,8 +159,20 @@ class FrameworkRun:
         self.set_status("failed")
         self.is_training, self.has_ended = True, False
 
+    def watch(self, model: Any, optimizers: Any, options: dict[str, Any] | None) -> None:
+        """Until the training ends."""
+        self._stop_watching()
+        if options is not None:
+            self.watcher = self.bus.watch(model, optimizers, **options)
+
+    def _stop_watching(self) -> None:
+        if self.watcher:
+            self.watcher.remove()
+        self.watcher = None
+
     def end(self, status: Status) -> None:
         """The bus stays open for an evaluation, until another training begins or the script ends."""
+        self._stop_watching()
         self.set_status(status)
         self.is_training, self.has_ended = False, True
 
@@ -169,6 +192,19 @@ class FrameworkRun:
 def _disabled(run_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -> Bus:
     options = {**options, "enabled": False}
     return Bus(run_dir, **options)
+
+
+def watch_options(given: bool | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Checked now, and not once a model has been loaded."""
+    if given is None or isinstance(given, bool):
+        return {} if given else None
+    if not isinstance(given, Mapping):
+        raise EventError(
+            f"watch must be True, or Bus.watch's options as in {{'every': 50}}, not {given!r:.60}"
+        )
+    model: Any = None
+    _disabled(None, {}).watch(model, None, **given)
+    return dict(given)
 
 
 def _numbered(folder: Path) -> Iterator[Path]:

@@ -18,7 +18,7 @@ import torch
 from busylog import Bus, DeliveryError, HParams, Metrics, Status, Subscriber
 from busylog.integrations._extras import require
 from busylog.integrations._lightning_marks import Marks
-from busylog.integrations._runs import FrameworkRun, close_ended_runs, status_of_present_error
+from busylog.integrations._runs import FrameworkRun, close_ended_runs, status_of_present_error, watch_options
 from busylog.integrations._values import emit_mixed
 
 _PACKAGES = ("lightning", "pytorch_lightning")
@@ -67,6 +67,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
 
     Lightning calls `.item()` on all that `self.log` is given. `self.logger.log(...)` goes round that.
     `log_graph` sends the model's graph to TensorBoard, if it has an `example_input_array`.
+    `watch`, which is True or the options of `Bus.watch`, logs each layer's statistics in a Trainer's `fit`.
     """
 
     def __init__(
@@ -75,13 +76,14 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         subscribers: Iterable[Subscriber] | None = None,
         *,
         log_graph: bool = False,
+        watch: bool | Mapping[str, Any] = False,
         **options: Any,
     ) -> None:
         super().__init__()
         self._run = FrameworkRun(os.fspath(run_dir), subscribers, options, _Experiment)
         self._finds_its_rank = options.get("rank") is None and options.get("ranks") != "local"
         self._logs_graph, self._writer_rank = log_graph, options.get("writer", 0)
-        self._marks = Marks(self._run)
+        self._marks, self._watch_options = Marks(self._run), watch_options(watch)
         self._status_of_fit: Status | None = None
         """A later `test` leaves it as it is, however that ends."""
         self._is_evaluating = False
@@ -202,6 +204,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
 class _Hooks(_lightning.Callback):  # type: ignore[misc]
     def __init__(self, logger: BusLogger) -> None:
         self.bus_logger, self._marks = logger, logger._marks
+        self._global_step = 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         logger, run = self.bus_logger, self.bus_logger._run
@@ -230,6 +233,15 @@ class _Hooks(_lightning.Callback):  # type: ignore[misc]
         bus.set_step(bus.step)
 
     on_train_batch_start = on_train_epoch_start
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.bus_logger._run.watch(pl_module, trainer.optimizers, self.bus_logger._watch_options)
+        self._global_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
+        if (watcher := self.bus_logger._run.watcher) and trainer.global_step != self._global_step:
+            watcher.emit(_step_of(trainer))
+            self._global_step = trainer.global_step
 
 
 def _step_of(trainer: Any) -> int:

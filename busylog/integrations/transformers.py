@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from busylog import Bus, HParams, Subscriber
 from busylog.integrations._extras import require
-from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal
+from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal, watch_options
 from busylog.integrations._values import emit_mixed, leaves
 from busylog.subscribers import Console, Csv, TensorBoard
 
@@ -38,14 +38,18 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
 
     Unless `if_exists` is given, each training that starts afresh gets a folder of its own: `busylog-2` and so
     on. One that resumes from a checkpoint continues that checkpoint's run, less the steps after it.
+    `watch`, which is True or the options of `Bus.watch`, logs each layer's statistics.
     """
 
     def __init__(
         self,
         run_dir: str | os.PathLike[str] | None = None,
         subscribers: Iterable[Subscriber] | None = None,
+        *,
+        watch: bool | Mapping[str, Any] = False,
         **options: Any,
     ) -> None:
+        self._watch_options = watch_options(watch)
         self._run_dir = FrameworkRun(run_dir or None, None, options).base
         self._subscribers, self._options = None if subscribers is None else list(subscribers), options
         self._default_dirs: dict[str | None, Path | None] = {}
@@ -104,6 +108,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
             run.bus.emit(HParams(config(), name="model"))
         if state.trial_params:
             run.bus.emit(HParams(state.trial_params, name="trial"))
+        run.watch(model, kwargs.get("optimizer"), self._watch_options)
         training.step, self._is_evaluating = state.global_step, False
 
     def on_step_begin(
@@ -123,16 +128,23 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         training = self._find(args, kwargs.get("model"))
         _log(training, state, kwargs.get("logs") or {}, "eval" if self._is_evaluating else "train")
-        self.on_step_end(args, state, control, **kwargs)
+        self._flush_before_saving(args, state, control, **kwargs)
 
     def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if watcher := self._find(args, kwargs.get("model")).run.watcher:
+            watcher.emit(state.global_step)
+        self._flush_before_saving(args, state, control, **kwargs)
+
+    def _flush_before_saving(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """The Trainer calls nothing just before it saves, so flush at each call that may be the last."""
         if control.should_save:
             flush_journal(self._find(args, kwargs.get("model")).run.bus)
 
-    on_epoch_end = on_step_end
+    on_epoch_end = _flush_before_saving
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

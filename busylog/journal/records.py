@@ -41,6 +41,8 @@ class Row(_Stored, tag=2):
     before_mark: tuple[str, int] | None = None
     """For one that is written late: the session and number of the first mark that it came before."""
     guest: str | None = None
+    detail: bool = False
+    """It has a watcher's statistics."""
 
     @property
     def axis(self) -> str:

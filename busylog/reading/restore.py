@@ -31,7 +31,8 @@ def as_metrics(events: Sequence[Any]) -> list[Any]:
 
 def _as_metrics(row: Row) -> Metrics:
     event = Metrics(row.values, row.step, axis=row.layout.axis, wall_time=row.time, guest=row.guest)
-    if row.span or row.reduced or row.rank:
+    if row.span or row.reduced or row.rank or row.detail:
+        event.detail = row.detail
         event.span, event.note, event.partial, event.rank = row.span, row.note, row.partial, row.rank
     return event
 

@@ -8,6 +8,8 @@ from msgspec import Struct
 from busylog.reduce.sums import Sums, finish
 
 Pause = Literal["flush", "checkpoint"]
+WATCHED = "watcher "
+"""Begins the key of a step of a model's watcher."""
 
 
 class Moment(NamedTuple):
@@ -18,7 +20,7 @@ class Moment(NamedTuple):
 
 
 class Part(Struct, array_like=True, gc=False):
-    """One rank's sums for a step or, with a `key`, for a tracker's window."""
+    """One rank's sums for a step or, with a `key`, for a tracker's window or a watcher's step."""
 
     time: float
     axis: str
@@ -75,6 +77,10 @@ class Result(Struct, array_like=True):
     @property
     def name(self) -> str:
         return _name(self)
+
+    @property
+    def is_watched(self) -> bool:
+        return self.key is not None and self.key.startswith(WATCHED)
 
     @classmethod
     def of(cls, total: Part, moment: Moment, partial: bool = False) -> "Result":

@@ -21,7 +21,8 @@ REDUCED, TRACKED = "reduced values", "trackers' averages"
 GRACE_SECONDS = 3.0
 """How long to wait for a rank that may not exist."""
 _MOST_EARLY_RESULTS = 1000
-AddRecord = Callable[[Record], None]
+AddRecord = Callable[[Record | Result], None]
+"""A watcher's result is passed on as it is."""
 
 
 class Reducer:
@@ -65,6 +66,9 @@ class Reducer:
         else:
             self._send(part)
 
+    def add_part(self, part: Part) -> None:
+        self._send(part)
+
     def add_line(self, record: Data) -> None:
         self._log(record)
 
@@ -96,6 +100,10 @@ class Reducer:
         self._log_result(Result.of(part, self._timeline.now))
 
     def _log_result(self, result: Result) -> None:
+        self.partial += result.partial
+        if result.is_watched:
+            self._log(result)
+            return
         values = {result.prefix + name: value for name, value in result.values.items()}
         if result.iterations:
             values.setdefault(result.prefix + "iteration_seconds", result.seconds / result.iterations)
@@ -109,7 +117,6 @@ class Reducer:
             self._early[result.key] = result
             if len(self._early) > _MOST_EARLY_RESULTS:
                 del self._early[next(iter(self._early))]
-        self.partial += result.partial
         if values and not self._timeline.was_rewound(result):
             row = row_of(result.time, result.axis, result.step, values)
             row.partial, row.reduced, row.note = result.partial, True, note

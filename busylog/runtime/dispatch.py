@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any
 
 from busylog.capture.entries import Item, Line, Media, Order, Pending
+from busylog.capture.kinds.alert import subject_of
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
@@ -16,7 +17,8 @@ from busylog.failures import Failure
 from busylog.journal.history import position_of
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
-from busylog.reduce.parts import Pause
+from busylog.model.recorder import Recorders
+from busylog.reduce.parts import Part, Pause, Result
 from busylog.reduce.ranks.combining import CombiningReducer
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.ranks.sending import SendingReducer
@@ -47,6 +49,7 @@ class Dispatcher:
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
+        self._recorders = Recorders(self._timeline, self._batch.append)
         self._at_step_zero: Counter[Layout] | None = Counter()
         """How often each set of the trainer's names has come. None once there has been a later step."""
         self._stuck_since = math.inf
@@ -123,6 +126,8 @@ class Dispatcher:
                 self.reducer.add(entry.source, item)
             elif type(item) is WindowEnd:
                 self.reducer.end_window(item)
+            elif type(item) is Part:
+                self.reducer.add_part(item)
             elif type(item) is Line:
                 entry.item = None
                 self.reducer.add_line(item.record)
@@ -142,10 +147,24 @@ class Dispatcher:
             item, entry.copies = item.record, None  # The media writer releases them.
         return item
 
-    def _add_record(self, record: Record) -> None:
+    def _add_record(self, record: Record | Result) -> None:
+        if isinstance(record, Result):
+            self._recorders.add(record)
+            return
         if type(record) is Data and record.kind == "HParams":
             self._hparams.append((self._journal.end + len(self._batch), record))
+        elif type(record) is Data and record.kind == "Alert" and (subject := subject_of(record)):
+            for recorder in self._recorders.each.values():
+                recorder.log_up_to(*subject)
         self._batch.append(record)
+
+    def log_held_steps(self) -> bool:
+        """Those that watchers' recorders hold back. Returns whether there were any."""
+        before = self.emitted
+        for recorder in self._recorders.each.values():
+            recorder.log_due()
+        self._end_frame()
+        return self.emitted > before
 
     def _end_frame(self) -> None:
         if self._batch:
@@ -211,10 +230,15 @@ class Dispatcher:
 
     def rewind(self, rewind: Rewound) -> None:
         self._last_attempt.last.pop(rewind.axis, None)
-        self._timeline.note_rewind(rewind, self._paused_at)
+        self._note_rewind(rewind)
         if self._journal.end:
             self._latest.clear()
             self._journal.append_note(rewind)
+
+    def _note_rewind(self, rewind: Rewound) -> None:
+        self._timeline.note_rewind(rewind, self._paused_at)
+        for recorder in self._recorders.each.values():
+            recorder.forget_rewound()
 
     def go_back(self, to: Checkpoint, now: float, is_from_this_session: bool) -> None:
         self._last_attempt.last.clear()
@@ -224,7 +248,7 @@ class Dispatcher:
         mark = None if to.session_start is None else (to.session, to.number)
         rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark, to.steps)
         if position is None or position == self._journal.end:
-            self._timeline.note_rewind(rewind, self._paused_at)
+            self._note_rewind(rewind)
             return
         self.rewind(rewind)
         # A restarted script logs its settings and then loads its checkpoint. They describe what comes next.

@@ -240,7 +240,8 @@ class Loop:
         await self.dispatcher.reducer.flush(min(time.monotonic() + GRACE_SECONDS, barrier.halfway))
         self._tick(True)
         is_settled = barrier.to_subscribers and await self._flush_in_rounds(barrier)
-        if not is_settled:
+        # Only now, as a subscriber may just have asked a recorder for the steps before these.
+        if self.dispatcher.log_held_steps() or not is_settled:
             await self._attend_to_all(barrier, Worker.flush, barrier.deadline)
         await self._give_warnings()
         self._barriers.discard(barrier)
@@ -261,6 +262,7 @@ class Loop:
             self.journal.append_note(Closed(time.time(), barrier.status))
         self._tick(True)
         await self._flush_in_rounds(barrier)
+        self.dispatcher.log_held_steps()
         ending = (barrier.status, barrier.stop_writing_at)
         if await self._attend_to_all(barrier, Worker.close, barrier.deadline, *ending):
             await self.journal.sync()  # Subscribers emitted as they closed. The journal still keeps that.

@@ -59,6 +59,8 @@ class Session:
         self.producer = ContextVar("producer", default=self.trainer)
         """Each subscriber's threads have their own, so that its steps never move the trainer's."""
         self.undo_at_close: dict[object, Callable[[], None]] = {}
+        self.watchers = itertools.count()
+        """Numbers them alike on every rank."""
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}

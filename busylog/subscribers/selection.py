@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.events import Event, HParams
+from busylog.events import Event, HParams, Metrics
 from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row
 from busylog.memo import Memo
@@ -36,6 +36,13 @@ class FunctionSubscriber(Subscriber):
     async def _await_each(self, results: Iterable[object]) -> None:
         for result in filter(inspect.isawaitable, results):
             await result
+
+
+def without_detail(subscriber: Subscriber, events: Sequence[Any]) -> Sequence[Any]:
+    """For output that people read whole, which has a model watcher's many names only if `only` is set."""
+    if subscriber.only is not None:
+        return events
+    return [event for event in events if not (type(event) in (Row, Metrics) and event.detail)]
 
 
 def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:

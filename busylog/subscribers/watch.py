@@ -5,9 +5,13 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from statistics import median
+
+from msgspec.structs import replace
 
 from busylog.errors import SubscriberError
 from busylog.events import Alert, AlertLevel, Event, Metrics
@@ -16,6 +20,8 @@ from busylog.subscribers.system import AXIS
 from busylog.text import duration, short_number
 
 _POINTS_BEFORE_SPIKES, _SMOOTHING = 20, 0.05
+_BLOCK_POINTS, _SLOW_BLOCKS, _KEPT_BLOCKS, _LEAST_SLOWDOWN_SECONDS = 10, 3, 8, 0.001
+Problem = tuple[str, AlertLevel, str]
 
 
 @dataclass(slots=True)
@@ -28,6 +34,31 @@ class _Series:
     deviation: float = 0.0
 
 
+@dataclass(slots=True)
+class _Pace:
+    """A timer's. It goes by the medians of blocks, as one step may wait for a checkpoint or the collector."""
+
+    block: list[float] = field(default_factory=list)
+    medians: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_BLOCKS))
+    best: float = math.inf
+
+    def slowdown(self, seconds: float, factor: float) -> Problem | None:
+        self.block.append(seconds)
+        if len(self.block) < _BLOCK_POINTS:
+            return None
+        self.medians.append(median(self.block))
+        self.block.clear()
+        if len(self.medians) < _SLOW_BLOCKS:
+            return None
+        now, usual = min([*self.medians][-_SLOW_BLOCKS:]), self.best
+        if now < max(factor * usual, usual + _LEAST_SLOWDOWN_SECONDS):
+            self.best = min(usual, median(self.medians))
+            return None
+        self.medians.clear()
+        self.best = math.inf  # The new pace is the usual one from here on.
+        return "has slowed", "warning", f"it takes {short_number(now)} s, after {short_number(usual)} s"
+
+
 class Watch(Subscriber):
     """Alerts on NaN or inf in any metric, and on the following.
 
@@ -36,6 +67,7 @@ class Watch(Subscriber):
         losses: A pattern for the names that are watched for spikes.
         above: Limits by name or pattern, as in {"grad_norm": 100}.
         below: The same, from below.
+        slowdown: How many times as slow as it has been a timer may become. None turns it off.
         silent_minutes: How long there may be no event. None turns it off.
         repeat_minutes: The least time between two alerts of one kind for one name.
     """
@@ -49,12 +81,14 @@ class Watch(Subscriber):
         losses: str = "*loss*",
         above: Mapping[str, float] | None = None,
         below: Mapping[str, float] | None = None,
+        slowdown: float | None = 2.0,
         silent_minutes: float | None = 30.0,
         repeat_minutes: float = 10.0,
     ) -> None:
         self._above, self._below = dict(above or {}), dict(below or {})
         numbers = [
             spike or 0,
+            slowdown or 0,
             silent_minutes or 0,
             repeat_minutes,
             *self._above.values(),
@@ -62,6 +96,9 @@ class Watch(Subscriber):
         ]
         if not all(isinstance(number, int | float) for number in numbers):
             raise SubscriberError(f"Watch's limits and times must be numbers, and one of {numbers} is not")
+        if slowdown is not None and not slowdown > 1:
+            raise SubscriberError(f"Watch's slowdown must be more than 1, or None, not {slowdown}")
+        self._slowdown = slowdown
         self._spike, self._losses, self._repeat_seconds = spike, losses, repeat_minutes * 60
         self._silent_seconds = silent_minutes * 60 if silent_minutes else math.inf
         self.tick_interval = self._silent_seconds / 10
@@ -71,6 +108,7 @@ class Watch(Subscriber):
         self._seconds = self._last_time = 0.0
         """The time that events have spanned, which goes on if the clock is set back."""
         self._series: dict[tuple[str, str, str | None], _Series] = {}
+        self._paces: dict[tuple[str, str, str | None], _Pace] = defaultdict(_Pace)
         self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
 
     def write(self, events: Sequence[Event]) -> None:
@@ -87,43 +125,40 @@ class Watch(Subscriber):
                 self._last_time = event.wall_time
             found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
             for name, value in event.values.items():
-                if problem := self._problem(name, event, value):
+                if problem := self._problem(name, event, value) or self._slowed(name, event, value):
                     found.setdefault(problem[:2], {})[name] = problem[2]
             for (kind, level), details in found.items():  # One NaN spreads to every metric, and is one alert.
                 if names := [name for name in details if self._is_due(kind, name, self._seconds)]:
                     source = "" if event.guest is None else f" of {event.guest}"
                     more = f" and {len(names) - 1} more" * (len(names) > 1)
-                    self._alert(
-                        kind,
-                        names[0],
-                        f"{names[0]}{more} {kind}",
-                        f"At {event.axis} {event.step:,}{source}, {details[names[0]]}.",
-                        level,
-                    )
+                    text = f"At {event.axis} {event.step:,}{source}, {details[names[0]]}."
+                    alert = Alert(f"{names[0]}{more} {kind}", text, level=level)
+                    self._alert(kind, names[0], alert, event.axis, event.step)
 
     def tick(self) -> None:
         silence = time.monotonic() - self._heard_at
         if silence >= self._silent_seconds and self._is_due("silence", "", time.monotonic()):
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stack = "".join(traceback.format_stack(frame, limit=15)) if frame else ""
-            self._alert(
-                "silence",
-                "",
-                f"No event for {duration(silence)}",
-                f"The main thread is at:\n{stack.rstrip()}",
-                "error",
-            )
+            text = f"The main thread is at:\n{stack.rstrip()}"
+            alert = Alert(f"No event for {duration(silence)}", text, level="error")
+            self._alert("silence", "", alert, AXIS, int(self._seconds))
 
-    def _problem(self, name: str, event: Metrics, value: float) -> tuple[str, AlertLevel, str] | None:
-        if not math.isfinite(value):
-            return "is not finite", "error", f"it is {value}"
+    def _slowed(self, name: str, event: Metrics, value: float) -> Problem | None:
+        if event.span is None or not self._slowdown or name != next(iter(event.values)):  # Rates follow it.
+            return None
+        return self._paces[name, event.axis, event.guest].slowdown(value, self._slowdown)
+
+    def _problem(self, name: str, event: Metrics, value: float) -> Problem | None:
+        if not math.isfinite(value):  # A model's watcher has an alert of its own, which says more.
+            return None if event.detail else ("is not finite", "error", f"it is {value}")
         series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:
             above, below = (
                 [limit for pattern, limit in limits.items() if fnmatchcase(name, pattern)]
                 for limits in (self._above, self._below)
             )
-            is_loss = bool(self._spike) and fnmatchcase(name, self._losses)
+            is_loss = bool(self._spike) and not event.detail and fnmatchcase(name, self._losses)
             series = self._series[key] = _Series(
                 min(above, default=math.inf), max(below, default=-math.inf), is_loss
             )
@@ -157,8 +192,8 @@ class Watch(Subscriber):
         self._alerted[kind, name] = (now, held_back) if is_due else (last, held_back + 1)
         return is_due
 
-    def _alert(self, kind: str, name: str, title: str, text: str, level: AlertLevel) -> None:
+    def _alert(self, kind: str, name: str, alert: Alert, axis: str, step: int | None) -> None:
         at, held_back = self._alerted[kind, name]
         self._alerted[kind, name] = (at, 0)
         repeats = f" It happened {held_back:,} more times since the last alert." * bool(held_back and name)
-        self._run.emit(Alert(title, text + repeats, level=level))
+        self._run.emit(replace(alert, text=alert.text + repeats, axis=axis, step=step))

@@ -221,6 +221,17 @@ def a_test_that_fails(make):
             each.test(model)
 
 
+def watched(make):
+    logger = make()
+    if isinstance(logger, BusLogger):
+        logger = make(watch={"every": 3})
+    model = Model()
+    torch.nn.init.ones_(model.layer.weight), torch.nn.init.zeros_(model.layer.bias)
+    (fitted := trainer(logger, accumulate_grad_batches=2)).fit(model)
+    fitted.test(model)
+    assert not model.layer._forward_hooks
+
+
 def run(scenario, logger):
     (folder := Path(scenario, logger)).mkdir(parents=True)
     with chdir(folder):

@@ -1,5 +1,6 @@
 """One table of scenarios, run with `TensorBoardLogger` and with `BusLogger`."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,17 +16,19 @@ STATUSES |= {"tested_after_a_failure": "failed"}
 QUICK = (
     "ddp_fork fabric fit_and_test resume_with_own_steps calls_before_fit pickling writer_calls "
     "hparams_with_metrics tuner a_new_folder_each_time two_loggers ctrl_c sigterm exception "
-    "tested_after_a_failure a_test_that_fails"
+    "tested_after_a_failure a_test_that_fails watched"
 )
+NOT_THEIRS = ".*_final|(weight_norm|grad_norm|update_ratio|output_[a-z_]+)/"
 
 
 def seen(folder):
     with board(folder / "run") as shown:
         scalars = shown.scalars()
+        scalars = {name: points for name, points in scalars.items() if not re.match(NOT_THEIRS, name)}
         return {
             # Lightning repeats the epoch at a step with several calls, and busylog leaves the repeat out.
             "epochs": sorted(set(scalars.pop("epoch", []))),
-            "scalars": {name: sorted(points) for name, points in scalars.items() if "_final" not in name},
+            "scalars": {name: sorted(points) for name, points in scalars.items()},
             "texts": shown.texts(),
             "images": {name: [step for step, _ in found] for name, found in shown.images().items()},
             "has a graph": EventAccumulator(str(folder / "run")).Reload().Tags()["graph"],
@@ -52,3 +55,6 @@ def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenari
         assert ours["scalars"] and ours == seen(tmp_path / scenario / "theirs"), scenario
         assert run.status == STATUSES.get(scenario, "finished"), scenario
         assert ("early" in run.hparams) == scenario.startswith(("ddp", "calls_before", "fabric")), scenario
+        if scenario == "watched":  # The optimizer takes steps 0 to 3, each of two batches.
+            assert run.scalars("grad_norm/layer.weight") == [(0, 2), (3, pytest.approx(2 * 0.6**3))]
+            assert run.scalars("output_mean/layer") == [(0, 1), (3, pytest.approx(0.6**3))]

@@ -1,5 +1,6 @@
 """Transformers and Accelerate: one training is one run, with its own status."""
 
+from pytest import approx
 from support import scripts
 from support.backends import board_scalars
 
@@ -50,6 +51,9 @@ TRAININGS = """
         trainer("resumed", steps=4, calls=4).train()
     trainer("resumed", steps=1).train()  # A fresh start writes its own checkpoint-1.
     trainer("resumed", steps=4).train("resumed/checkpoint-2")
+
+    (watched := trainer("watched", BusCallback(watch={"every": 2}), steps=4)).train()
+    assert not watched.model._forward_hooks
 
     def accelerated(steps, load=None, ending=lambda: None):
         accelerator = accelerate.Accelerator(log_with=(tracker := BusTracker("tracked", [Csv()])))
@@ -120,6 +124,7 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         **dict.fromkeys(["shared", "apart/busylog", "resumed/busylog-2"], ("finished", [1])),
         **dict.fromkeys(["shared-2", "apart/busylog-2"], ("finished", [1, 2])),
         **dict.fromkeys(["shared-3", "apart/busylog-3"], ("finished", [1, 2, 3])),
+        "watched/busylog": ("finished", [1, 2, 3, 4]),
         "apart/busylog-4": ("failed", [1]),
         "resumed/busylog": ("finished", [1, 2, 3, 4]),
         "tracked": ("finished", [0, 1, 2, 3, 4, 5]),
@@ -135,6 +140,8 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         "tracked_further": ("finished", [1, 2, 3, 4]),
         "tracked_early": ("finished", [0, 1]),
     }
+    assert runs["watched/busylog"].scalars("grad_norm/total") == [(1, approx(1)), (3, approx(1))]  # Clipped.
+    assert [step for step, _ in runs["watched/busylog"].scalars("output_grad_rms/model")] == [1, 3]
     shown = board_scalars(run_dir / "evaluated" / "busylog")
     for phase in ("eval", "test"):
         scores = {name: shown[f"{phase}/{name}"] for name in ("acc/accuracy", "f1/1", "n")}

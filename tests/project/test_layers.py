@@ -25,11 +25,11 @@ LAYERS = [
     {"journal", "media", "devices"},
     {"reduce"},
     {"capture"},
-    {"events", "hparams", "json_lines"},
+    {"events", "model", "hparams", "json_lines"},
     {"reading", "subscribers"},
     {"delivery"},
     {"runtime"},
-    {"tracker", "text_logging", "bus", "testing"},
+    {"tracker", "watcher", "text_logging", "bus", "testing"},
     {"__init__"},
     {"integrations", "cli", "__main__"},
 ]

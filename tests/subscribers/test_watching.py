@@ -17,6 +17,7 @@ from support.device import on_device
 from support.waiting import wait_until
 
 from busylog import Alert, Bus, Config, HParams, Log, Metrics, Text
+from busylog.events import Span
 from busylog.subscribers import Console, SystemMetrics, WandB, Watch, Webhook
 from busylog.testing import Recorder, check_subscriber
 
@@ -50,6 +51,29 @@ def test_a_spike_and_limits_but_not_a_noisy_curve():
     events += [Metrics({"train/loss": 5, "norm": 500, "lr": 0}, 2000)]
     found = alerts_for(events, above={"no*": 100}, below={"lr": 1e-9})
     assert [title for _, title, _ in found] == ["train/loss has spiked", "norm and 1 more is past its limit"]
+
+
+def timer_alerts(seconds, **options):
+    watch, alerts = Watch(**options), []
+    watch.open(SimpleNamespace(emit=alerts.append))
+    timed = ({"time/step": each, "rate": 1 / each} for each in seconds)
+    watch.write([Metrics(each, at, wall_time=60 * at, span=Span(0, 0)) for at, each in enumerate(timed)])
+    return [(alert.title, alert.step) for alert in alerts]
+
+
+def test_a_timer_that_becomes_twice_as_slow_is_one_alert():
+    assert timer_alerts([5] + [0.1] * 99 + [0.21] * 500) == [("time/step has slowed", 129)]
+    assert timer_alerts([0.2] * 100 + [0.09] * 100 + [0.2] * 100) == [("time/step has slowed", 229)]
+    assert len(timer_alerts([0.1 + step / 10_000 for step in range(2000)])) == 1
+    assert timer_alerts([0.1] * 100 + [0.21] * 100, slowdown=None) == []
+    assert alerts_for([Metrics({"not a timer": 1 + 9 * (step > 99)}, step) for step in range(200)]) == []
+
+
+def test_noise_pauses_and_microseconds_are_no_slowdown():
+    chance = random.Random(0)
+    assert timer_alerts([chance.lognormvariate(-2, 0.4) for _ in range(20_000)]) == []
+    assert timer_alerts(([0.1] * 85 + [30] * 15) * 5) == []
+    assert timer_alerts([1e-5] * 100 + [1e-4] * 100) == []
 
 
 def test_silence_behind_a_hung_device_gives_the_main_threads_stack(run_dir, device):

@@ -1,14 +1,20 @@
 from logging import ERROR, WARNING
 from typing import Literal
 
-from busylog.capture.checks import checked_level, checked_name
+import msgspec
+
+from busylog.capture.checks import checked_level, checked_name, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
+from busylog.journal.records import Data
 
 AlertLevel = Literal["info", "warning", "error"]
 
 
 class _Options(Event, kw_only=True):
     level: AlertLevel = "warning"
+    step: int | None = None
+    """What it is about. If there is one, each watcher's recorder logs the steps that led up to it."""
+    axis: str = "step"
 
 
 class Alert(_Options):
@@ -22,10 +28,26 @@ class _Stored(Fields):
     title: str
     text: str
     level: AlertLevel
+    step: int | None = None
+    axis: str = "step"
 
 
 @declare(Alert, _Stored)
 def take(event: Alert, capture: Capture) -> None:
     number, title = checked_level(event.level), checked_name(event.title, "an alert's title")
     level: AlertLevel = "error" if number >= ERROR else "warning" if number >= WARNING else "info"
-    capture.put_line(_Stored(line_text(title), line_text(str(event.text)), level))
+    axis = checked_name(event.axis, "an axis")
+    step = None if event.step is None else checked_step(event.step)
+    capture.put_line(_Stored(line_text(title), line_text(str(event.text)), level, step, axis))
+
+
+def alert_record(time: float, title: str, text: str, axis: str, step: int) -> Data:
+    """An error that the bus's own thread has found."""
+    fields = _Stored(line_text(title), line_text(text), "error", step, axis)
+    return Data(time, None, None, Alert.__name__, msgspec.Raw(msgspec.msgpack.encode(fields)))
+
+
+def subject_of(alert: Data) -> tuple[str, int] | None:
+    """Its axis and step."""
+    fields = msgspec.msgpack.decode(alert.fields, type=_Stored)
+    return None if fields.step is None else (fields.axis, fields.step)

@@ -34,6 +34,8 @@ class _Options(Reducible, kw_only=True):
     """Set by the bus on a tracker's averages, to the note given or else to an empty string."""
     span: Span | None = None
     """Set by the bus on a timer's values."""
+    detail: bool = False
+    """Set by the bus on a model watcher's values, which have a name for each layer."""
 
 
 # Batches of these, if the collector tracked them, would set off full collections in the trainer.

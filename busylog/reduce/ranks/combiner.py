@@ -9,7 +9,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from busylog.reduce import sums
-from busylog.reduce.parts import Moment, Part, Pause, Result
+from busylog.reduce.parts import WATCHED, Moment, Part, Pause, Result
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.ranks.protocol import Message
 from busylog.reduce.reducer import GRACE_SECONDS
@@ -233,17 +233,19 @@ class Combiner:
         total.partial = True
         for rank in late:
             _close_step(self.peers[rank], part)
+        advice = 'emit a tracker at the same step; for one that only some ranks use, pass ranks="local"'
         what = (
             f"the tracker {part.prefix[:-1]!r}"
             if part.key
             else repr(min(sums.names_in(part.sums), default=""))
         )
+        if part.key and part.key.startswith(WATCHED):
+            what, advice = "its model's statistics", "call watch, and the watcher's emit at each step"
         ranks = ", ".join(map(str, late[:8])) + (f" and {len(late) - 8} more" if len(late) > 8 else "")
         self._warn(
             f"rank {ranks} did not report {what} at {part.axis} {part.step} in time, so it is logged "
-            "over the other ranks and marked as partial. Every rank must emit a tracker at the same step; "
-            'for one that only some ranks use, pass ranks="local"',
-            ("partial", part.prefix if part.key else None),
+            f"over the other ranks and marked as partial. Every rank must {advice}",
+            ("partial", what if part.key else None),
         )
 
 

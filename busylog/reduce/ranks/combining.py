@@ -71,7 +71,9 @@ class CombiningReducer(LinkedReducer):
         for result in results:
             self._log_result(result)
         self._fail_overdue_futures()
-        wanted = [result for result in results if result.key is not None or self._ranks.all_write]
+        wanted = [
+            result for result in results if self._ranks.all_write or (result.key and not result.is_watched)
+        ]
         if link.is_connected and link.ended is None:
             for start in range(0, len(wanted), 100):
                 link.results.append(wanted[start : start + 100])

@@ -29,6 +29,7 @@ from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.console.screen import Screen
 from busylog.subscribers.console.text_log import TextLog
 from busylog.subscribers.console.wording import Line, Wording, from_guest, log_text
+from busylog.subscribers.selection import without_detail
 from busylog.text import counted, printable
 
 
@@ -89,7 +90,7 @@ class Console(Subscriber):
         self._rank, self._warn = run.rank, run.warn
 
     def write(self, events: Sequence[Any]) -> None:
-        wording, screen = self._wording, self._screen
+        wording, screen, events = self._wording, self._screen, without_detail(self, events)
         for event in as_metrics(_worth_showing(events) if wording.every else events):
             if isinstance(event, Metrics) and event.note is not None:
                 screen.show_line(wording.averages(event))

@@ -18,6 +18,7 @@ from busylog.files import Extent
 from busylog.journal.records import Row
 from busylog.reading.restore import as_rows
 from busylog.subscribers.csv.file import CsvFile, Progress, Sheet, quoted
+from busylog.subscribers.selection import without_detail
 from busylog.subscribers.view import NamedView
 from busylog.text import spreadsheet_safe
 
@@ -68,7 +69,7 @@ class Csv(NamedView[_Mark]):
 
     def _append(self, events: Sequence[Any]) -> None:
         self._write_held()  # If the disk is still failing, take nothing new.
-        for row in as_rows(events):
+        for row in as_rows(without_detail(self, events)):
             if self._axis is None or self._axis == row.layout.axis:
                 self._held[row.layout.axis].append(row)
         with suppress(

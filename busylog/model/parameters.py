@@ -1,0 +1,227 @@
+"""Takes the norms of weights, gradients and updates around the optimizer's step, in a few launches."""
+
+import itertools
+import math
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from busylog.failures import Failure
+from busylog.model.readings import ABSENT, NORMS, STEP
+from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own_part, table, uncompiled, wide
+
+_SAMPLE_SIZE = 4096
+Tensors = dict[int, torch.Tensor]
+"""By the parameter's index."""
+
+
+class Parameters:
+    def __init__(
+        self,
+        homes: list[tuple[nn.Module, str]],
+        optimizers: list[Optimizer],
+        switch: Switch,
+        on_step: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._homes, self._optimizers, self._switch = homes, optimizers, switch
+        self._on_step, self._warn = on_step, warn
+        self.all: list[torch.Tensor] = [getattr(module, name) for module, name in homes]
+        self._stepped: set[Optimizer] = set()
+        self._samples: list[tuple[list[int], torch.Tensor]] = []
+        self._has_scaler = self._was_captured = False
+        self.allocate()
+        self._handles = [
+            handle
+            for each in optimizers
+            for handle in (
+                each.register_step_pre_hook(self._before),
+                each.register_step_post_hook(self._after),
+            )
+        ]
+
+    def allocate(self) -> None:
+        """A CUDA graph's replays write to these very tensors."""
+        place = self._switch.place
+        self.norms, self.step = table((len(NORMS), len(self.all)), ABSENT, place), table(len(STEP), 0, place)
+        self._absent = table((), ABSENT, place).float()
+
+    def clear(self) -> None:
+        self.norms.fill_(ABSENT)
+        self.step.zero_()
+        if not self._was_captured:
+            self._stepped.clear()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def look_again(self) -> None:
+        """Sharding or loading may replace a parameter. FSDP2's gathered stand-in is not a replacement."""
+        for index, (module, name) in enumerate(self._homes):
+            found = module._parameters.get(name)
+            if found is not None and (is_distributed(found) or not is_distributed(self.all[index])):
+                self.all[index] = found
+
+    def finish_step(self, has_had_its_turn: bool) -> bool:
+        """Measures what no optimizer has. Returns False if the step was skipped, or a scaler may skip it."""
+        self.look_again()
+        may_skip = has_had_its_turn or self._has_scaler
+        waiting = [each for each in self._optimizers if may_skip and each not in self._stepped]
+        rest, skipped = self._of(), self._of(*waiting) if waiting else {}
+        for index in self._of(*self._stepped) if self._stepped else ():
+            del rest[index]
+        self._guarded(self._note, "weight", rest)
+        self._guarded(self._note, "gradient", _gradients({i: rest[i] for i in rest.keys() - skipped.keys()}))
+        return not waiting or bool(self._stepped and not self._has_scaler)
+
+    def _of(self, *optimizers: Optimizer) -> Tensors:
+        """Those that can be measured: of the optimizers, or else of the whole model."""
+        own = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
+        return {
+            index: each
+            for index, each in enumerate(self.all)
+            if (id(each) in own or not optimizers) and not nn.parameter.is_lazy(each)
+        }
+
+    @uncompiled
+    def _guarded(self, measure: Callable[..., None], *arguments: Any) -> None:
+        try:
+            measure(*arguments)
+        except (RuntimeError, TypeError) as error:  # As for a quantised weight that lacks some operations.
+            self._warn(f"some parameters can't be measured, and are left out ({Failure.of(error).message})")
+
+    # The optimizer's hooks.
+
+    @uncompiled
+    def _before(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        self._on_step()
+        if self._switch.may_capture and torch.cuda.is_current_stream_capturing():
+            self._was_captured = True
+        elif not self._switch.is_on:
+            return None
+        closure = options.get("closure", arguments[1] if len(arguments) > 1 else None)
+        if not callable(closure):
+            return self._guarded(self._measure_before, optimizer)
+        calls = itertools.count()
+
+        def measured() -> Any:  # The gradients are there only once the optimizer has called this.
+            loss = closure()
+            if not next(calls):
+                self._guarded(self._measure_before, optimizer)
+            return loss
+
+        if "closure" in options:
+            return arguments, options | {"closure": measured}
+        return (arguments[0], measured, *arguments[2:]), options
+
+    @uncompiled
+    def _after(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if self._samples:
+            self._guarded(self._measure_after)
+
+    def _measure_before(self, optimizer: Optimizer) -> None:
+        self.look_again()
+        self._stepped.add(optimizer)
+        weights = self._of(optimizer)
+        self._note("weight", weights)
+        # A fused optimizer unscales the gradients itself, and is called even if they have overflowed.
+        self._note("gradient", gradients := _gradients(weights), getattr(optimizer, "grad_scale", None))
+        scale, overflow = self.step.unbind()
+        if (found := getattr(optimizer, "found_inf", None)) is not None:
+            overflow.add_(found.to(overflow.device).sum())
+        if (scaler := _calling_scaler()) is not None:
+            scale.copy_(scaler.scale(-self._absent).reshape(()))
+            self._has_scaler = True
+        updated = _local({index: weights[index] for index in gradients if not weights[index].is_sparse})
+        self._samples = [(indices, _sample(parts)) for indices, parts in _alike(updated)]
+
+    def _measure_after(self) -> None:
+        samples, self._samples = self._samples, []
+        weights = {index: self.all[index] for indices, _ in samples for index in indices}
+        self._note("weight_after", weights)
+        parts = _local(weights)
+        changes: Tensors = {}
+        for indices, before in samples:
+            change = _sample([parts[index] for index in indices]) - before
+            sizes = [sample_size(parts[index].numel()) for index in indices]
+            changes.update(zip(indices, change.split(sizes), strict=True))  # type: ignore[no-untyped-call]
+        self._note("change", changes)
+
+    def _note(self, kind: str, tensors: Tensors, divisor: torch.Tensor | None = None) -> None:
+        if not (groups := _alike(_local(tensors))):
+            return
+        norms, place = [self._absent] * len(self.all), self._absent.device
+        for indices, parts in groups:
+            found = torch._foreach_norm(parts, 2, wide(parts[0].dtype))
+            for index, norm in zip(indices, found, strict=True):
+                norms[index] = norm if parts[0].device == place else norm.to(place)
+        new, row = torch.stack(norms), self.norms[NORMS.index(kind)]
+        row.copy_(torch.where(new == ABSENT, row, new if divisor is None else new / divisor.to(place)))
+
+
+def _gradients(weights: Tensors) -> Tensors:
+    return {index: each.grad for index, each in weights.items() if each.grad is not None}
+
+
+def _local(tensors: Tensors) -> Tensors:
+    parts = {}
+    for index, tensor in tensors.items():
+        tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+        if has_plain_numbers(tensor):
+            part = own_part(tensor)
+            parts[index] = part.coalesce().values() if part.is_sparse else part
+    return parts
+
+
+def _alike(tensors: Tensors) -> list[tuple[list[int], list[torch.Tensor]]]:
+    """Those that one launch can take together."""
+    groups = defaultdict(list)
+    for index, tensor in tensors.items():
+        groups[tensor.device, tensor.dtype].append(index)
+    return [(indices, [tensors[index] for index in indices]) for indices in groups.values()]
+
+
+@cache
+def _stride(size: int) -> int:
+    """It shares no factor with any dimension, so the sample keeps to no row or column."""
+    return next(each for each in itertools.count(size // _SAMPLE_SIZE or 1) if math.gcd(each, size) == 1)
+
+
+def sample_size(size: int) -> int:
+    return -(-size // _stride(size))
+
+
+def _sample(parts: list[torch.Tensor]) -> torch.Tensor:
+    in_order = (each if each.is_contiguous() else each.permute(each.dim_order()) for each in parts)
+    return torch.cat([each.reshape(-1)[:: _stride(each.numel())] for each in in_order]).to(
+        wide(parts[0].dtype)
+    )
+
+
+def factors(parameter: Any) -> tuple[int, float]:
+    """Into how many shards it is cut, and how many of this rank's elements each sampled one stands for."""
+    if nn.parameter.is_lazy(parameter):
+        return 1, 1
+    shards, size = 1, parameter.numel() * (1 + parameter.is_complex())
+    if is_distributed(parameter):
+        cuts = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+        shards, size = math.prod(n for how, n in cuts if not how.is_replicate()), own_part(parameter).numel()
+    return shards, size / (sample_size(size) or 1)
+
+
+def _calling_scaler() -> Any:
+    """A `GradScaler` tells the optimizer nothing, and the outputs' gradients carry its scale."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 16):
+        if frame.f_code.co_name == "step" and isinstance(
+            found := frame.f_locals.get("self"), torch.GradScaler
+        ):
+            return found if found.is_enabled() else None
+    return None

@@ -1,0 +1,273 @@
+"""What a watcher logs of an eager model."""
+
+import math
+from collections import OrderedDict
+from functools import partial
+
+import pytest
+import torch
+from support.watched import Net, Reference, assert_agree, logged, loss_of, sgd, tokens, train
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+
+from busylog import Alert, Bus, BusylogError, EventError
+
+
+def watched_as_plain(bus, model, make_optimizer=sgd, tolerance=1e-4, **options):
+    """Also checks that watching changes no bit of the training."""
+    unwatched = Reference(model, make_optimizer, paths=["none"])
+    expected = Reference(model, make_optimizer).trained(**options)
+    optimizer = make_optimizer(model)
+    train(model, optimizer, bus.watch(model, optimizer, every=3), **options)
+    assert_agree(logged(bus.recorded.events), expected, [0, 3], tolerance)
+    train(unwatched.model, unwatched.optimizer, **options)
+    assert all(map(torch.equal, model.parameters(), unwatched.model.parameters()))
+    return expected[3]
+
+
+def floats(step, part):
+    return torch.randn(3, 4, 8, generator=torch.Generator().manual_seed(step * 10 + part))
+
+
+def test_values_cover_all_micro_batches(bus, warned):
+    row = watched_as_plain(bus, Net())
+    assert len(row) == 21 * 3 + 1 + 14 * 4 and not warned()
+    assert row["output_mean/blocks.0.up"] < row["output_mean/blocks.0.act"]  # Though the ReLU is in place.
+
+
+def test_under_autocast(bus):
+    watched_as_plain(bus, Net(), context=partial(torch.autocast, "cpu"))
+
+
+@pytest.mark.parametrize("how", ["reentrant", "not reentrant", "wrapper"])
+def test_a_recomputed_output_counts_once(bus, how):
+    model = Net()
+    expected = Reference(model).trained()
+    if how == "wrapper":
+        model.blocks = nn.ModuleList(map(checkpoint_wrapper, model.blocks))
+    else:
+        model.call = partial(checkpoint, use_reentrant=how == "reentrant")
+    train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3))
+    assert_agree(logged(bus.recorded.events), expected, [0, 3])
+
+
+class Returns(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, x):
+        return self.make(x)
+
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.twice, self.tied, self.frozen, self.unused = (nn.Linear(8, 8) for _ in range(4))
+        self.tied.weight = self.twice.weight
+        self.frozen.requires_grad_(False)
+        self.total = nn.Parameter(torch.tensor(2.0), requires_grad=False)
+        self.lstm, self.sparse = nn.LSTM(8, 8), nn.Embedding(8, 8, sparse=True)
+        self.integers = Returns(lambda x: x.argmax(-1))
+        self.mixed = Returns(lambda x: {"a": x * 2, "b": [x.sin(), None, "text"], "c": x > 0})
+        self.flat, self.nothing = nn.Flatten(), Returns(lambda x: None)
+
+    def forward(self, x):
+        x = self.tied(self.twice(self.twice(self.frozen(x)).relu_())) * self.total
+        x, (hidden, _) = self.lstm(x + self.sparse(self.integers(x)))
+        return self.mixed(self.flat(x)), hidden, self.nothing(x)
+
+
+def test_odd_outputs_and_parameters(bus):
+    row = watched_as_plain(bus, Odd(), lambda model: torch.optim.SGD(model.parameters(), 0.05), batch=floats)
+    assert {"weight_norm/frozen.weight", "grad_norm/sparse.weight", "output_rms/mixed"} < row.keys()
+    assert not {"grad_norm/frozen.weight", "weight_norm/tied.weight", "output_rms/integers"} & row.keys()
+
+
+def test_a_lazy_module_is_measured_once_it_has_its_shape(bus):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.LazyLinear(4), nn.Tanh())
+
+    (plain := make())(floats(0, 0))
+    expected, model = Reference(plain).trained(batch=floats), make()
+    train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3), batch=floats)
+    assert_agree(logged(bus.recorded.events), expected, [0, 3])
+
+
+def test_a_parameter_called_total_is_kept_apart_from_the_total(bus):
+    model = nn.ParameterDict({"total": torch.ones(1), "other": torch.ones(1)})
+    watcher = bus.watch(model, modules=[])
+    (3 * model["total"] + 4 * model["other"]).backward()
+    watcher.emit(0)
+    row = logged(bus.recorded.events)[0]
+    assert (row["grad_norm/total."], row["grad_norm/total"]) == (3, 5)
+
+
+def test_patterns_choose_modules_at_any_depth(bus):
+    model = Net()
+    expected = Reference(model, paths=["blocks.0", "blocks.1", "blocks.2", "head"]).trained()
+    train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3, modules=["blocks.?", "head"]))
+    assert_agree(logged(bus.recorded.events), expected, [0, 3])
+
+
+def test_with_no_optimizer_parameters_are_as_at_emit(bus):
+    model = Net()
+    watcher = bus.watch(model)
+    loss_of(model(tokens(0, 0))).backward()
+    sgd(model).step()
+    watcher.emit(7)
+    row, weight = logged(bus.recorded.events)[7], model.head.weight
+    assert row["weight_norm/head.weight"] == pytest.approx(weight.norm().item())
+    assert row["grad_norm/head.weight"] == pytest.approx(weight.grad.norm().item())
+    assert not any(name.startswith("update_ratio") for name in row)
+
+
+def test_two_optimizers_and_a_closure(bus):
+    model = Net()
+    expected = Reference(model).trained(steps=[0], parts=[0])
+    first, second = sgd(model.head), sgd(nn.ModuleList([model.embed, model.blocks]))
+    watcher = bus.watch(model, [first, second])
+    first.step(lambda: loss_of(model(tokens(0, 0))).backward())
+    second.step()
+    model.zero_grad()
+    watcher.emit(0)
+    assert_agree(logged(bus.recorded.events), expected, [0])
+
+
+def test_two_models_and_another_axis(bus, warned):
+    for prefix, model in {"actor": Net(1), "critic": Net(1)}.items():
+        watcher = bus.watch(model, prefix=prefix)
+        model(tokens(0, 0))
+        watcher.emit(5, axis="update")
+    rows = [(row.axis, row.step, {name.split("/")[0] for name in row.values}) for row in bus.recorded.events]
+    assert rows == [("update", 5, {"actor"}), ("update", 5, {"critic"})] and not warned()
+    bus.watch(Net(1), prefix="actor")
+    bus.flush()
+    assert "same prefix" in warned()[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_large_sums_are_accurate(bus, dtype):
+    model = nn.Sequential(nn.Identity())
+    model.weight = nn.Parameter(torch.full((4_000_000,), 60_000 / 7, dtype=dtype))
+    watcher, value = bus.watch(model), model.weight[0].item()
+    model(model.weight * 1).backward(model.weight.detach())
+    watcher.emit(0)
+    row = logged(bus.recorded.events)[0]
+    assert len(row) == 7
+    assert row == pytest.approx({name: value * (2000 if "norm" in name else 1) for name in row}, rel=1e-3)
+
+
+def test_a_large_weights_update_is_sampled_from_every_row_and_column(bus):
+    torch.manual_seed(0)
+    model = nn.Linear(1024, 1024, bias=False)
+    optimizer, before = torch.optim.SGD(model.parameters(), 1), model.weight.detach().clone()
+    watcher = bus.watch(model, optimizer, modules=[])
+    model.weight.grad = torch.randn(1024, 1024) * (torch.arange(1024) % 2)
+    optimizer.step()
+    watcher.emit(0)
+    exact = ((model.weight - before).norm() / before.norm()).item()
+    assert logged(bus.recorded.events)[0]["update_ratio/weight"] == pytest.approx(exact, rel=0.05)
+
+
+@pytest.mark.parametrize("validating", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_validation_between_steps_does_not_count(bus, validating):
+    model = Net()
+    expected, optimizer = Reference(model).trained(), sgd(model)
+    watcher = bus.watch(model, optimizer, every=1)
+    for step in range(4):
+        train(model, optimizer, watcher, [step])
+        with validating():
+            model.train((step % 2 and validating is not torch.enable_grad) or False)(tokens(99, 0))
+        model.train()
+    assert_agree(logged(bus.recorded.events), expected, range(4))
+
+
+def test_a_model_that_trains_in_eval_mode_is_measured(bus):
+    watched_as_plain(bus, Net().eval())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_s_overflow_is_no_alert_and_its_scale_is_taken_out(bus, fused):
+    def make_optimizer(model):
+        return torch.optim.SGD(model.parameters(), 0.05, fused=fused)
+
+    model, scaler = Net(), torch.GradScaler("cpu", 2.0**20)
+    expected = Reference(model, make_optimizer).trained(steps=[0, 2, 3], parts=[0])
+    watcher = bus.watch(model, optimizer := make_optimizer(model), every=1, recorder=5)
+    for step in range(4):
+        scaler.scale(loss_of(model(tokens(step, 0))) * (1e35 if step == 1 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        watcher.emit(step)
+    rows = logged(bus.recorded.events)
+    skipped = rows.pop(1)
+    assert_agree(rows, expected, [0, 2, 3])
+    assert {name.split("/")[0] for name in skipped} == {
+        "weight_norm",
+        "output_mean",
+        "output_rms",
+        "output_max",
+    }
+    assert all(map(math.isfinite, skipped.values())) and not bus.recorded.of(Alert)
+
+
+def test_a_scaler_that_skips_for_ever_is_an_alert(bus):
+    model, scaler = Net(1), torch.GradScaler("cpu")
+    watcher = bus.watch(model, optimizer := sgd(model), recorder=5)
+    for step in range(40):
+        scaler.scale((model(tokens(step, 0)) * 0).sqrt().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        watcher.emit(step)
+    (alert,) = bus.recorded.of(Alert)
+    assert alert.step == 29 and "skipped 30 steps" in alert.text
+
+
+def test_a_step_with_no_output_is_not_passed_over_in_silence(bus, warned):
+    bus.watch(Net()).emit(0)
+    bus.flush()
+    assert "saw no module's output" in warned()[0]
+
+
+def test_a_name_may_be_any_text(bus):
+    model = nn.Sequential(OrderedDict({"a/b [0]*\n": nn.Linear(8, 8)}))
+    watcher = bus.watch(model, modules="a/b [0]*\n")
+    model(floats(0, 0))
+    watcher.emit(0)
+    assert "output_rms/a/b [0]*\n" in logged(bus.recorded.events)[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": {}}, "takes a torch.nn.Module, not dict"),
+        ({"optimizer": 100}, "takes a torch optimizer or a list of them, not int"),
+        ({"every": 0}, "every must be a whole number from 1 up"),
+        ({"recorder": True}, "recorder must be a number of steps"),
+        ({"recorder": 10**6}, "up to 10,000"),
+        ({"modules": "block.*"}, r"no module matches 'block\.\*'. The paths begin model, embed"),
+        ({"modules": nn.Linear}, "modules must be patterns"),
+    ],
+)
+def test_a_mistake_raises_and_hooks_nothing(bus, options, message):
+    model = Net()
+    with pytest.raises(EventError, match=message):
+        bus.watch(**{"model": model} | options)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_model_with_flattened_parameters_is_refused(bus):
+    with pytest.raises(BusylogError, match="use fully_shard"):
+        bus.watch(nn.Sequential(OrderedDict(_fsdp_wrapped_module=Net())))
+
+
+def test_a_disabled_bus_hooks_nothing():
+    model = Net()
+    train(model, optimizer := sgd(model), Bus(None, enabled=False).watch(model, optimizer))
+    assert not any(module._forward_hooks for module in model.modules())
