@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 TOTAL_SECONDS = 465
-BENCHMARKS = {"emit": 40, "timer": 40, "graphed": 100, "gpu-bound": 100, "launch-bound": 100}
+BENCHMARKS = {"emit": 40, "timer": 40, "graphed": 100, "gpu-bound": 100, "launch-bound": 100, "watched": 80}
 
 
 class Stage(NamedTuple):

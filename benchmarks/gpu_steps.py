@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import extras
+import inside
 import msgspec
 import numpy as np
 import torch
@@ -76,12 +77,20 @@ def _emit(scale: float) -> Table:
     return table
 
 
+def _watched(scale: float) -> Table:
+    table = inside.time_added((256, 4, 16, 128) if scale >= 0.1 else (16, 1, 2, 8), 0.4 * scale, "cuda")
+    _judge(table, "`watch(every=100)` adds under 2%", table.data[inside.SPARSE][0], 2, "+.2f")
+    _judge(table, "A measured step ÷ wandb's, under a half", table.data[inside.OURS][1], 0.5, ".2f")
+    return table
+
+
 BENCHMARKS: dict[str, Callable[[float], Table]] = {
     "emit": _emit,
     "timer": extras.timer_error,
     "graphed": partial(_step, "CUDA-graphed", (256, 2, 16, 128), 2),
     "gpu-bound": partial(_step, "GPU-bound", (2048, 3, 8, 2048), 0.5),
     "launch-bound": partial(_step, "launch-bound", (256, 4, 16, 128), 2),
+    "watched": _watched,
 }
 
 

@@ -31,8 +31,7 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6)
         self.inputs, self.logger = torch.randn(batch, length, width).to(device), loggers.Logger(folder)
 
-    def seconds_a_step(self, count: int) -> float:
-        """With the logger's drain, so that no cost is hidden by putting it off."""
+    def seconds_a_step(self, count: int, drains: bool = True) -> float:
         start = perf_counter()
         for _ in range(count):
             self.optimizer.zero_grad()
@@ -40,7 +39,8 @@ class Training:
             self.optimizer.step()
             self.log()
             self.steps += 1
-        self.logger.drain()
+        if drains:  # So that no cost is hidden by putting it off.
+            self.logger.drain()
         if self.inputs.is_cuda:
             torch.cuda.synchronize()
         return (perf_counter() - start) / count
@@ -69,7 +69,7 @@ class Watched(Training):
 class WatchedByWandb(Training):
     def __init__(self, folder: Path, *setting: object) -> None:
         super().__init__(folder, *setting)
-        self.logger = loggers.Wandb(folder)
+        self.logger = loggers.Wandb(folder, "finish_previous")  # Its hooks log to the global run.
         self.logger._run.watch(self.model, log="all", log_freq=1)
 
     def log(self) -> None:
@@ -109,10 +109,32 @@ class ByHand(Training):
         return self.logger.is_whole(self.steps, len(self.values))
 
 
-CONTENDERS: dict[str, Callable[..., Training]] = {
-    "nothing": Training,
+def _sparsely(trainings: dict[str, Training], scale: float) -> dict[str, np.ndarray]:
+    """Rounds of 100 steps. Contenders take turns at each step, as this effect is smaller than the drift."""
+    rounds, steps = max(int(10 * scale), 1), 100 if scale >= 0.1 else 1
+    for each in trainings.values():
+        each.seconds_a_step(1)
+
+    def one_step(name: str) -> float:
+        return trainings[name].seconds_a_step(1, drains=trainings[name].steps % 100 == 0)
+
+    found = in_rounds([*trainings], rounds * steps, one_step)
+    return {name: np.reshape(each, (rounds, steps)).mean(1) for name, each in found.items()}
+
+
+def _densely(trainings: dict[str, Training], scale: float) -> dict[str, np.ndarray]:
+    steps = 10 if scale >= 0.1 else 1
+    found = in_rounds(
+        [*trainings], max(int(10 * scale), 1) + 1, lambda name: trainings[name].seconds_a_step(steps)
+    )
+    return {name: np.array(each[1:]) for name, each in found.items()}
+
+
+SPARSE_CONTENDERS: dict[str, Callable[..., Training]] = {
     "nothing, again": Training,
     SPARSE: partial(Watched, every=100),
+}
+DENSE_CONTENDERS: dict[str, Callable[..., Training]] = {
     "busylog, every=100, recorder=50": partial(Watched, every=100, recorder=50),
     OURS: partial(Watched, every=1),
     "A loop of .item() calls, a measured step": ByHand,
@@ -121,32 +143,31 @@ CONTENDERS: dict[str, Callable[..., Training]] = {
 
 
 def time_added(sizes: tuple[int, ...], scale: float, device: str = "cpu") -> Table:
-    """A round is 100 steps of each. They take turns of ten steps, so that the machine's drift hits all alike."""
-    rounds, turns, count = max(int(10 * scale), 1), *((10, 10) if scale >= 0.1 else (1, 1))
-    with tempfile.TemporaryDirectory() as root:
-        trainings = {
-            name: make(Path(root, str(number)), sizes, device)
-            for number, (name, make) in enumerate(CONTENDERS.items())
-        }
-        found = in_rounds(
-            [*trainings], 1 + rounds * turns, lambda name: trainings[name].seconds_a_step(count)
-        )
-        for name, training in trainings.items():
-            training.logger.close()
-            if not training.is_whole():
-                raise RuntimeError(f"{name} lost part of what it was given")
-    seconds = {name: np.reshape(each[1:], (rounds, turns)).mean(1) for name, each in found.items()}
-    baseline = seconds.pop("nothing")
-    title = f"Statistics of each layer, on a transformer's step of {np.median(baseline) * 1000:.1f} ms"
+    added = {}
+    for contenders, run in ((SPARSE_CONTENDERS, _sparsely), (DENSE_CONTENDERS, _densely)):
+        with tempfile.TemporaryDirectory() as root:
+            makers = enumerate(({"nothing": Training} | contenders).items())
+            trainings = {
+                name: make(Path(root, str(number)), sizes, device) for number, (name, make) in makers
+            }
+            seconds = run(trainings, scale)
+            for name, training in trainings.items():
+                training.logger.close()
+                if not training.is_whole():
+                    raise RuntimeError(f"{name} lost part of what it was given")
+        added |= {name: 100 * (seconds[name] / seconds["nothing"] - 1) for name in contenders}
+    title = (
+        f"Statistics of each layer, on a transformer's step of {np.median(seconds['nothing']) * 1000:.1f} ms"
+    )
     table = Table(title, ["", "% added", "÷ what wandb adds"])
-    for name, each in seconds.items():
-        share = Estimate.of((each - baseline) / (seconds[THEIRS] - baseline))
-        table.data[name] = added, _ = Estimate.of(100 * (each / baseline - 1)), share
-        table.rows.append([name, added.text("+.1f"), share.text(".2f")])
+    for name, each in added.items():
+        table.data[name] = percent, share = Estimate.of(each), Estimate.of(each / added[THEIRS])
+        table.rows.append([name, percent.text("+.1f"), share.text(".2f") * (name in DENSE_CONTENDERS)])
     return table
 
 
 def on_the_cpu(scale: float) -> list[Table]:
     """The second model is so narrow that its time goes in Python and in dispatch, as it may on a GPU."""
     torch.set_num_threads(1)
-    return [time_added(sizes, scale) for sizes in ((128, 4, 8, 64), (16, 4, 2, 8))]
+    models = [(128, 4, 8, 64), (16, 4, 2, 8)] if scale >= 0.1 else [(16, 1, 2, 8)]
+    return [time_added(sizes, scale) for sizes in models]

@@ -159,13 +159,13 @@ class ThreadedWriter(Writer):
 
 
 class Wandb(Logger):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reinit: str = "create_new") -> None:
         import wandb
 
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True)
-        run = self._run = wandb.init(dir=folder, reinit="create_new", settings=settings)
+        run = self._run = wandb.init(dir=folder, reinit=reinit, settings=settings)
         self.log = lambda values, step: run.log(_floats(values))
 
     def drain(self) -> None:

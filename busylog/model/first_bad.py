@@ -6,18 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from busylog.model.rows import Rows
+
 _STAGE = 1e9
-
-
-class Rows(NamedTuple):
-    """A column of the modules' rows in each field, for outputs or for their gradients."""
-
-    size: NDArray[Any]
-    total: NDArray[Any]
-    squares: NDArray[Any]
-    peak: NDArray[Any]
-    turn: NDArray[Any]
-    """Of the module's last fold, among all in that direction. Those after the first bad one have none."""
 
 
 class Norms(NamedTuple):

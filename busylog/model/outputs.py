@@ -1,6 +1,5 @@
-"""Folds each module's outputs, and their gradients, into rows on the device."""
+"""Hooks that measure each module's outputs, and their gradients."""
 
-import math
 from collections import OrderedDict
 from functools import partial
 from typing import Any, TypeGuard
@@ -12,24 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
 from torch.utils._pytree import tree_leaves, tree_map
 
-from busylog.model.readings import ROW
-from busylog.model.tensors import Switch, has_plain_numbers, own_part, table, uncompiled, wide
-
-
-def _fold(row: torch.Tensor, clock: torch.Tensor, tensor: torch.Tensor, with_peak: bool) -> None:
-    """The row has the fields of `ROW`. The clock counts folds, and becomes NaN after the first bad one."""
-    values, place = own_part(tensor), row.device
-    if not values.numel():
-        return
-    count, total, squares, peak, turn = row.unbind()
-    norm = torch.linalg.vector_norm(values, dtype=wide(values.dtype)).to(place)
-    if with_peak:
-        low, high = torch.aminmax(values)
-        peak = torch.maximum(peak, torch.maximum(-low, high).to(place))
-    total, now = total + values.sum(dtype=wide(values.dtype)).to(place), clock + 1
-    turn = torch.fmax(turn, now[0])
-    row.copy_(torch.stack([count + values.numel(), total, squares.addcmul(norm, norm), peak, turn]))
-    clock.copy_(torch.where(total.abs() < math.inf, now, math.nan))
+from busylog.model.folds import Folds, fold
+from busylog.model.tensors import Switch, has_plain_numbers, uncompiled
 
 
 class _OnTheWayBack(torch.autograd.Function):
@@ -42,7 +25,7 @@ class _OnTheWayBack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        _fold(ctx.row, ctx.clock, gradient, False)
+        fold(ctx.row, ctx.clock, gradient, False)
         return gradient, None, None
 
 
@@ -53,7 +36,7 @@ def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
 class Outputs:
     def __init__(self, model: nn.Module, modules: list[nn.Module], switch: Switch) -> None:
         self.model, self.switch, self._modules = model, switch, modules
-        self._hooks = [_Hook(self) for _ in modules]
+        self._hooks = [_Hook(self, index) for index in range(len(modules))]
         self.allocate()
         self.note_mode()
         self._handles = [
@@ -63,18 +46,9 @@ class Outputs:
             vars(module)["__getstate__"] = partial(_state_without_hooks, module)
 
     def allocate(self) -> None:
-        """Rows are no views of one table, as the compiler would check each pair of them for overlap."""
-        place = self.switch.place
-        # The compiler takes a float64 with no dimension for a Python number, and drops changes to it.
-        self.clock, self.clock_back = table(1, 0, place), table(1, 0, place)
-        for hook in self._hooks:
-            hook.row, hook.row_back = table(len(ROW), 0, place), table(len(ROW), 0, place)
-        self.rows = [row for hook in self._hooks for row in (hook.row, hook.row_back)]
-        for each in (*self.rows, self.clock, self.clock_back):  # Else the compiler makes no CUDA graph.
-            torch._dynamo.mark_static_address(each, guard=False)
-
-    def clear(self) -> None:
-        torch._foreach_zero_([*self.rows, self.clock, self.clock_back])
+        self.forward, self.back = (Folds(len(self._hooks), self.switch.place, each) for each in (True, False))
+        for hook, row, row_back in zip(self._hooks, self.forward.rows, self.back.rows, strict=True):
+            hook.row, hook.row_back = row, row_back
 
     def note_mode(self) -> None:
         """At a step. Some scripts train in `eval()` mode, and for the rest that mode means validation."""
@@ -93,8 +67,8 @@ class _Hook:
     row: torch.Tensor
     row_back: torch.Tensor
 
-    def __init__(self, outputs: Outputs) -> None:
-        self.outputs, self.switch = outputs, outputs.switch
+    def __init__(self, outputs: Outputs, index: int) -> None:
+        self.outputs, self.switch, self.index = outputs, outputs.switch, index
 
     def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
         if is_dynamo_compiling():
@@ -111,25 +85,27 @@ class _Hook:
     def _in_graph(self, output: Any) -> Any:
         if not _is_measurable(output):
             return output
-        _fold(self.row, self.outputs.clock, output, True)
+        fold(self.row, self.outputs.forward.clock, output, True)
         if not output.requires_grad:
             return output
-        return _OnTheWayBack.apply(output, self.row_back, self.outputs.clock_back)  # type: ignore[no-untyped-call]
+        return _OnTheWayBack.apply(output, self.row_back, self.outputs.back.clock)  # type: ignore[no-untyped-call]
 
     @uncompiled
     def _eagerly(self, output: Any, inputs: tuple[Any, ...]) -> None:
         if not (self._is_in_training_mode() and _is_a_real_pass()):
             return
-        for tensor in filter(_is_measurable, tree_leaves(output)):
+        for tensor in filter(
+            _is_measurable, [output] if type(output) is torch.Tensor else tree_leaves(output)
+        ):
             if torch._C._current_graph_task_id() == -1:  # Else it is being recomputed, in the backward pass.
-                _fold(self.row, self.outputs.clock, tensor, True)
+                self.outputs.forward.add(self.index, tensor)
             if (source := _gradients_source(tensor, inputs)).grad_fn is not None:
-                source.grad_fn.register_prehook(partial(self._fold_gradient, source.output_nr))
+                source.grad_fn.register_prehook(partial(self._add_gradient, source.output_nr))
 
     @uncompiled
-    def _fold_gradient(self, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def _add_gradient(self, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if _is_measurable(gradient := gradients[index]):
-            _fold(self.row_back, self.outputs.clock_back, gradient, False)
+            self.outputs.back.add(self.index, gradient)
 
     def __deepcopy__(self, memo: object) -> Any:
         """For a module that has its own way of copying."""

@@ -78,8 +78,9 @@ class Parameters:
         rest, skipped = self._of(), self._of(*waiting) if waiting else {}
         for index in self._of(*self._stepped) if self._stepped else ():
             del rest[index]
-        self._guarded(self._note, "weight", rest)
-        self._guarded(self._note, "gradient", _gradients({i: rest[i] for i in rest.keys() - skipped.keys()}))
+        self._guarded(lambda: self._note("weight", _local(rest)))
+        unstepped = {index: each for index, each in rest.items() if index not in skipped}
+        self._guarded(lambda: self._note("gradient", _gradients(unstepped)))
         return not waiting or bool(self._stepped and not self._has_scaler)
 
     def _of(self, *optimizers: Optimizer) -> Tensors:
@@ -94,7 +95,8 @@ class Parameters:
     @uncompiled
     def _guarded(self, measure: Callable[..., None], *arguments: Any) -> None:
         try:
-            measure(*arguments)
+            with torch.no_grad():
+                measure(*arguments)
         except (RuntimeError, TypeError) as error:  # As for a quantised weight that lacks some operations.
             self._warn(f"some parameters can't be measured, and are left out ({Failure.of(error).message})")
 
@@ -131,7 +133,7 @@ class Parameters:
         self.look_again()
         self._stepped.add(optimizer)
         weights = self._of(optimizer)
-        self._note("weight", weights)
+        self._note("weight", parts := _local(weights))
         # A fused optimizer unscales the gradients itself, and is called even if they have overflowed.
         self._note("gradient", gradients := _gradients(weights), getattr(optimizer, "grad_scale", None))
         scale, overflow = self.step.unbind()
@@ -140,14 +142,15 @@ class Parameters:
         if (scaler := _calling_scaler()) is not None:
             scale.copy_(scaler.scale(-self._absent).reshape(()))
             self._has_scaler = True
-        updated = _local({index: weights[index] for index in gradients if not weights[index].is_sparse})
+        updated = {
+            index: parts[index] for index in gradients if index in parts and not weights[index].is_sparse
+        }
         self._samples = [(indices, _sample(parts)) for indices, parts in _alike(updated)]
 
     def _measure_after(self) -> None:
         samples, self._samples = self._samples, []
         weights = {index: self.all[index] for indices, _ in samples for index in indices}
-        self._note("weight_after", weights)
-        parts = _local(weights)
+        self._note("weight_after", parts := _local(weights))
         changes: Tensors = {}
         for indices, before in samples:
             change = _sample([parts[index] for index in indices]) - before
@@ -156,7 +159,7 @@ class Parameters:
         self._note("change", changes)
 
     def _note(self, kind: str, tensors: Tensors, divisor: torch.Tensor | None = None) -> None:
-        if not (groups := _alike(_local(tensors))):
+        if not (groups := _alike(tensors)):
             return
         norms, place = [self._absent] * len(self.all), self._absent.device
         for indices, parts in groups:
@@ -168,15 +171,15 @@ class Parameters:
 
 
 def _gradients(weights: Tensors) -> Tensors:
-    return {index: each.grad for index, each in weights.items() if each.grad is not None}
+    return _local({index: each.grad for index, each in weights.items() if each.grad is not None})
 
 
 def _local(tensors: Tensors) -> Tensors:
     parts = {}
     for index, tensor in tensors.items():
-        tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if has_plain_numbers(tensor):
-            part = own_part(tensor)
+            part = own_part(tensor) if is_distributed(tensor) else tensor
             parts[index] = part.coalesce().values() if part.is_sparse else part
     return parts
 
@@ -201,9 +204,8 @@ def sample_size(size: int) -> int:
 
 def _sample(parts: list[torch.Tensor]) -> torch.Tensor:
     in_order = (each if each.is_contiguous() else each.permute(each.dim_order()) for each in parts)
-    return torch.cat([each.reshape(-1)[:: _stride(each.numel())] for each in in_order]).to(
-        wide(parts[0].dtype)
-    )
+    samples = [each.reshape(-1)[:: _stride(each.numel())] for each in in_order]
+    return torch.cat(samples).to(wide(parts[0].dtype))
 
 
 def factors(parameter: Any) -> tuple[int, float]:

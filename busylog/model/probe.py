@@ -52,10 +52,16 @@ class Probe:
         self.refuse_if_capturing()
         parameters = self._parameters
         has_stepped = parameters.finish_step(is_finished)
-        whole = torch.cat([parameters.step, parameters.norms.view(-1), *self._outputs.rows])
-        sizes = [factors(each) for each in parameters.all]
-        table = Array("a watcher's table", whole)
-        return Readings(table, sizes, self._has_optimizer, has_stepped, is_finished)
+        forward, back = self._outputs.forward.read(), self._outputs.back.read()
+        parts = [parameters.step, parameters.norms.view(-1), *forward[0], *back[0]]
+        return Readings(
+            Array("a watcher's table", torch.cat(parts)),
+            (forward[1], back[1]),
+            [factors(each) for each in parameters.all],
+            self._has_optimizer,
+            has_stepped,
+            is_finished,
+        )
 
     @uncompiled
     def begin_step(self, is_measured: bool) -> None:
@@ -69,7 +75,8 @@ class Probe:
             self._outputs.allocate()
             parameters.allocate()
         if is_measured:
-            self._outputs.clear()
+            self._outputs.forward.clear()
+            self._outputs.back.clear()
             parameters.clear()
 
     def remove(self) -> None:
@@ -81,8 +88,9 @@ class Probe:
     def _keep_if_captured(self) -> None:
         """Whether compiled code was captured can't be known, and these are small."""
         if self._switch.may_capture:
-            kept = (*vars(self._outputs).values(), *vars(self._parameters).values(), *self._outputs.rows)
-            _captured.extend(each for each in kept if isinstance(each, torch.Tensor))
+            for folds in (self._outputs.forward, self._outputs.back):
+                _captured.extend([folds.rows, folds.clock])
+            _captured.extend(each for each in vars(self._parameters).values() if torch.is_tensor(each))
 
 
 def _place_of(parameters: list[torch.Tensor]) -> torch.device:

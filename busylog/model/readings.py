@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from busylog.capture.arrays import Array
 from busylog.model import totals
-from busylog.model.first_bad import Norms, Rows, Step
+from busylog.model.first_bad import Norms, Step
+from busylog.model.rows import ROW, Rows, Taped, folded
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
 
 STEP = ("scale", "overflow")
 """Of a `GradScaler`. Both are 0 without one."""
-NORMS, ROW = Norms._fields, Rows._fields
+NORMS = Norms._fields
 ABSENT = -1.0
 
 _MOST_SKIPS = 30
@@ -26,7 +27,8 @@ _MOST_SKIPS = 30
 
 class Readings(NamedTuple):
     table: Array
-    """`STEP`, then `NORMS` for all parameters, and then the modules' rows."""
+    """`STEP`, then `NORMS` for all parameters, and then the rows and tape of each direction."""
+    tapes: tuple[Taped, Taped]
     factors: list[tuple[int, float]]
     has_optimizer: bool
     has_stepped: bool
@@ -46,10 +48,15 @@ class Reader:
         self._skips = 0
 
     def sums(self, readings: Readings) -> Sums:
-        ends = np.cumsum([len(STEP), len(NORMS) * len(self._parameters)])
-        (scale, overflow), flat_norms, rows = np.split(readings.table.flat(np.float64), ends)
+        with np.errstate(all="ignore"):
+            return self._sums(readings)
+
+    def _sums(self, readings: Readings) -> Sums:
+        in_forward = len(ROW) * len(self._modules) + len(readings.tapes[0].places)
+        ends = np.cumsum([len(STEP), len(NORMS) * len(self._parameters), in_forward])
+        (scale, overflow), flat_norms, *directions = np.split(readings.table.flat(np.float64), ends)
         norms = Norms(*flat_norms.reshape(len(NORMS), len(self._parameters)))
-        forward, back = (Rows(*each) for each in rows.reshape(-1, 2, len(ROW)).transpose(1, 2, 0))
+        forward, back = map(folded, directions, readings.tapes)
         is_skipped = bool(overflow) or not readings.has_stepped
         has_overflowed = is_skipped and not np.isfinite([*back.total, *norms.gradient]).all()
         self._skips = self._skips + 1 if has_overflowed else 0
@@ -59,12 +66,11 @@ class Reader:
                 "a watcher saw no module's output at a step. It counts passes with gradients on, that call "
                 "the modules themselves. Call watch before a CUDA graph is captured, and emit after each step"
             )
-        with np.errstate(all="ignore"):
-            return (
-                self._first_bad(step, is_skipped, readings.has_optimizer)
-                | self._parameter_sums(norms[: 1 if is_skipped else 3], readings.factors)
-                | self._module_sums(forward, None if is_skipped else back, scale or 1.0)
-            )
+        return (
+            self._first_bad(step, is_skipped, readings.has_optimizer)
+            | self._parameter_sums(norms[: 1 if is_skipped else 3], readings.factors)
+            | self._module_sums(forward, None if is_skipped else back, scale or 1.0)
+        )
 
     def _first_bad(self, step: Step, is_skipped: bool, has_optimizer: bool) -> Sums:
         """The one that is first in the order of execution, over all ranks, wins."""

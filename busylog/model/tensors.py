@@ -1,6 +1,5 @@
 """What outputs and parameters both need to know of a tensor."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ def uncompiled(function: F) -> F:
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return type(tensor).__name__ == "DTensor"
 
 
 def own_part(tensor: Any) -> torch.Tensor:

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -82,16 +83,26 @@ def test_a_compiled_optimizer_step(bus):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_first_bad_output_is_found_in_compiled_blocks(bus, backend):
-    model = Net()
+def test_the_first_bad_output_is_found_among_compiled_and_eager_parts(bus, backend):
+    order = [
+        "embed",
+        *(f"blocks.{at}.{name}" for at in (0, 1) for name in ("norm", "up", "act", "down")),
+        "head",
+    ]
+    model = Net(2)
     for block in model.blocks:
         block.compile(fullgraph=True, backend=backend)
-    watcher = bus.watch(model, optimizer := sgd(model), recorder=5)
-    train(model, optimizer, watcher, range(2), **SAME_SIZE)
-    with torch.no_grad():
-        for module in (model.blocks[1].norm, model.blocks[1].up, model.blocks[1].down):
-            module.weight.mul_(1e15)
-    train(model, optimizer, watcher, [2], **SAME_SIZE)
-    assert [alert.title for alert in bus.recorded.of(Alert)] == [
-        "Not finite at step 2: the output of blocks.1.down"
-    ]
+    watcher = bus.watch(model, recorder=2)
+    spoiled = ["embed", "blocks.0.norm", "blocks.1.down", "head"]
+    for step in range(11 * len(spoiled)):
+        weight, is_bad = model.get_submodule(spoiled[step // 11]).weight.data, step % 11 == 0
+        before = weight.clone()
+        model(tokens(step, 0))
+        weight.mul_(math.nan if is_bad else 1)
+        model(tokens(step, 0))
+        weight.copy_(before)
+        watcher.emit(step)
+    alerts = bus.recorded.of(Alert)
+    assert [alert.title.split()[-1] for alert in alerts] == spoiled
+    for alert, name in zip(alerts, spoiled, strict=True):
+        assert f"that of {order[order.index(name) - 1]} was finite" in alert.text

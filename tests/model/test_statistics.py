@@ -12,6 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 from busylog import Alert, Bus, BusylogError, EventError
+from busylog.model import folds
 
 
 def watched_as_plain(bus, model, make_optimizer=sgd, tolerance=1e-4, **options):
@@ -34,6 +35,11 @@ def test_values_cover_all_micro_batches(bus, warned):
     row = watched_as_plain(bus, Net())
     assert len(row) == 21 * 3 + 1 + 14 * 4 and not warned()
     assert row["output_mean/blocks.0.up"] < row["output_mean/blocks.0.act"]  # Though the ReLU is in place.
+
+
+def test_a_step_of_very_many_calls_takes_bounded_room(bus, monkeypatch):
+    monkeypatch.setattr(folds, "_LONGEST_TAPE", 9)
+    watched_as_plain(bus, Net())
 
 
 def test_under_autocast(bus):

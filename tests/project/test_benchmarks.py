@@ -42,7 +42,7 @@ def test_the_gpu_run_works_on_the_simulated_gpu_and_gives_no_figure(tmp_path):
     assert "on cuda" in stages["demo"]["stdout"]
     assert ("no figures" in page, "%" in page, "µs" in page) == (True, False, False)
     real_page = gpu.markdown(stages, simulated=False)
-    assert len(re.findall(r"\| (met|missed|within the noise) \|", real_page)) == 5
+    assert len(re.findall(r"\| (met|missed|within the noise) \|", real_page)) == 7
 
 
 def test_the_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):
