@@ -4,6 +4,7 @@ The digits are the UCI "Optical Recognition of Handwritten Digits" set, by E. Al
 """
 
 import statistics
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -57,6 +58,7 @@ def train(run_dir: Path, epochs: int) -> Result:
     frames, step_times, logging_times, step = [], [], [], 0
     with Bus(run_dir, subscribers, if_exists="new") as bus:
         bus.emit(HParams(config))
+        watcher = bus.watch(model, optimizer, every=20)
         began = perf_counter()
         for epoch in range(epochs):
             for batch, targets in bus.timed(batches, "time/data"):
@@ -70,6 +72,7 @@ def train(run_dir: Path, epochs: int) -> Result:
                     schedule.step()
                     step_times.append(perf_counter() - step_began)
                 bus.emit(Metrics({"loss": loss, "lr": schedule.get_last_lr()[0]}, step, prefix="train"))
+                watcher.emit(step)
                 logging_times.append(perf_counter() - before - step_times[-1])
                 if step < 200 and step % 5 == 0:  # Most of the learning is over by then.
                     frames.append(_picture(model, held_images, held_labels))
@@ -96,14 +99,15 @@ def _digits(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _model(channels: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, channels, 3, padding=1),
-        nn.ReLU(),
-        nn.Conv2d(channels, channels, 3, padding=1, stride=2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(channels * 16, 10),
-    )
+    layers = {
+        "conv1": nn.Conv2d(1, channels, 3, padding=1),
+        "relu1": nn.ReLU(),
+        "conv2": nn.Conv2d(channels, channels, 3, padding=1, stride=2),
+        "relu2": nn.ReLU(),
+        "flatten": nn.Flatten(),
+        "head": nn.Linear(channels * 16, 10),
+    }
+    return nn.Sequential(OrderedDict(layers))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import click
 from busylog import hparams
 from busylog.json_lines import json_safe
 from busylog.reading import overview, read
-from busylog.text import printable, short_number
+from busylog.text import counted, printable, short_number
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -70,7 +70,8 @@ class Summary:
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN...")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with one object for each run.")
-def show(runs: tuple[Path, ...], as_json: bool) -> None:
+@click.option("--all", "shows_all", is_flag=True, help="List each layer's statistics too.")
+def show(runs: tuple[Path, ...], as_json: bool, shows_all: bool) -> None:
     """Summarise a run, or compare several."""
     summaries = [Summary(run) for run in runs]
     if as_json:
@@ -82,11 +83,17 @@ def show(runs: tuple[Path, ...], as_json: bool) -> None:
     if not console.is_terminal:
         console.width = 1000  # A pipe gets one line for each row.
     bars = _BARS if console.encoding.startswith("utf") else _ASCII_BARS
+    hidden = set()
+    for summary in [] if shows_all else summaries:
+        hidden |= {key for key, series in summary.series.items() if series.detail}
+        summary.series = {key: series for key, series in summary.series.items() if not series.detail}
     with console.capture() as captured:
         console.print(_settings_table(summaries))
         if any(summary.series for summary in summaries):
             console.print()
             console.print(_metrics_table(summaries, bars, 24 if console.width >= 100 else 12))
+        if hidden:
+            console.print(f"\n--all adds {counted(len(hidden), 'curve')} from inside the model.")
     text = "\n".join(line.rstrip() for line in captured.get().splitlines())
     click.echo(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
 

@@ -78,7 +78,8 @@ def _last(path: Path, outline: Outline, count: int) -> deque[Record]:
     back = _RECENT_BYTES
     while True:
         batches = kept_records(path, outline, outline.position_of_last(back))
-        last = deque((record for records in batches for record in records), count)
+        shown = (each for records in batches for each in records if not getattr(each, "detail", False))
+        last = deque(shown, count)
         if len(last) == count or back >= outline.size:
             return last
         back *= 8

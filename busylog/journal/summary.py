@@ -52,6 +52,7 @@ class Series:
     parts: list[tuple[int, int, float]] = field(default_factory=list)
     """The position, the count and the sum of each."""
     position: int = -1
+    detail: bool = False
 
     def course(self, most: int) -> list[tuple[int, int, float]]:
         """At most so many parts, in order, and of about one size."""
@@ -73,6 +74,8 @@ class Summary(msgspec.Struct):
     """Counted in each layout with ten more for the layout itself."""
     rewinds: int = 0
     """How many of the journal's it has applied."""
+    detailed: set[bytes] = set()
+    """The declarations of a model watcher's rows."""
 
     @property
     def is_too_wide(self) -> bool:
@@ -84,6 +87,8 @@ class Summary(msgspec.Struct):
             self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
             if self.is_too_wide:
                 return
+            if records[found[0]].detail:
+                self.detailed.add(layout.declaration)
             chunks, positions = self.chunks.get(layout.declaration, []), [first + at for at in found]
             self.chunks[layout.declaration] = _added(chunks, layout, positions, [records[at] for at in found])
         self.end = max(self.end, first + len(records))
@@ -112,7 +117,7 @@ class Summary(msgspec.Struct):
     def series(self) -> AllSeries:
         found: AllSeries = {}
         for declaration, chunks in sorted(self.chunks.items(), key=lambda item: item[1][0].first):
-            _spread(declared(declaration), chunks, found)
+            _spread(declared(declaration), chunks, found, declaration in self.detailed)
         return found
 
 
@@ -120,16 +125,16 @@ def add_rows(found: AllSeries, first: int, records: list[Any]) -> None:
     """For what no summary holds. It is slower, and its memory grows only with the names."""
     for layout, places in by_layout(records).items():
         chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])
-        _spread(layout, chunks, found)
+        _spread(layout, chunks, found, records[places[0]].detail)
 
 
-def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries) -> None:
+def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries, detail: bool) -> None:
     (whole,) = _merged(layout, chunks, [0])
     firsts, counts = [chunk.first for chunk in chunks], [chunk.count for chunk in chunks]
     columns = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
     for name, sums, last, low, high in zip(layout.names, _sums(chunks).T.tolist(), *columns, strict=True):
-        series = found.get((name, layout.axis)) or found.setdefault((name, layout.axis), Series())
-        series.count += whole.count
+        series = found.get((name, layout.axis)) or found.setdefault((name, layout.axis), Series(detail=True))
+        series.count, series.detail = series.count + whole.count, series.detail and detail
         if whole.last > series.position:
             series.position, series.step, series.last = whole.last, whole.step, last
         if not series.min <= low and low == low:  # Either may be NaN.

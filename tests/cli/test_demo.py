@@ -24,7 +24,13 @@ def test_every_value_of_the_demo_matches_in_every_backend(run_dir):
     [text] = [event for event in run.events() if isinstance(event, Text)]
     [video] = [event for event in run.events() if isinstance(event, Video)]
 
-    expected = by_step | by_epoch | {"accuracy": [(0, accuracy)]}
+    names = next(event.values for event in run.events() if getattr(event, "detail", False))
+    inside = {name: run.scalars(name) for name in names}
+    assert [step for step, _ in inside["output_rms/relu1"]] == list(range(0, 180, 20))
+    shown, everything = (command("show", run_dir, *more).stdout for more in ([], ["--all"]))
+    assert ("relu1" in shown, "--all adds 43 curves" in shown, "relu1" in everything) == (False, True, True)
+
+    expected = by_step | by_epoch | inside | {"accuracy": [(0, accuracy)]}
     for loader in LOADERS:
         with board(run_dir, loader) as loaded:
             assert loaded.scalars() == {name: float32(series) for name, series in expected.items()}
@@ -38,6 +44,7 @@ def test_every_value_of_the_demo_matches_in_every_backend(run_dir):
 
     offline = wandb_run(run_dir)
     assert {name: offline.scalars(name) for name in by_step | by_epoch} == by_step | by_epoch
+    assert {name: offline.scalars(name) for name in inside} == inside
     assert (offline.config, offline.summary["accuracy"], offline.exit_code) == (run.hparams, accuracy, 0)
     assert (offline.files / offline.scalars("learning")[0][1]["path"]).read_bytes() == video.data.read_bytes()
 

@@ -1,6 +1,10 @@
 """The flight recorder, and where a watcher's values go."""
 
 import math
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -201,3 +205,15 @@ def test_so_does_one_that_stops_at_a_gradient(bus):
     assert [alert.title for alert in bus.recorded.of(Alert)] == [
         "Not finite at step 2: the gradient of head.bias"
     ]
+
+
+def test_the_example_explains_its_nan(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "first_nan.py"
+    result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
+    found = re.search(
+        r"Not finite at step (\d+): the output of (\S+)\. It holds inf", result.stdout + result.stderr
+    )
+    peaks = dict(board_scalars(tmp_path / "runs" / "first_nan")[f"output_max/{found[2]}"])
+    step = int(found[1])
+    assert peaks[step] == math.inf and all(peaks[at] <= 65504 for at in range(step - 49, step))
