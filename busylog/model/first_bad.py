@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from busylog.model.rows import Rows
 
+ABSENT = -1.0
 _STAGE = 1e9
 
 
 class Norms(NamedTuple):
-    """Each field has one for every parameter."""
+    """Each field has one for every parameter, or `ABSENT`."""
 
     weight: NDArray[Any]
     gradient: NDArray[Any]
@@ -34,19 +35,21 @@ class Step(NamedTuple):
     forward: Rows
     back: Rows
 
-    def first_bad(self, counts_gradients: bool, has_optimizer: bool) -> Finding | None:
-        for stage, found in enumerate(self._in_order(counts_gradients, has_optimizer)):
+    def first_bad(self, counts_gradients: bool, infinite_by_design: NDArray[Any]) -> Finding | None:
+        for stage, found in enumerate(self._in_order(counts_gradients, infinite_by_design)):
             if found:
                 return found._replace(order=stage * _STAGE + found.order)
         return None
 
-    def _in_order(self, counts_gradients: bool, has_optimizer: bool) -> Iterator[Finding | None]:
-        weights, gradients, _, after = self.norms
-        yield self._parameter(weights, "the weight {}, before the forward pass") if has_optimizer else None
+    def _in_order(self, counts_gradients: bool, infinite_by_design: NDArray[Any]) -> Iterator[Finding | None]:
+        weights, gradients, change, after = self.norms
+        weights, after = (np.where(infinite_by_design & np.isinf(each), 0, each) for each in (weights, after))
+        was_stepped = change != ABSENT  # The rest were measured only at `emit`.
+        yield self._parameter(np.where(was_stepped, weights, 0), "the weight {}, before the forward pass")
         yield self._output()
         yield self._output_gradient() if counts_gradients else None
         yield self._parameter(gradients, "the gradient of {}", backwards=True) if counts_gradients else None
-        yield self._parameter(after if has_optimizer else weights, "the weight {}, after the step")
+        yield self._parameter(np.where(was_stepped, after, weights), "the weight {}, after the step")
 
     def _parameter(self, norms: NDArray[Any], place: str, backwards: bool = False) -> Finding | None:
         if not len(bad := np.flatnonzero(~np.isfinite(norms))):
@@ -62,10 +65,10 @@ class Step(NamedTuple):
         if (index := _first_bad(rows := self.forward)) is None:
             return None
         text = f"holds {'NaN' if np.isnan(rows.peak[index]) else 'infinity'}."
-        if rows.turn[index] == 1:
-            text += " It is the first output that is watched, so look at the input."
-        elif (good := _just_before(rows, index)) is not None:
+        if (good := _just_before(rows, index)) is not None:
             text += f" Just before, that of {self.modules[good]} was finite, at up to {rows.peak[good]:.3g}."
+        elif rows.turn[index] == 1:
+            text += " It is the first output that is watched, so look at the input."
         return Finding(float(rows.turn[index]), f"the output of {self.modules[index]}", text)
 
     def _output_gradient(self) -> Finding | None:
@@ -80,10 +83,11 @@ class Step(NamedTuple):
 
 
 def _first_bad(rows: Rows) -> int | None:
-    is_bad = ~np.isfinite(rows.total)
+    is_bad = ~np.isfinite(rows.peak)
     return int(np.where(is_bad, rows.turn, -1).argmax()) if is_bad.any() else None
 
 
 def _just_before(rows: Rows, bad: int) -> int | None:
-    found = np.flatnonzero(rows.turn == rows.turn[bad] - 1)
+    """None if that went bad later, as its peak then tells nothing. It may be of an earlier micro-batch."""
+    found = np.flatnonzero((rows.turn == rows.turn[bad] - 1) & (rows.turn > 0) & np.isfinite(rows.peak))
     return int(found[0]) if len(found) else None

@@ -9,6 +9,8 @@ import math
 from collections import defaultdict
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 from busylog.model.rows import ROW, Taped
 from busylog.model.tensors import own_part, table, wide
@@ -17,23 +19,23 @@ _LONGEST_TAPE = 20_000
 
 
 def _measured(values: torch.Tensor, with_peak: bool) -> tuple[torch.Tensor, ...]:
-    """The sum, the norm, the lowest and the highest."""
+    """The sum, the norm, the lowest and the highest. For a gradient, the sum stands in for the last two."""
     dtype = wide(values.dtype)
     total, norm = values.sum(dtype=dtype), torch.linalg.vector_norm(values, dtype=dtype)
-    return (total, norm, *torch.aminmax(values)) if with_peak else (total, norm, norm, norm)
+    return (total, norm, *torch.aminmax(values)) if with_peak else (total, norm, total, total)
 
 
-def fold(row: torch.Tensor, clock: torch.Tensor, tensor: torch.Tensor, with_peak: bool) -> None:
+def fold(row: torch.Tensor, clock: torch.Tensor, with_peak: bool, tensor: torch.Tensor) -> None:
     """The row has the fields of `ROW`. The clock counts folds, and becomes NaN after the first bad one."""
-    if not (values := own_part(tensor)).numel():
-        return
+    count = (values := own_part(tensor)).numel()
+    if not statically_known_true(count > 0):  # Nothing has no maximum, and its size may depend on the data.
+        values = torch.cat([values.reshape(-1), values.new_zeros(1)])
     size, total, squares, peak, turn = row.unbind()
     more, norm, low, high = [each.to(row.device) for each in _measured(values, with_peak)]
-    peak = torch.maximum(peak, torch.maximum(-low, high)) if with_peak else peak
-    total, now = total + more, clock + 1
+    peak, now = torch.maximum(peak, torch.maximum(-low, high)), clock + 1
     turn = torch.fmax(turn, now[0])
-    row.copy_(torch.stack([size + values.numel(), total, squares.addcmul(norm, norm), peak, turn]))
-    clock.copy_(torch.where(total.abs() < math.inf, now, math.nan))
+    row.copy_(torch.stack([size + count, total + more, squares.addcmul(norm, norm), peak, turn]))
+    clock.copy_(torch.where(peak < math.inf, now, math.nan))
 
 
 class Folds:
@@ -52,13 +54,17 @@ class Folds:
 
     def add(self, index: int, tensor: torch.Tensor) -> None:
         """From eager code."""
+        if torch._C._len_torch_dispatch_stack():  # Selective checkpointing would give the model our results.
+            with _disable_current_modes():
+                return self.add(index, tensor)
         if len(self._entries) >= _LONGEST_TAPE or (
             self._may_capture and torch.cuda.is_current_stream_capturing()
         ):
-            fold(self.rows[index], self.clock, tensor, self._with_peak)
+            fold(self.rows[index], self.clock, self._with_peak, tensor)
         elif size := (values := own_part(tensor)).numel():
             self._tape += (*_measured(values, self._with_peak), self.clock.clone())
             self._entries.append((index, size))
+        return None
 
     def read(self) -> tuple[list[torch.Tensor], Taped]:
         """The rows and then the tape, whose numbers are grouped so that a launch can take many."""

@@ -1,6 +1,7 @@
 """Hooks that measure each module's outputs, and their gradients."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -9,28 +10,57 @@ from torch import nn
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import has_side_effect
+from torch.utils._pytree import tree_leaves
 
 from busylog.model.folds import Folds, fold
 from busylog.model.tensors import Switch, has_plain_numbers, uncompiled
 
-
-class _OnTheWayBack(torch.autograd.Function):
-    """The compiler takes no hook on a tensor. The copy lets the next layer work in place, at no cost."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, row: torch.Tensor, clock: torch.Tensor) -> torch.Tensor:
-        ctx.row, ctx.clock = row, clock
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        fold(ctx.row, ctx.clock, gradient, False)
-        return gradient, None, None
+# Older torch has neither.
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+_proxies_of: Any = getattr(proxy_tensor, "_get_proxies", lambda tensor: ())
 
 
 def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
     return isinstance(output, torch.Tensor) and has_plain_numbers(output) and output.layout is torch.strided
+
+
+def _tensors_in(output: Any) -> list[torch.Tensor]:
+    leaves = [output] if isinstance(output, torch.Tensor) else tree_leaves(output)
+    return [each for each in leaves if _is_measurable(each)]
+
+
+def _on_the_way_back(
+    output: torch.Tensor, inputs: Sequence[Any], take: Callable[[torch.Tensor], None]
+) -> None:
+    """Autograd skips a view that is later changed in place. So use its base, if only the shape differs."""
+    base = output._base
+    is_reshaped = base is not None and statically_known_true(base.numel() == output.numel())
+    is_an_inputs = any(each is base or getattr(each, "_base", None) is base for each in inputs)
+    source: Any = base if is_reshaped and not is_an_inputs else output
+    index = source.output_nr
+
+    def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
+        if _is_measurable(gradient := gradients[index]):
+            take(gradient)
+
+    if source.grad_fn is not None:
+        source.grad_fn.register_prehook(hook)
+
+
+def _in_graph(output: torch.Tensor, inputs: list[torch.Tensor], *rows_and_clocks: torch.Tensor) -> None:
+    row, clock, row_back, clock_back = rows_and_clocks
+    fold(row, clock, True, output)
+    _on_the_way_back(output, inputs, partial(fold, row_back, clock_back, False))
+    # Autograd must not mind that another graph's backward pass has changed these. Inductor's never tells it.
+    for proxy in (*_proxies_of(row_back), *_proxies_of(clock_back)):
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+# The compiler's first stage would refuse the hook. Its second runs autograd, and records what the hook does.
+torch.compiler.allow_in_graph(has_side_effect(_in_graph))  # type: ignore[no-untyped-call]
 
 
 class Outputs:
@@ -70,42 +100,30 @@ class _Hook:
     def __init__(self, outputs: Outputs, index: int) -> None:
         self.outputs, self.switch, self.index = outputs, outputs.switch, index
 
-    def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+    def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if is_dynamo_compiling():
             # The switch is read last, so that validation needs no second graph.
-            if torch.is_grad_enabled() and self._is_in_training_mode() and self.switch.is_on:
-                return tree_map(self._in_graph, output)
+            if torch.is_grad_enabled() and self._counts() and not _is_exporting() and self.switch.is_on:
+                kept = self.row, self.outputs.forward.clock, self.row_back, self.outputs.back.clock
+                for tensor in _tensors_in(output):
+                    _in_graph(tensor, [each for each in inputs if isinstance(each, torch.Tensor)], *kept)
         elif self.switch.is_on or (self.switch.may_capture and is_current_stream_capturing()):
             self._eagerly(output, inputs)
-        return None
 
-    def _is_in_training_mode(self) -> bool:
-        return self.outputs.model.training or self.outputs.trains_in_eval_mode
-
-    def _in_graph(self, output: Any) -> Any:
-        if not _is_measurable(output):
-            return output
-        fold(self.row, self.outputs.forward.clock, output, True)
-        if not output.requires_grad:
-            return output
-        return _OnTheWayBack.apply(output, self.row_back, self.outputs.back.clock)  # type: ignore[no-untyped-call]
+    def _counts(self) -> bool:
+        is_training = self.outputs.model.training or self.outputs.trains_in_eval_mode
+        return is_training and not torch._C._are_functorch_transforms_active()
 
     @uncompiled
     def _eagerly(self, output: Any, inputs: tuple[Any, ...]) -> None:
-        if not (self._is_in_training_mode() and _is_a_real_pass()):
-            return
-        for tensor in filter(
-            _is_measurable, [output] if type(output) is torch.Tensor else tree_leaves(output)
-        ):
+        for tensor in _tensors_in(output) if self._counts() and _is_a_real_pass() else ():
             if torch._C._current_graph_task_id() == -1:  # Else it is being recomputed, in the backward pass.
                 self.outputs.forward.add(self.index, tensor)
-            if (source := _gradients_source(tensor, inputs)).grad_fn is not None:
-                source.grad_fn.register_prehook(partial(self._add_gradient, source.output_nr))
+            _on_the_way_back(tensor, inputs, self._add_gradient)
 
     @uncompiled
-    def _add_gradient(self, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
-        if _is_measurable(gradient := gradients[index]):
-            self.outputs.back.add(self.index, gradient)
+    def _add_gradient(self, gradient: torch.Tensor) -> None:
+        self.outputs.back.add(self.index, gradient)
 
     def __deepcopy__(self, memo: object) -> Any:
         """For a module that has its own way of copying."""
@@ -123,19 +141,8 @@ def _do_nothing(*arguments: object) -> None:
 def _is_a_real_pass() -> bool:
     """Reentrant checkpointing turns both kinds of gradient off, where `no_grad` turns off one."""
     is_checkpointed = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    is_traced = (
-        torch._C._are_functorch_transforms_active() or torch._C._is_tracing() or torch.compiler.is_compiling()
-    )
+    is_traced = torch._C._is_tracing() or torch.compiler.is_compiling()
     return (torch.is_grad_enabled() or is_checkpointed) and not is_traced
-
-
-def _gradients_source(output: torch.Tensor, inputs: tuple[Any, ...]) -> torch.Tensor:
-    """Autograd skips a view that is later changed in place. So use its base, if only the shape differs."""
-    base = output._base
-    if base is None or base.numel() != output.numel():
-        return output
-    is_an_inputs = any(each is base or getattr(each, "_base", None) is base for each in inputs)
-    return output if is_an_inputs else base
 
 
 def _state_without_hooks(module: nn.Module) -> Any:

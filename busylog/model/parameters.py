@@ -14,7 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from busylog.failures import Failure
-from busylog.model.readings import ABSENT, NORMS, STEP
+from busylog.model.first_bad import ABSENT
+from busylog.model.readings import NORMS, STEP
 from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own_part, table, uncompiled, wide
 
 _SAMPLE_SIZE = 4096
@@ -36,7 +37,9 @@ class Parameters:
         self.all: list[torch.Tensor] = [getattr(module, name) for module, name in homes]
         self._stepped: set[Optimizer] = set()
         self._samples: list[tuple[list[int], torch.Tensor]] = []
-        self._has_scaler = self._was_captured = False
+        self._was_captured = False
+        self._has_scaler: bool | None = None
+        """Unknown until the first step, and a scaler often skips a few before that."""
         self.allocate()
         self._handles = [
             handle
@@ -70,11 +73,11 @@ class Parameters:
             if found is not None and (is_distributed(found) or not is_distributed(self.all[index])):
                 self.all[index] = found
 
-    def finish_step(self, has_had_its_turn: bool) -> bool:
-        """Measures what no optimizer has. Returns False if the step was skipped, or a scaler may skip it."""
+    def finish_step(self) -> bool:
+        """Measures what no optimizer has. Returns False if a scaler may have skipped the step."""
         self.look_again()
-        may_skip = has_had_its_turn or self._has_scaler
-        waiting = [each for each in self._optimizers if may_skip and each not in self._stepped]
+        leaves_them_out = self._stepped or self._has_scaler is not False  # Stale, or still scaled.
+        waiting = [each for each in self._optimizers if leaves_them_out and each not in self._stepped]
         rest, skipped = self._of(), self._of(*waiting) if waiting else {}
         for index in self._of(*self._stepped) if self._stepped else ():
             del rest[index]
@@ -105,6 +108,8 @@ class Parameters:
     @uncompiled
     def _before(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         self._on_step()
+        if self._has_scaler is None:
+            self._has_scaler = _calling_scaler() is not None
         if self._switch.may_capture and torch.cuda.is_current_stream_capturing():
             self._was_captured = True
         elif not self._switch.is_on:

@@ -55,11 +55,9 @@ def _is_leaf(module: nn.Module) -> bool:
 
 def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Module]:
     """Those that match, or else the leaves. TorchScript takes no hooks."""
-    paths = {
-        path or _ROOT: module
-        for path, module in _walk(model, "", set())
-        if not isinstance(module, torch.jit.ScriptModule)
-    }
+    root = f"({_ROOT})" if _ROOT in unwrapped(model)._modules else _ROOT
+    walked = _walk(model, "", set())
+    paths = {path or root: each for path, each in walked if not isinstance(each, torch.jit.ScriptModule)}
     if patterns is None:
         return {
             path: module

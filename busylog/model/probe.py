@@ -51,7 +51,7 @@ class Probe:
         """Its table has yet to be copied."""
         self.refuse_if_capturing()
         parameters = self._parameters
-        has_stepped = parameters.finish_step(is_finished)
+        has_stepped = parameters.finish_step()
         forward, back = self._outputs.forward.read(), self._outputs.back.read()
         parts = [parameters.step, parameters.norms.view(-1), *forward[0], *back[0]]
         return Readings(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from busylog.capture.arrays import Array
 from busylog.model import totals
-from busylog.model.first_bad import Norms, Step
+from busylog.model.first_bad import ABSENT, Norms, Step
 from busylog.model.rows import ROW, Rows, Taped, folded
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
@@ -19,10 +20,10 @@ from busylog.reduce.sums import Sums
 STEP = ("scale", "overflow")
 """Of a `GradScaler`. Both are 0 without one."""
 NORMS = Norms._fields
-ABSENT = -1.0
 
 _MOST_SKIPS = 30
 """A `GradScaler` halves its scale at each, so by then the cause is no overflow."""
+_MOST_IDLE_STEPS = 3
 
 
 class Readings(NamedTuple):
@@ -45,7 +46,8 @@ class Reader:
         self._of_parameters = {kind: [f"{kind}/{name}" for name in parameters] for kind in totals.SQUARES}
         self._of_modules = ("sum", *(f"{kind}/{name}" for kind in totals.SUMS for name in modules))
         self._peaks = ("max", *(f"{totals.PEAK}/{name}" for name in modules))
-        self._skips = 0
+        self._skips, self._idle_steps = 0, 0.0
+        self._infinite_at_first: NDArray[Any] | None = None
 
     def sums(self, readings: Readings) -> Sums:
         with np.errstate(all="ignore"):
@@ -58,8 +60,12 @@ class Reader:
         norms = Norms(*flat_norms.reshape(len(NORMS), len(self._parameters)))
         forward, back = map(folded, directions, readings.tapes)
         is_skipped = bool(overflow) or not readings.has_stepped
-        has_overflowed = is_skipped and not np.isfinite([*back.total, *norms.gradient]).all()
+        has_overflowed = is_skipped and not np.isfinite([*back.peak, *norms.gradient]).all()
         self._skips = self._skips + 1 if has_overflowed else 0
+        if self._infinite_at_first is None:  # As a mask that is kept as a parameter.
+            self._infinite_at_first = np.isinf(norms.weight)
+        if readings.has_optimizer and readings.is_finished and not has_overflowed:
+            self._note_updates(bool((norms.change != ABSENT).any()))
         step = Step(self._modules, self._parameters, norms, forward, back)
         if self._modules and readings.is_finished and not forward.size.any():
             self._warn(
@@ -67,15 +73,23 @@ class Reader:
                 "the modules themselves. Call watch before a CUDA graph is captured, and emit after each step"
             )
         return (
-            self._first_bad(step, is_skipped, readings.has_optimizer)
+            self._first_bad(step, is_skipped, self._infinite_at_first)
             | self._parameter_sums(norms[: 1 if is_skipped else 3], readings.factors)
             | self._module_sums(forward, None if is_skipped else back, scale or 1.0)
         )
 
-    def _first_bad(self, step: Step, is_skipped: bool, has_optimizer: bool) -> Sums:
+    def _note_updates(self, has_any: bool) -> None:
+        self._idle_steps = -math.inf if has_any else self._idle_steps + 1
+        if self._idle_steps == _MOST_IDLE_STEPS:
+            self._warn(
+                "a watcher has seen no step of its optimizer on the model. Give watch the optimizer that is "
+                "in use, and call emit once after each of its steps, not after each micro-batch"
+            )
+
+    def _first_bad(self, step: Step, is_skipped: bool, infinite_by_design: NDArray[Any]) -> Sums:
         """The one that is first in the order of execution, over all ranks, wins."""
         is_stuck = self._skips >= _MOST_SKIPS
-        if not (found := step.first_bad(is_stuck or not is_skipped, has_optimizer)):
+        if not (found := step.first_bad(is_stuck or not is_skipped, infinite_by_design)):
             return {}
         subject = f"On rank {self._ranks.rank}, it" if self._ranks.world > 1 else "It"
         skips = f" The optimizer has skipped {self._skips} steps in a row." * is_stuck

@@ -13,6 +13,7 @@ class Rows(NamedTuple):
     total: NDArray[Any]
     squares: NDArray[Any]
     peak: NDArray[Any]
+    """It is finite unless an element is not."""
     turn: NDArray[Any]
     """Of the module's last call, counted from 1 over all modules. Calls after the first bad one have none."""
 
@@ -37,11 +38,11 @@ def folded(numbers: NDArray[Any], taped: Taped) -> Rows:
     totals, norms, lows, highs, clocks = on_tape[np.argsort(taped.places)].reshape(len(modules), -1).T
     for column, values in ((rows.size, sizes), (rows.total, totals), (rows.squares, norms**2)):
         np.add.at(column, modules, values)
-    np.maximum.at(rows.peak, modules, np.maximum(-lows, highs))
+    np.maximum.at(rows.peak, modules, peaks := np.maximum(-lows, highs))
     # The clock counted only the rows' calls, and says where among those each of the tape's came.
     rows.turn[:] += np.searchsorted(clocks, rows.turn)
     turns = clocks + np.arange(1, len(clocks) + 1)
-    last = np.min(turns, where=~np.isfinite(totals) & ~np.isnan(turns), initial=np.inf)
+    last = np.min(turns, where=~np.isfinite(peaks) & ~np.isnan(turns), initial=np.inf)
     rows.turn[rows.turn > last] = 0
     np.maximum.at(rows.turn, modules, np.where(turns <= last, turns, 0))
     return rows

@@ -347,13 +347,18 @@ def test_what_a_guest_writes_while_the_owner_closes_is_left_for_later(run_dir, m
     class Slow(Recorder):
         def close(self, status):
             evaluate(guest, [2])
-            wait_until(lambda: len(looks) > 1)
+            wait_until(lambda: 2 in steps_seen)
 
-    looks, real = [], guests.in_order_of_time
+    def noting_steps(found):
+        records = real(found)
+        steps_seen.extend(record.step for record in records)
+        return records
+
+    steps_seen, real = [], guests.in_order_of_time
     bus = Bus(run_dir, [Csv(), Slow()], strict=True)
     with Bus.attach(run_dir) as guest:
         evaluate(guest, [1])
         guest.flush()
-        monkeypatch.setattr(guests, "in_order_of_time", lambda found: looks.append(1) or real(found))
+        monkeypatch.setattr(guests, "in_order_of_time", noting_steps)
         assert bus.close().subscribers["Slow"].lag == 0
     assert csv_scalars(run_dir / "metrics.csv") == {"score": points([1, 2])}

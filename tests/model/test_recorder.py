@@ -103,6 +103,35 @@ def test_with_no_recorder_a_measured_step_still_alerts(bus):
     assert alert.step == 0 and "watch(recorder=50)" in alert.text
 
 
+def test_masks_are_no_alert_and_hide_none(bus):
+    model = Net(1)
+    model.mask = nn.Parameter(torch.tensor([0, -math.inf]), requires_grad=False)
+    model.masked = nn.Identity()
+    model.call = lambda block, x: [model.masked(torch.full((4,), torch.finfo().min)), block(x)][1]
+    train(model, optimizer := sgd(model), watcher := bus.watch(model, optimizer, recorder=2))
+    spoil(model.head)
+    train(model, optimizer, watcher, [4])
+    assert [alert.title for alert in bus.recorded.of(Alert)] == ["Not finite at step 4: the output of head"]
+
+
+def test_a_step_that_the_loop_skips_for_its_gradients_is_an_alert(bus):
+    model = Net(1)
+    train(model, optimizer := sgd(model), watcher := bus.watch(model, optimizer, recorder=2))
+    (loss_of(model(tokens(4, 0))) * math.nan).backward()
+    optimizer.zero_grad()
+    watcher.emit(4)
+    (alert,) = bus.recorded.of(Alert)
+    assert alert.title.endswith("the gradient of head's output") and "look at the loss" in alert.text
+
+
+def test_a_bad_input_in_a_later_micro_batch_blames_no_other_layer(bus):
+    watcher = bus.watch(model := nn.Sequential(nn.Linear(1, 1), nn.Tanh()))
+    model(torch.ones(1)), model(torch.ones(1) * math.nan)
+    watcher.emit(0)
+    (alert,) = bus.recorded.of(Alert)
+    assert alert.title.endswith("the output of 0") and "Just before" not in alert.text
+
+
 def test_a_model_that_recovers_can_alert_again(bus):
     model = Net(1)
     watcher = bus.watch(model, recorder=2)

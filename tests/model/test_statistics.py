@@ -1,5 +1,6 @@
 """What a watcher logs of an eager model."""
 
+import copy
 import math
 from collections import OrderedDict
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from support.watched import Net, Reference, assert_agree, logged, loss_of, sgd, tokens, train
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from busylog import Alert, Bus, BusylogError, EventError
 from busylog.model import folds
@@ -56,6 +57,17 @@ def test_a_recomputed_output_counts_once(bus, how):
         model.call = partial(checkpoint, use_reentrant=how == "reentrant")
     train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3))
     assert_agree(logged(bus.recorded.events), expected, [0, 3])
+
+
+def test_selective_checkpointing_gets_none_of_the_watchers_results(bus):
+    model, saved = Net(), [torch.ops.aten.sum.default, torch.ops.aten.linalg_vector_norm.default]
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+    model.call = lambda block, x: checkpoint(
+        lambda x: (y := block(x)) / (y.abs().sum() + y.norm()), x, use_reentrant=False, context_fn=contexts
+    )
+    train(plain := copy.deepcopy(model), sgd(plain))
+    train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=1))
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
 
 
 class Returns(nn.Module):
@@ -239,6 +251,22 @@ def test_a_step_with_no_output_is_not_passed_over_in_silence(bus, warned):
     bus.watch(Net()).emit(0)
     bus.flush()
     assert "saw no module's output" in warned()[0]
+
+
+def test_nor_is_an_optimizer_that_never_steps(bus, warned):
+    model = Net(1)
+    train(model, sgd(model), bus.watch(model, sgd(model), every=1))
+    bus.flush()
+    assert ["no step of its optimizer" in each for each in warned()] == [True]
+
+
+def test_a_child_called_model_is_kept_apart_from_the_whole(bus):
+    model = nn.Sequential(OrderedDict(model=nn.Identity(), act=nn.ReLU()))
+    watcher = bus.watch(model, modules="*")
+    model(-torch.ones(1))
+    watcher.emit(0)
+    row = logged(bus.recorded.events)[0]
+    assert (row["output_mean/model"], row["output_mean/(model)"]) == (-1, 0)
 
 
 def test_a_name_may_be_any_text(bus):

@@ -112,6 +112,8 @@ def test_anyones_subscriber_can_have_a_companion_that_joins_at_the_first_line(ru
 
 def test_a_forked_child_closes_its_own_bus_at_exit(run_dir):
     source = """
+        import warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From Python 3.12 on.
         parents = Bus(None, [])
         if os.fork() == 0:
             log(Bus(run_dir, []), [1])

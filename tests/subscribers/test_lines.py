@@ -138,7 +138,9 @@ def test_other_ranks_show_errors_and_journal_warnings(run_dir):
             for level in (20, 30, 40):
                 logging.log(level, "from %d", rank)
     """
-    shown = torchrun(source, run_dir).stdout.splitlines()
+    shown = [
+        line for line in torchrun(source, run_dir).stdout.splitlines() if " from " in line
+    ]  # Not gloo's.
     expected = ["ERROR from 0", "INFO from 0", "WARNING from 0", "[rank 1] ERROR from 1"]
     assert sorted(shown) == sorted(without_times(run_dir)) == expected
     assert [event.level for event in busylog.read(run_dir).events() if event.rank == 1] == [30, 40]

@@ -31,7 +31,7 @@ class Net(nn.Module):
     def forward(self, tokens):
         x = self.embed(tokens)
         for block in self.blocks:
-            x = self.call(block, x) if self.call else block(x)
+            x = block(x) if self.call is None else self.call(block, x)
         return self.head(x)
 
 
