@@ -18,9 +18,12 @@ from torch.utils._pytree import tree_leaves
 from busylog.model.folds import Folds, fold
 from busylog.model.tensors import Switch, has_plain_numbers, uncompiled
 
-# Older torch has neither.
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
-_proxies_of: Any = getattr(proxy_tensor, "_get_proxies", lambda tensor: ())
+_proxies_of: Any = getattr(proxy_tensor, "_get_proxies", lambda tensor: ())  # Older torch lacks it.
+
+
+def _is_exporting() -> bool:
+    """In some versions, the compiler answers `is_exporting` with True whatever it is doing."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
