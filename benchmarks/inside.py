@@ -62,7 +62,7 @@ class Watched(Training):
         self.watcher.emit(self.steps)
 
     def is_whole(self) -> bool:
-        points = busylog.read(self.logger.folder).scalars("output_grad_rms/0.norm1")
+        points = busylog.read(self.logger.folder).scalars("output_rms/0.norm1")
         return [step for step, _ in points] == list(range(0, self.steps, self.every))
 
 

@@ -11,6 +11,7 @@ from busylog.delivery import retry
 from busylog.devices import finding
 from busylog.runtime import endings
 
+pytest.register_assert_rewrite("support.watched")
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[variable]
 # Nothing may leave the machine.

@@ -29,7 +29,7 @@ def fold(row: torch.Tensor, clock: torch.Tensor, with_peak: bool, tensor: torch.
     """The row has the fields of `ROW`. The clock counts folds, and becomes NaN after the first bad one."""
     count = (values := own_part(tensor)).numel()
     if not statically_known_true(count > 0):  # Nothing has no maximum, and its size may depend on the data.
-        values = torch.cat([values.reshape(-1), values.new_zeros(1)])
+        values = torch.cat([values.reshape(-1), values.new_zeros(2)])  # The norm asks if there is just one.
     size, total, squares, peak, turn = row.unbind()
     more, norm, low, high = [each.to(row.device) for each in _measured(values, with_peak)]
     peak, now = torch.maximum(peak, torch.maximum(-low, high)), clock + 1

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("support.watched")
-
-from busylog.testing import RecordingBus  # noqa: E402
+from busylog.testing import RecordingBus
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+import torch
 from support import jobs
 from support.watched import Net, Reference, assert_agree, logged
 
@@ -47,6 +49,7 @@ JOB = """
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 doesn't run on the CPU")
 def test_values_are_those_of_whole_tensors_and_all_batches_with_no_collective(run_dir):
     errors = jobs.run_job(JOB.format(tests=str(Path(__file__).parents[1])), run_dir)
     assert "busylog" not in errors

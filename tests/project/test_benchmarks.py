@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gpu
 import gpu_steps
+import pytest
 
 FOLDER = Path(gpu.__file__).parent
 
@@ -30,6 +31,7 @@ def test_the_rank_benchmark_runs():
     assert "| 32 " in output and "missed" not in output
 
 
+@pytest.mark.slow
 def test_the_gpu_run_works_on_the_simulated_gpu_and_gives_no_figure(tmp_path):
     command = [sys.executable, FOLDER / "gpu.py", "--simulated", "--out", tmp_path, "--skip", "tests"]
     result = subprocess.run(command, capture_output=True, text=True)
