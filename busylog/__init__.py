@@ -38,7 +38,7 @@ from busylog.events import (
     Vector,
     Video,
 )
-from busylog.reading import RunReader, read
+from busylog.reading import Attempt, MetricSummary, RunReader, Runs, read, read_all
 from busylog.report import Report
 from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
@@ -46,6 +46,7 @@ from busylog.watcher import ModelWatcher
 
 __all__ = [
     "Alert",
+    "Attempt",
     "Audio",
     "Bus",
     "BusylogError",
@@ -61,6 +62,7 @@ __all__ = [
     "Image",
     "JournalError",
     "Log",
+    "MetricSummary",
     "Metrics",
     "ModelWatcher",
     "Progress",
@@ -71,6 +73,7 @@ __all__ = [
     "RunExistsError",
     "RunLockedError",
     "RunReader",
+    "Runs",
     "Status",
     "Subscriber",
     "SubscriberError",
@@ -82,4 +85,5 @@ __all__ = [
     "current",
     "load_config",
     "read",
+    "read_all",
 ]

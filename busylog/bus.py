@@ -25,7 +25,7 @@ from busylog.errors import BusylogError, ConfigError, DeliveryError, SubscriberE
 from busylog.events import Event, Reduction, Status
 from busylog.files import located
 from busylog.journal.writer import claim_new
-from busylog.reading import check_is_a_run
+from busylog.reading.run import check_is_a_run
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings, invitations
@@ -64,6 +64,7 @@ class Bus:
         rank_timeout: How many seconds a value waits for a late rank.
         ranks: "local" makes this bus stand alone, and write, whatever job the process is part of.
         max_bytes: The most memory that events in flight may take.
+        provenance: Keeps in the run's folder what each attempt ran, where, and the exception that ended it.
     """
 
     _run_dir: Path | None
@@ -81,6 +82,7 @@ class Bus:
         rank_timeout: float = 30,
         ranks: Literal["all", "local"] = "all",
         max_bytes: int = DEFAULT_MAX_BYTES,
+        provenance: bool = True,
     ) -> None:
         if if_exists not in get_args(IfExists):
             raise ValueError(f'if_exists must be "resume", "new" or "error", not {if_exists!r}')
@@ -108,7 +110,9 @@ class Bus:
         # Another rank doesn't know which new folder the writer has taken.
         shared = str(self._run_dir) if self._run_dir and (job.writes or if_exists == "resume") else None
         terms = Invitation(shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes), strict, job.rank)
-        self._connect(folder, job, "owner", terms).subscribe(*subscriptions)
+        (session := self._connect(folder, job, "owner", terms)).subscribe(*subscriptions)
+        if provenance:
+            session.record_provenance()
 
     @classmethod
     def attach(cls, run_dir: str | os.PathLike[str], *, name: str | None = None) -> Self:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,13 +23,24 @@ def json_safe(value: Any) -> Any:
     return [json_safe(item) for item in value] if isinstance(value, list | tuple | set) else str(value)
 
 
-def line_of(event: Event) -> bytes:
+def _relative(value: Any, run_dir: Path) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], Path):
+        return [_relative(each, run_dir) for each in value]
+    return value.relative_to(run_dir) if isinstance(value, Path) and value.is_relative_to(run_dir) else value
+
+
+def line_of(event: Event, run_dir: Path | None = None, label: str = "") -> bytes:
+    """Files inside `run_dir` go by their paths from there, which hold wherever it is moved."""
     fields = {name: value for name, value in msgspec.structs.asdict(event).items() if value is not None}
     kind = fields.pop("kind") if isinstance(event, GenericEvent) else type(event).__name__
     if isinstance(event, Metrics):
         fields.pop("weight", None)
         if not event.detail:
             del fields["detail"]
+    elif run_dir:
+        fields = {name: _relative(value, run_dir) for name, value in fields.items()}
     if isinstance(event, Alert) and event.step is None:
         del fields["axis"]
-    return json.dumps(json_safe({"type": kind, **fields})).encode() + b"\n"
+    return (
+        json.dumps(json_safe({"type": kind, **fields} | ({"run": label} if label else {}))).encode() + b"\n"
+    )

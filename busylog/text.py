@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 # Control characters, and the marks that reorder text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_CHOICES = 30
 
 
 def utf8(text: str) -> str:
@@ -44,6 +45,6 @@ def duration(seconds: float) -> str:
 
 def did_you_mean(given: object, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(given), valid := list(valid), n=1)
-    return (
-        f"Did you mean {close[0]!r}? " if close else ""
-    ) + f"The choices are: {', '.join(valid) or 'none'}"
+    more = f" and {len(valid) - _MOST_CHOICES:,} more" * (len(valid) > _MOST_CHOICES)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}The choices are: {', '.join(valid[:_MOST_CHOICES]) or 'none'}{more}"

@@ -12,7 +12,7 @@ from support.backends import board_scalars, csv_scalars, float32
 import busylog
 from busylog import Bus, Metrics
 from busylog.json_lines import line_of
-from busylog.reading import overview
+from busylog.reading.run import overview
 from busylog.subscribers import Csv, Jsonl, TensorBoard
 
 pytestmark = pytest.mark.usefixtures("in_miniature")
@@ -128,7 +128,7 @@ class Run(RuleBasedStateMachine):
         }
         assert (self.folder / "events.jsonl").read_bytes() == b"".join(map(line_of, run.events()))
         summed_up = {
-            name: (s.count, s.step, s.last, s.min, s.max) for (name, _), s in overview(run)[1].items()
+            name: (s.count, s.step, s.last, s.min, s.max) for (name, _), s in overview(run).series.items()
         }
         for name in ("tracked", *(f"{kind}_{axis}" for kind in ("plain", "reduced") for axis in AXES)):
             expected = [(step, value) for _, each, step, value in self.points if each == name]

@@ -8,6 +8,9 @@ from busylog.cli.demo import demo
 from busylog.cli.doctor import doctor
 from busylog.cli.export import export
 from busylog.cli.find_syncs import find_syncs
+from busylog.cli.importing import import_
+from busylog.cli.ls import ls
+from busylog.cli.plot import plot
 from busylog.cli.show import show
 from busylog.cli.sync import sync
 from busylog.cli.tail import tail
@@ -27,9 +30,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, export, find_syncs, show, sync, tail],
+    commands=[demo, doctor, export, find_syncs, import_, ls, plot, show, sync, tail],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Look at, export and repair runs, check a machine, and find what makes a script wait for its GPU."""
+    """Compare, plot, import, export and repair runs, check a machine, and find what waits for a GPU."""

@@ -4,72 +4,87 @@ import csv
 import io
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
 from busylog import files
+from busylog.cli import catalog
+from busylog.cli.trace import write_trace
 from busylog.errors import needs_extra
 from busylog.events import Metrics
 from busylog.json_lines import line_of
-from busylog.reading import RunReader, has_guests, read
+from busylog.reading.run import RunReader, has_guests, read
 from busylog.text import spreadsheet_safe
 
 _COLUMNS = {"name": "string", "axis": "string", "step": "int64", "value": "float64", "wall_time": "float64"}
 _ROWS_A_GROUP = 200_000
 
 
-def _scalars(run: RunReader, width: int) -> Iterator[tuple[Any, ...]]:
-    for event in run.events():
-        if isinstance(event, Metrics):
-            for name, value in event.values.items():
-                yield (name, event.axis, event.step, value, event.wall_time, event.guest)[:width]
+Runs = dict[str, RunReader]
+"""By label. One that was asked for by itself has the label ""."""
 
 
-def _columns(run: RunReader) -> dict[str, str]:
-    return _COLUMNS | ({"guest": "string"} if has_guests(run) else {})
+def _scalars(runs: Runs, columns: Collection[str]) -> Iterator[tuple[Any, ...]]:
+    first, stop = int("run" not in columns), 6 + ("guest" in columns)
+    for label, run in runs.items():
+        for event in run.events():
+            if isinstance(event, Metrics):
+                for name, value in event.values.items():
+                    yield (label, name, event.axis, event.step, value, event.wall_time, event.guest)[
+                        first:stop
+                    ]
 
 
-def _write_csv(run: RunReader, output: BinaryIO) -> None:
+def _columns(runs: Runs) -> dict[str, str]:
+    guests = {"guest": "string"} if any(map(has_guests, runs.values())) else {}
+    return ({} if "" in runs else {"run": "string"}) | _COLUMNS | guests
+
+
+def _write_csv(runs: Runs, output: BinaryIO) -> None:
     text = io.TextIOWrapper(output, encoding="utf-8", newline="")
     try:
         writer = csv.writer(text)
-        writer.writerow(columns := _columns(run))
+        writer.writerow(columns := _columns(runs))
         writer.writerows(
             [spreadsheet_safe(cell) if type(cell) is str else cell for cell in row]
-            for row in _scalars(run, len(columns))
+            for row in _scalars(runs, columns)
         )
     finally:
         text.detach()
 
 
-def _write_jsonl(run: RunReader, output: BinaryIO) -> None:
-    output.writelines(map(line_of, run.events()))
+def _write_jsonl(runs: Runs, output: BinaryIO) -> None:
+    for label, run in runs.items():
+        output.writelines(line_of(event, label=label) for event in run.events())
 
 
-def _write_parquet(run: RunReader, output: BinaryIO) -> None:
+def _write_parquet(runs: Runs, output: BinaryIO) -> None:
     try:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
         raise click.ClickException(needs_extra("Parquet", "pandas")) from None
-    schema = pyarrow.schema(_columns(run).items())
-    scalars = _scalars(run, len(schema))
+    schema = pyarrow.schema(_columns(runs).items())
+    scalars = _scalars(runs, schema.names)
     with parquet.ParquetWriter(output, schema) as writer:
         while rows := list(itertools.islice(scalars, _ROWS_A_GROUP)):
-            names, axes, steps, values, *rest = zip(*rows, strict=True)
-            writer.write_table(
-                pyarrow.table([names, axes, steps, list(map(float, values)), *rest], schema=schema)
-            )
+            columns = dict(zip(schema.names, zip(*rows, strict=True), strict=True))
+            writer.write_table(pyarrow.table(columns | {"value": list(map(float, columns["value"]))}, schema))
 
 
-_WRITERS = {"csv": _write_csv, "jsonl": _write_jsonl, "parquet": _write_parquet}
+_WRITERS: dict[str, Callable[[Runs, BinaryIO], None]] = {
+    "csv": _write_csv,
+    "jsonl": _write_jsonl,
+    "parquet": _write_parquet,
+    "trace": write_trace,
+}
 
 
 @click.command()
-@click.argument("run", type=click.Path(path_type=Path))
+@catalog.PATHS
 @click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="By default, standard output."
 )
@@ -80,25 +95,33 @@ _WRITERS = {"csv": _write_csv, "jsonl": _write_jsonl, "parquet": _write_parquet}
     type=click.Choice(list(_WRITERS)),
     help="By default, the output's suffix, or csv.",
 )
-def export(run: Path, output: Path | None, chosen: str | None) -> None:
-    """Write a run as CSV, JSON Lines or Parquet.
+def export(paths: tuple[Path, ...], output: Path | None, chosen: str | None) -> None:
+    """Write runs as CSV, JSON Lines, Parquet or a timeline.
 
-    CSV and Parquet have a row for each scalar. JSON Lines has a line for each event, of every kind.
+    CSV and Parquet have a row for each scalar. JSON Lines has a line for each event, of every kind. With
+    several runs, or a folder of them, each also names its run. A trace has the timers, for Perfetto.
     """
     to_file = output is not None and str(output) != "-"
     chosen = chosen or (output.suffix[1:].lower() if output and to_file else "csv")
     if chosen not in _WRITERS:
         raise click.UsageError(f"can't tell the format from the name {output}: pass --format")
-    reader, output = read(run), files.located(output) if output and to_file else None
+    runs = {label: read(folder) for label, folder in catalog.folders(paths).items()}
+    if (
+        len(paths) == 1
+        and chosen != "trace"
+        and (first := next(iter(runs.values()))).run_dir == files.located(paths[0])
+    ):
+        runs = {"": first}
+    output = files.located(output) if output and to_file else None
     if output is None:
         if chosen == "parquet" and sys.stdout.isatty():
             raise click.UsageError("Parquet is not for a terminal: pass --output")
-        _WRITERS[chosen](reader, sys.stdout.buffer)
+        _WRITERS[chosen](runs, sys.stdout.buffer)
     elif output.exists() and (not output.is_file() or output.is_symlink()):  # Such as /dev/stdout.
         with output.open("wb") as file:
-            _WRITERS[chosen](reader, file)
+            _WRITERS[chosen](runs, file)
     elif output.suffix == ".busylog":
         raise click.UsageError(f"{output} would be taken for a journal, or replace one: choose another name")
     else:
         with files.replacing(output) as scratch, scratch.open("wb") as file:
-            _WRITERS[chosen](reader, file)
+            _WRITERS[chosen](runs, file)

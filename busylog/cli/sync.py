@@ -13,7 +13,7 @@ from busylog.delivery import replay
 from busylog.delivery.replay import REPLAYABLE
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
-from busylog.reading import last_status, read
+from busylog.reading.run import last_status, read
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
 from busylog.subscribers import registry

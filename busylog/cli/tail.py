@@ -1,27 +1,34 @@
 """`busylog tail`"""
 
+import textwrap
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from busylog.events import Event
+from busylog.cli import catalog, layout
+from busylog.events import Event, Metrics, Progress, Text
 from busylog.journal import format, guests
 from busylog.journal.history import kept_records
 from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
 from busylog.journal.outline import Outline
 from busylog.journal.reader import Scanner, damage_message
-from busylog.journal.records import Record
+from busylog.journal.records import Data, Record
 from busylog.reading import read
 from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
+from busylog.subscribers.console.wording import from_guest
+from busylog.subscribers.selection import selector
+from busylog.text import did_you_mean, printable
 from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
 _RECENT_BYTES = 1 << 17
+Select = Callable[[list[Any]], list[Any]]
 
 
 @click.command()
@@ -41,17 +48,26 @@ _RECENT_BYTES = 1 << 17
     type=click.FloatRange(0),
     help="Seconds between lines. 0 shows every event.",
 )
-def tail(run: Path, lines: int, every: float) -> None:
+@click.option(
+    "-m", "--match", "patterns", multiple=True, metavar="PATTERN", help="Only these metrics and texts."
+)
+def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None:
     """Follow a live run until it ends."""
-    reader, warn = read(run), Warner()
+    (_, folder), *others = catalog.folders([run]).items()
+    if others:
+        raise click.ClickException(
+            printable(f"{run} holds {len(others) + 1:,} runs: name one, such as {folder}")
+        )
+    reader, warn, select = read(folder), Warner(), _selector(patterns)
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
     outline, untaken = guests.untaken(
         reader.run_dir, Index(path).outline, lambda *span: warn(damage_message(*span))
     )
-    last = _last(path, outline, lines)
-    last += () if reader.status == "running" else untaken  # Else they are about to come.
-    Console(every=0).write([event for record in last if (event := to_event(record, media))])
-    printer = Console(every=every)
+    earlier, last = _last(path, outline, lines, select)
+    last = [*last, *([] if reader.status == "running" else select(untaken))]  # Else they are about to come.
+    printer = _Printer(patterns, _events(earlier, media))
+    printer.write(_events(last[-lines:] if lines else [], media))
+    printer.set_pace(every)
     scanner = Scanner(path, outline.stretches[-1].offset, lambda *span: warn(damage_message(path, *span)))
 
     def new_events() -> Iterator[list[Event]]:
@@ -59,7 +75,7 @@ def tail(run: Path, lines: int, every: float) -> None:
             if offset >= outline.size:
                 if (records := records_in(frame)) is None:
                     warn(damage_message(path, offset, following))
-                yield [event for record in records or () if (event := to_event(record, media))]
+                yield _events(select(records or []), media)
 
     is_live = True
     while is_live:
@@ -70,16 +86,71 @@ def tail(run: Path, lines: int, every: float) -> None:
         time.sleep(_POLL_SECONDS * is_live)
     printer.flush()
     printer.close("finished")
+    for pattern in patterns if not printer.has_shown else ():
+        layout.note(f"Nothing matched {pattern!r}. {did_you_mean(pattern, reader.names)}")
     click.echo(f"run {reader.status}", err=True)
 
 
-def _last(path: Path, outline: Outline, count: int) -> deque[Record]:
-    """Reads ever more of the journal's end, until that holds enough."""
+class _Printer(Console):
+    """Shows texts whole. `earlier` has progress that isn't shown, from which it knows when phases began."""
+
+    def __init__(self, patterns: Sequence[str], earlier: list[Event]) -> None:
+        super().__init__(every=0)
+        self.only, self.has_shown = tuple(patterns) or None, False
+        for event in earlier:
+            if isinstance(event, Progress):
+                list(self._wording.progress(event, with_steps=False))
+
+    def set_pace(self, every: float) -> None:
+        self._wording.every = every
+
+    def write(self, events: Sequence[Any]) -> None:
+        self.has_shown |= any(isinstance(event, Metrics | Text) for event in events)
+        super().write(events)
+
+    def _note(self, event: Any) -> None:
+        if not isinstance(event, Text):
+            return super()._note(event)
+        self._print_newest()
+        heading = f"{from_guest(event.guest)}{event.axis} {event.step:,}  {event.name}"
+        text = printable(event.data.replace("\r\n", "\n").rstrip(), keep="\n\t")
+        return self._screen.show(f"{printable(heading)}\n{textwrap.indent(text, '    ')}")
+
+
+def _events(records: Iterable[Any], media: Path) -> list[Event]:
+    return [event for record in records if (event := to_event(record, media))]
+
+
+def _selector(patterns: Sequence[str]) -> Select:
+    """With patterns it keeps what they name, and alerts. Without, all but a model watcher's rows."""
+    if not patterns:
+        return lambda records: [each for each in records if not getattr(each, "detail", False)]
+    narrowed = selector(patterns)
+
+    def is_wanted(record: Any) -> bool:
+        if type(record) is not Data or record.kind == "Alert":
+            return True
+        return record.axis is not None and catalog.matches(
+            getattr(to_event(record, Path()), "name", ""), patterns
+        )
+
+    return lambda records: narrowed(list(filter(is_wanted, records)))
+
+
+def _last(path: Path, outline: Outline, count: int, select: Select) -> tuple[list[Record], list[Record]]:
+    """The progress before the last records, and those. It reads back as far as their phases' starts."""
     back = _RECENT_BYTES
     while True:
-        batches = kept_records(path, outline, outline.position_of_last(back))
-        shown = (each for records in batches for each in records if not getattr(each, "detail", False))
-        last = deque(shown, count)
-        if len(last) == count or back >= outline.size:
-            return last
+        last, earlier = deque[Record](), list[Record]()
+        for records in kept_records(path, outline, outline.position_of_last(back)):
+            last += select(records)
+            passed = [last.popleft() for _ in range(len(last) - count)]
+            earlier += [each for each in passed if type(each) is Data and each.kind == "Progress"]
+        steps = [each for each in _events([*earlier, *last], path) if isinstance(each, Progress)]
+        begun = {(each.phase, each.suffix, each.epoch) for each in steps if each.step <= 1}
+        shown = steps[max(len(earlier) - 1, 0) :]
+        if back >= outline.size or (
+            len(last) == count and all((each.phase, each.suffix, each.epoch) in begun for each in shown)
+        ):
+            return earlier, list(last)
         back *= 8

@@ -28,7 +28,7 @@ FILE_NAME = "journal.index"
 WORTH_STORING_BYTES = 1 << 20
 """Of journal that the index lacks."""
 
-_MAGIC = b"BUSYLOG INDEX 1\n"
+_MAGIC = b"BUSYLOG INDEX 2\n"
 _SAMPLE_BYTES = 1 << 14
 
 

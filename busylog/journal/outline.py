@@ -13,6 +13,7 @@ from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
 from busylog.journal.records import Data, Note, Record, Rewound, by_layout
 
+_ALERTS_AT_EACH_END = 10
 N = TypeVar("N", bound=Note)
 OnRows = Callable[[int, list[Any], dict[Layout, Sequence[int]]], None]
 """Takes a first position, the records from there, and where among them each layout's rows are."""
@@ -38,6 +39,9 @@ class Outline(msgspec.Struct):
     """The offset after the last whole frame."""
     stretches: list[Stretch] = msgspec.field(default_factory=lambda: [Stretch(0, 0)])
     hparams: list[tuple[int, Data]] = []
+    alerts: list[Data] = []
+    """The first few and the last few. No rewind drops one."""
+    alert_count: int = 0
     unchanged_before: dict[int, int] = {}
     """By the position of each rewind: it neither dropped nor brought back anything before this."""
     guests: dict[str, tuple[int, int]] = {}
@@ -113,6 +117,10 @@ class Outline(msgspec.Struct):
             elif type(record) is Data and record.kind == "HParams":
                 record.fields = record.fields.copy()  # Else it keeps the whole frame alive.
                 self.hparams.append((position, record))
+            elif type(record) is Data and record.kind == "Alert":
+                record.fields, self.alert_count = record.fields.copy(), self.alert_count + 1
+                self.alerts.append(record)
+                del self.alerts[_ALERTS_AT_EACH_END:-_ALERTS_AT_EACH_END]
         if on_rows:
             on_rows(first, records, places)
 

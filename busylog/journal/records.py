@@ -115,6 +115,16 @@ class Opened(_Stored, tag="opened"):
 
 class Closed(_Stored, tag="closed"):
     status: Status
+    error: str | None = None
+    traceback: str | None = None
+
+
+class StartedFrom(_Stored, tag="started from"):
+    """The session has loaded another run's checkpoint."""
+
+    run_id: str
+    run_dir: str | None
+    step: int
 
 
 class Subscribed(_Stored, tag="subscribed"):
@@ -151,4 +161,4 @@ class Rewound(_Stored, tag="rewound"):
 
 
 Record = Row | Data
-Note = Opened | Closed | Subscribed | Marked | Encoded | Rewound
+Note = Opened | Closed | StartedFrom | Subscribed | Marked | Encoded | Rewound

@@ -24,6 +24,9 @@ from busylog.journal.records import by_layout
 MOST_NAMES = 20_000
 _MOST_CHUNKS = 48
 _WORTH_A_CALL = 2000
+_NO_STEP = 2**64 - 1
+Part = tuple[int, int, float, float, float]
+"""Of a run of values: its position, its count, its sum, its lowest and its highest."""
 
 
 class _Chunk(msgspec.Struct, array_like=True, gc=False):
@@ -38,6 +41,8 @@ class _Chunk(msgspec.Struct, array_like=True, gc=False):
     highest: bytes
     sums: bytes
     """As float64."""
+    steps: bytes
+    """As uint64: for each name the first step with its lowest value, then its highest, then a bad one."""
 
 
 @dataclass(slots=True)
@@ -49,17 +54,25 @@ class Series:
     last: float = math.nan
     min: float = math.nan
     max: float = math.nan
-    parts: list[tuple[int, int, float]] = field(default_factory=list)
-    """The position, the count and the sum of each."""
+    min_step: int | None = None
+    max_step: int | None = None
+    bad_step: int | None = None
+    """The first with a NaN or an infinity."""
+    parts: list[Part] = field(default_factory=list)
     position: int = -1
     detail: bool = False
 
-    def course(self, most: int) -> list[tuple[int, int, float]]:
+    def course(self, most: int) -> list[Part]:
         """At most so many parts, in order, and of about one size."""
         parts = sorted(self.parts)
-        starts = accumulate((count for _, count, _ in parts), initial=0)
-        groups = (list(group) for _, group in groupby(parts, lambda _: next(starts) * most // self.count))
-        return [(some[0][0], sum(part[1] for part in some), sum(part[2] for part in some)) for some in groups]
+        starts = accumulate((part[1] for part in parts), initial=0)
+        groups = (
+            zip(*group, strict=True)
+            for _, group in groupby(parts, lambda _: next(starts) * most // self.count)
+        )
+        return [
+            (at[0], sum(counts), sum(sums), min(lows), max(highs)) for at, counts, sums, lows, highs in groups
+        ]
 
 
 AllSeries = dict[tuple[str, str], Series]
@@ -114,34 +127,47 @@ class Summary(msgspec.Struct):
                 self.names -= len(declared(declaration).names) + 10
         return start
 
-    def series(self) -> AllSeries:
+    def series(self, with_detail: bool) -> AllSeries:
         found: AllSeries = {}
         for declaration, chunks in sorted(self.chunks.items(), key=lambda item: item[1][0].first):
-            _spread(declared(declaration), chunks, found, declaration in self.detailed)
+            if with_detail or declaration not in self.detailed:
+                _spread(declared(declaration), chunks, found, declaration in self.detailed)
         return found
 
 
-def add_rows(found: AllSeries, first: int, records: list[Any]) -> None:
+def add_rows(found: AllSeries, first: int, records: list[Any], with_detail: bool) -> None:
     """For what no summary holds. It is slower, and its memory grows only with the names."""
     for layout, places in by_layout(records).items():
-        chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])
-        _spread(layout, chunks, found, records[places[0]].detail)
+        if with_detail or not records[places[0]].detail:
+            chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])
+            _spread(layout, chunks, found, records[places[0]].detail)
 
 
 def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries, detail: bool) -> None:
     (whole,) = _merged(layout, chunks, [0])
     firsts, counts = [chunk.first for chunk in chunks], [chunk.count for chunk in chunks]
-    columns = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
-    for name, sums, last, low, high in zip(layout.names, _sums(chunks).T.tolist(), *columns, strict=True):
+    lowest, highest = _extremes(chunks)
+    of_parts = (each.T.tolist() for each in (_sums(chunks), layout.floats(lowest), layout.floats(highest)))
+    of_whole = map(layout.unpack, (whole.newest, whole.lowest, whole.highest))
+    steps = [[None if step == _NO_STEP else step for step in each] for each in _steps([whole])[0].tolist()]
+    columns = zip(layout.names, *of_whole, *steps, *of_parts, strict=True)
+    for name, last, low, high, low_step, high_step, bad_step, *parts in columns:
         series = found.get((name, layout.axis)) or found.setdefault((name, layout.axis), Series(detail=True))
         series.count, series.detail = series.count + whole.count, series.detail and detail
         if whole.last > series.position:
             series.position, series.step, series.last = whole.last, whole.step, last
-        if not series.min <= low and low == low:  # Either may be NaN.
-            series.min = low
-        if not series.max >= high and high == high:
-            series.max = high
-        series.parts += zip(firsts, counts, sums, strict=True)
+        # A step is None where its value is NaN.
+        if low_step is not None and (
+            series.min_step is None or (low, low_step) < (series.min, series.min_step)
+        ):
+            series.min, series.min_step = low, low_step
+        if high_step is not None and (
+            series.max_step is None or (high, series.max_step) > (series.max, high_step)
+        ):
+            series.max, series.max_step = high, high_step
+        if bad_step is not None and (series.bad_step is None or bad_step < series.bad_step):
+            series.bad_step = bad_step
+        series.parts += zip(firsts, counts, *parts, strict=True)
         if len(series.parts) > 8 * _MOST_CHUNKS:
             series.parts = series.course(2 * _MOST_CHUNKS)
 
@@ -153,7 +179,9 @@ def _added(chunks: list[_Chunk], layout: Layout, positions: list[int], rows: lis
         return chunks
     width = 1 << ((count + len(rows) - 1) // _MOST_CHUNKS).bit_length()
     starts, data = [0, *range(width - count % width, len(rows), width)], b"".join([row.data for row in rows])
-    figures = _figures(layout, starts, data, data, layout.floats(data))
+    floats, steps = layout.floats(data), np.array([row.step for row in rows], np.uint64)[:, None]
+    bad_steps = np.where(np.isfinite(floats), np.uint64(_NO_STEP), steps)
+    figures = _figures(layout, starts, (data, data), floats, np.broadcast_arrays(steps, steps, bad_steps))
     for (start, stop), each in zip(pairwise([*starts, len(rows)]), figures, strict=True):
         last = rows[stop - 1]
         chunks.append(
@@ -169,13 +197,13 @@ def _merged(layout: Layout, chunks: list[_Chunk], starts: list[int]) -> list[_Ch
     """One for the chunks from each of `starts` to the next."""
     if len(starts) == len(chunks):
         return chunks
-    lowest, highest = b"".join([each.lowest for each in chunks]), b"".join([each.highest for each in chunks])
+    figures = _figures(layout, starts, _extremes(chunks), _sums(chunks), _steps(chunks).swapaxes(0, 1))
     groups = [chunks[start:stop] for start, stop in pairwise([*starts, len(chunks)])]
     return [
         _Chunk(
             some[0].first, some[-1].last, sum(c.count for c in some), some[-1].step, some[-1].newest, *each
         )
-        for some, each in zip(groups, _figures(layout, starts, lowest, highest, _sums(chunks)), strict=True)
+        for some, each in zip(groups, figures, strict=True)
     ]
 
 
@@ -183,16 +211,35 @@ def _sums(chunks: list[_Chunk]) -> Any:
     return np.frombuffer(b"".join([chunk.sums for chunk in chunks]), "<f8").reshape(len(chunks), -1)
 
 
+def _extremes(chunks: list[_Chunk]) -> tuple[bytes, bytes]:
+    return b"".join([each.lowest for each in chunks]), b"".join([each.highest for each in chunks])
+
+
+def _steps(chunks: list[_Chunk]) -> Any:
+    return np.frombuffer(b"".join([chunk.steps for chunk in chunks]), "<u8").reshape(len(chunks), 3, -1)
+
+
 def _figures(
-    layout: Layout, starts: list[int], lowest: bytes, highest: bytes, terms: Any
-) -> Iterator[tuple[bytes, bytes, bytes]]:
+    layout: Layout, starts: list[int], extremes: tuple[bytes, bytes], terms: Any, steps: Any
+) -> Iterator[tuple[bytes, ...]]:
     """For the rows from each of `starts` to the next. Extremes keep their own types, so none is rounded."""
+    lengths, packed = np.diff([*starts, len(terms)]), []
+    first_steps = np.empty((len(starts), 3, len(layout.names)), "<u8")
     with np.errstate(all="ignore"):
-        lows, highs = (
-            layout.split([_reduced(pick, values, starts) for _, values in layout.by_type(data)])
-            for pick, data in ((np.fmin, lowest), (np.fmax, highest))
-        )
-        return zip(lows, highs, map(np.ndarray.tobytes, _reduced(np.add, terms, starts, "<f8")), strict=True)
+        for side, (pick, data) in enumerate(zip((np.fmin, np.fmax), extremes, strict=True)):
+            picked, is_picked = [], np.empty(terms.shape, bool)
+            for columns, values in layout.by_type(data):
+                picked.append(_reduced(pick, values, starts))
+                is_picked[:, slice(None) if type(columns) is range else columns] = values == picked[
+                    -1
+                ].repeat(lengths, 0)
+            packed.append(layout.split(picked))
+            first_steps[:, side] = _reduced(
+                np.minimum, np.where(is_picked, steps[side], np.uint64(_NO_STEP)), starts
+            )
+        first_steps[:, 2] = _reduced(np.minimum, steps[2], starts)
+        arrays = (_reduced(np.add, terms, starts, "<f8"), first_steps)
+    return zip(*packed, *(map(np.ndarray.tobytes, each) for each in arrays), strict=True)
 
 
 def _reduced(how: np.ufunc, matrix: Any, starts: list[int], dtype: str | None = None) -> Any:

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+KINDS = ("weight_norm", "grad_norm", "update_ratio", "output_")
+"""The curves' names have one of these."""
 SQUARES = ("w", "g", "d")
 """Of each parameter: the squared norms of its weight, its gradient and the step's change."""
 SUMS = ("n", "s", "q", "gn", "gq")

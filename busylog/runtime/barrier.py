@@ -23,6 +23,8 @@ class Barrier:
         self.stop_writing_at = began + 0.85 * seconds
         self.deadline = began + seconds
         self.halfway = began + seconds / 2
+        self.error: tuple[str, str | None] | tuple[()] = ()
+        """What ended the run, and its traceback."""
         self.to_subscribers = to_subscribers
         self.is_sent = self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()

@@ -15,6 +15,7 @@ class Checkpoint(msgspec.Struct):
     """The journal's end when the session began."""
     last_steps: dict[str, dict[str, int]] = {}
     """For reduced values and for trackers' averages, the last step given on each axis."""
+    run_dir: str | None = None
 
     @property
     def mark(self) -> Marked:

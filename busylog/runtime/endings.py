@@ -8,17 +8,21 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
 from busylog.events import Status
+from busylog.masking import masked
+from busylog.text import utf8
 from busylog.warner import logger, terminating
 
 CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
 _LOOK_SECONDS = 0.25
+_LONGEST_TRACEBACK = 20_000
 
 
 class Closable(Protocol):
@@ -106,11 +110,26 @@ def _close_all(status: Status) -> None:
         session.finish_closing()
 
 
+def _uncaught_error() -> BaseException | None:
+    error: BaseException | None = getattr(sys, "last_value", None)
+    return error if error is not _error_before and not hasattr(sys, "ps1") else None
+
+
 def _close_at_exit() -> None:
-    error = getattr(sys, "last_value", None)
-    is_fatal = error is not _error_before and not hasattr(sys, "ps1")
     with suppress(KeyboardInterrupt):
-        _close_all(status_after(error if is_fatal else None))
+        _close_all(status_after(_uncaught_error()))
+
+
+def cause() -> tuple[str, str | None] | tuple[()]:
+    """What is ending the process or the block that this is called in, with its traceback."""
+    if terminating.is_set():
+        return "SIGTERM", None
+    if (error := sys.exception() or _uncaught_error()) is None:
+        return ()
+    whole = "".join(traceback.format_exception(error))
+    # A syntax error begins with indented lines of its source.
+    headline = next(line for line in traceback.format_exception_only(error) if not line.startswith(" "))
+    return masked(utf8(headline.strip()))[:1000], masked(utf8(whole))[-_LONGEST_TRACEBACK:]
 
 
 class _Watcher:

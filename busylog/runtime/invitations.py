@@ -15,7 +15,7 @@ from busylog.journal.index import Index
 from busylog.journal.lock import holder
 from busylog.journal.reader import scan
 from busylog.journal.records import Opened
-from busylog.reading import last_opening
+from busylog.reading.run import last_opening
 from busylog.text import printable
 from busylog.warner import logger
 

@@ -28,7 +28,7 @@ from busylog.journal.guests import GuestWriter
 from busylog.journal.history import Cuts
 from busylog.journal.records import Closed, Encoded, Opened, Record, Rewound, Row, Subscribed, Taken
 from busylog.journal.writer import JournalWriter
-from busylog.reading import last_opening
+from busylog.reading.run import last_opening
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
@@ -259,7 +259,7 @@ class Loop:
         self.dispatcher.pause(self.steps.copy(), None)
         await self.dispatcher.reducer.close(has_failed, until, (until + barrier.stop_writing_at) / 2)
         if self._role == "owner":
-            self.journal.append_note(Closed(time.time(), barrier.status))
+            self.journal.append_note(Closed(time.time(), barrier.status, *barrier.error))
         self._tick(True)
         await self._flush_in_rounds(barrier)
         self.dispatcher.log_held_steps()

@@ -17,7 +17,7 @@ from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
 from busylog.journal import cursors
-from busylog.journal.records import Rewound, Status
+from busylog.journal.records import Rewound, StartedFrom, Status
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
@@ -25,7 +25,9 @@ from busylog.runtime import endings, invitations, reporting
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.loop import Guest, Loop, Role
+from busylog.runtime.surroundings import Surroundings
 from busylog.subscribers.subscription import Subscription
+from busylog.text import utf8
 
 DEFAULT_MAX_BYTES = 256 << 20
 
@@ -64,7 +66,12 @@ class Session:
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}
+        self._surroundings: Surroundings | None = None
         self.set_status(None)
+
+    def record_provenance(self) -> None:
+        if writer := self.loop.journal.writer:
+            self._surroundings = Surroundings(writer.folder_now, self.loop.session)
 
     @property
     def subscriptions(self) -> list[Subscription]:
@@ -128,7 +135,8 @@ class Session:
             loop = self.loop
             last_steps = {sort: steps.copy() for sort, steps in self.trainer.last_steps.copy().items()}
             place = (loop.run_id, loop.session, next(self._marks), time.time(), loop.steps.copy())
-            self._last = Checkpoint(*place, loop.start, last_steps)
+            folder = utf8(str(self.run_dir)) if self._surroundings else None
+            self._last = Checkpoint(*place, loop.start, last_steps, folder)
             loop.order(loop.dispatcher.mark, self._last)
             if hurry and (self._hurry is None or self._hurry.is_done):
                 self._hurry = Barrier(endings.CLOSE_SECONDS, to_subscribers=False)
@@ -145,8 +153,11 @@ class Session:
         for axis in {*loop.steps, *to.steps}:
             self.trainer.set_step(to.steps.get(axis, 0), axis)
         self.trainer.last_steps.clear()
-        if to.run_id == loop.run_id:  # Else this run only starts from another's checkpoint.
+        if to.run_id == loop.run_id:
             loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session)
+        elif self._surroundings:  # This run only starts from another's checkpoint.
+            note = StartedFrom(time.time(), to.run_id, to.run_dir, to.steps.get("step", 0))
+            loop.order(loop.journal.append_note, note)
 
     def _pause(self, why: Pause | None, until: float = math.inf) -> None:
         """A flush covers what guests have written, and a rewind drops it."""
@@ -166,6 +177,7 @@ class Session:
 
     def set_status(self, status: Status | None) -> None:
         self._outcome = status, endings.requests_to_stop
+        self._error = endings.cause() if self._surroundings and status not in (None, "finished") else ()
 
     def _status_for(self, ending: Status) -> Status:
         status, requests_to_stop = self._outcome
@@ -177,7 +189,11 @@ class Session:
 
         It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
         """
+        if self._surroundings and self.state == "open":  # Now, as it writes only while the journal is held.
+            self._surroundings.finish()
         barrier = self._closing.setdefault("first", Barrier(timeout, self._status_for(status)))
+        if self._surroundings and barrier.status != "finished" and not barrier.is_sent:
+            barrier.error = endings.cause() or self._error
         self._undo()
         if self.state == "open":
             if self.role == "owner":

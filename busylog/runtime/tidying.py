@@ -12,7 +12,7 @@ from busylog.journal.format import FILE_NAME
 from busylog.journal.guests import GuestFile, GuestReader
 from busylog.journal.index import Index
 from busylog.journal.records import Subscribed
-from busylog.reading import last_status
+from busylog.reading.run import last_status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime import endings
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session

@@ -15,7 +15,10 @@ from busylog.subscribers.view import NamedView
 
 
 class Jsonl(NamedView[Extent]):
-    """The lines that `busylog export --format jsonl` gives, in `dir`, by default the run's folder."""
+    """The lines that `busylog export --format jsonl` gives, in `dir`, by default the run's folder.
+
+    Media go by their paths from the run's folder.
+    """
 
     _backend, _mark_type = "jsonl", Extent
     sync_options: ClassVar = {"dir": str, "filename": str}
@@ -25,7 +28,8 @@ class Jsonl(NamedView[Extent]):
         super().__init__(filename, dir)
 
     def _append(self, events: Sequence[Event]) -> None:
-        files.append(self._path, self._written.size, [data := b"".join(map(line_of, events))])
+        data = b"".join([line_of(event, self._run.dir) for event in events])
+        files.append(self._path, self._written.size, [data])
         self._written = self._written.plus(data)
 
     def _is_intact(self) -> bool:

@@ -21,7 +21,7 @@ from busylog import Bus, BusylogError, HParams, Image, JournalError, Log, Metric
 from busylog.journal import format, guests, lock
 from busylog.journal.reader import scan
 from busylog.media import image
-from busylog.reading import overview
+from busylog.reading.run import overview
 from busylog.runtime import collector
 from busylog.subscribers import Console, Csv, Jsonl, TensorBoard, WandB
 from busylog.testing import Recorder
@@ -160,7 +160,7 @@ def test_the_last_guest_updates_a_crashed_runs_files_and_it_stays_crashed(run_di
             first.emit(HParams({"split": "test"}))
             evaluate(first, [2])
         assert (run.scalars("score"), run.hparams, run.status) == (points([2]), {"split": "test"}, "crashed")
-        assert overview(run)[1]["score", "step"].last == 1
+        assert overview(run).series["score", "step"].last == 1
         assert "score" not in csv_scalars(run_dir / "metrics.csv")
         evaluate(last, [4])
     assert_everywhere(run_dir, {"loss": points(range(5)), "score": points([2, 4])})

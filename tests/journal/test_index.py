@@ -15,7 +15,7 @@ import busylog
 from busylog import Bus, HParams, JournalError, Metrics, Vector
 from busylog.journal import format, index, summary
 from busylog.journal.reader import scan
-from busylog.reading import overview
+from busylog.reading.run import overview
 
 pytestmark = pytest.mark.usefixtures("in_miniature")
 
@@ -30,7 +30,7 @@ def write(folder, steps):
 
 def seen(folder):
     run = busylog.read(folder)
-    series = {name: (s.count, s.step, s.last, s.min, s.max) for (name, _), s in overview(run)[1].items()}
+    series = {name: (s.count, s.step, s.last, s.min, s.max) for (name, _), s in overview(run).series.items()}
     return run.status, run.hparams, repr(series)
 
 
@@ -59,8 +59,8 @@ def test_a_closed_run_is_summed_up_without_reading_an_event(run_dir, decoded, mo
     write(run_dir, range(300))
     decoded.clear()
     assert (seen(run_dir), decoded) == (expected(0, 300), [])
-    course = overview(busylog.read(run_dir))[1]["loss", "step"].course(10)
-    assert [(count, total / count) for _, count, total in course] == [
+    course = overview(busylog.read(run_dir)).series["loss", "step"].course(10)
+    assert [(count, total / count) for _, count, total, _, _ in course] == [
         (128, 31.75),
         (128, 95.75),
         (44, 138.75),
@@ -118,7 +118,7 @@ def test_a_journal_that_was_changed_in_the_middle_is_read_again(run_dir, monkeyp
     os.utime(path, ns=(changed_at, changed_at + 10**9))
     for _ in range(2):  # The new index remembers the damage.
         run = busylog.read(run_dir)
-        assert (overview(run)[1]["loss", "step"].count, len(run.damage)) == (49, 1)
+        assert (overview(run).series["loss", "step"].count, len(run.damage)) == (49, 1)
 
 
 def test_damage_behind_a_stale_index_is_known_to_all_once_it_has_been_met(run_dir, monkeypatch):
@@ -131,7 +131,7 @@ def test_damage_behind_a_stale_index_is_known_to_all_once_it_has_been_met(run_di
     (run_dir / index.FILE_NAME).write_bytes(stale)
     assert len(busylog.read(run_dir).scalars("loss")) == 51
     run = busylog.read(run_dir)
-    assert (overview(run)[1]["loss", "step"].count, len(run.damage)) == (51, 1)
+    assert (overview(run).series["loss", "step"].count, len(run.damage)) == (51, 1)
 
 
 def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
@@ -140,7 +140,7 @@ def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
         with Bus(run_dir, []) as bus:
             for step in range(start, start + 200):
                 bus.emit(Metrics({"loss": step, f"name{step}": 1}, step))
-    series = overview(busylog.read(run_dir))[1]
+    series = overview(busylog.read(run_dir)).series
     assert (len(series), series["loss", "step"].count, series["loss", "step"].last) == (401, 400, 399)
     assert len(series["loss", "step"].parts) <= 32
     assert b"name" not in (run_dir / index.FILE_NAME).read_bytes()
@@ -192,7 +192,7 @@ def test_frames_with_sound_checksums_and_any_contents_are_read_or_reported(run_d
         run = busylog.read(run_dir)
         events = [event for event in run.events() if isinstance(event, Metrics)]
         assert sum(len(event.values) for event in events) == len(run.to_pandas())
-        assert len(overview(run)[1]) <= 4 and isinstance(run.hparams, dict) and run.status
+        assert len(overview(run).series) <= 4 and isinstance(run.hparams, dict) and run.status
         reported += bool(run.damage)
     assert reported > 50
 

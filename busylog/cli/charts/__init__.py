@@ -1,0 +1,1 @@
+"""`lines` works out what a chart shows. `terminal` and `figure` draw it."""

@@ -1,0 +1,67 @@
+"""Draws charts for a paper, with Matplotlib."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from busylog import files
+from busylog.cli.charts.lines import Chart, thinned, x_range
+from busylog.errors import needs_extra
+from busylog.text import printable
+
+_PANEL_INCHES, _COLUMNS_OF_DOTS = (3.4, 2.4), 1000
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+# Publishers refuse Type 3 fonts, and a "$" in a name must not start a formula.
+_STYLE: Any = {"font.size": 8, "pdf.fonttype": 42, "text.parse_math": False, "text.usetex": False}
+_STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25}
+
+
+def save(charts: list[Chart], path: Path) -> None:
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise click.ClickException(needs_extra("a figure", "plot")) from None
+    across = 2 if len(charts) == 4 else min(len(charts), 3)
+    down = math.ceil(len(charts) / across)
+    handles: dict[int, tuple[Any, str]] = {}
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((_PANEL_INCHES[0] * across, _PANEL_INCHES[1] * down), layout="constrained")
+        for at, chart in enumerate(charts, 1):
+            handles |= _draw(chart, figure.add_subplot(down, across, at))
+        if len(handles) > 1 or any(line.deviation is not None for line in charts[0].lines):
+            lines, labels = zip(*(handles[at] for at in sorted(handles)), strict=True)
+            in_a_row = max(50 * across // (max(map(len, labels)) + 6), 1)
+            place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0)}
+            figure.legend(lines, labels, ncols=in_a_row, frameon=False, **place)
+        with files.replacing(path) as scratch:
+            figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=300, bbox_inches="tight")
+
+
+def _draw(chart: Chart, axes: Any) -> dict[int, tuple[Any, str]]:
+    handles = {}
+    for whole in chart.lines:
+        line = thinned(whole, *x_range(chart), _COLUMNS_OF_DOTS)
+        colour, dashes = f"C{line.number % 10}", _DASHES[line.number // 10 % len(_DASHES)]
+        has = np.pad(np.isfinite(line.y), 1)
+        alone = np.flatnonzero(has[1:-1] & ~has[:-2] & ~has[2:]).tolist()  # A line needs two points.
+        marks = {"marker": ".", "markevery": alone} if alone else {}
+        (drawn,) = axes.plot(line.x, line.y, color=colour, linestyle=dashes, linewidth=1, **marks)
+        handles[line.number] = drawn, " " * line.label.startswith("_") + printable(line.label)
+        if line.deviation is not None:
+            edges = line.y - line.deviation, line.y + line.deviation
+            axes.fill_between(line.x, *edges, color=colour, alpha=0.2, linewidth=0)
+        if len(line.bad_x):
+            on_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(line.bad_x, np.ones(len(line.bad_x)), "x", color=colour, markersize=4, **on_top)
+    axes.set(xlabel=printable(chart.x_label), ylabel=printable(chart.title))
+    if chart.is_log:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # Matplotlib's own labels are formulas.
+        low, high = axes.get_ylim()
+        digits = "123456789" if high < 5 * low else "25" if high < 50 * low else ""
+        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" * (f"{value:e}"[0] in digits))
+    return handles

@@ -1,0 +1,165 @@
+"""Draws a chart in Braille dots, with plotille."""
+
+import math
+import re
+import string
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from plotille import Canvas
+
+from busylog.cli import layout
+from busylog.cli.charts.lines import Array, Chart, Line, thinned, x_range
+from busylog.text import printable, short_number
+
+_COLOURS = ["blue", "red", "green", "magenta", "yellow", "cyan"]
+_COLOURS += [f"bright_{each}" for each in _COLOURS]
+_LETTERS = string.ascii_lowercase + string.ascii_uppercase
+_MARGIN = 7
+
+
+def _colour(line: Line) -> str:
+    return _COLOURS[line.number % len(_COLOURS)]
+
+
+def _letter(line: Line) -> str:
+    """It tells lines apart where there is no colour."""
+    return _LETTERS[line.number % len(_LETTERS)]
+
+
+def _round_numbers(low: float, high: float, most: int) -> list[float]:
+    if not (rough := high / max(most, 1) - low / max(most, 1)) > max(abs(low), abs(high)) * 1e-14:
+        return [low]
+    power = 10.0 ** max(math.floor(math.log10(rough)), -320)
+    step = next((each * power for each in (1, 2, 5) if each * power >= rough), 10 * power)
+    return [at * step for at in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)] or [
+        low
+    ]
+
+
+def _labels(values: list[float]) -> list[str]:
+    """With as many digits as it takes to tell them apart."""
+    labels = [short_number(float(each)) for each in values]
+    for digits in range(5, 16):
+        labels = labels if len(set(labels)) == len(labels) else [f"{each:.{digits}g}" for each in values]
+    return labels
+
+
+def _y_ticks(low: float, high: float, most: int, is_log: bool) -> dict[float, str]:
+    if not is_log:
+        return dict(zip(values := _round_numbers(low, high, most), _labels(values), strict=True))
+    values = _round_numbers(10**low, 10**high, most)
+    if high - low > 1:
+        powers = range(math.floor(low), math.floor(high) + 1, math.ceil((high - low) / most))
+        values = [
+            each * 10.0**power for power in powers for each in ((1, 3) if high - low < most / 2 else (1,))
+        ]
+    values = [each for each in values if each > 0 and low <= math.log10(each) <= high] or [10**low]
+    return dict(zip(map(math.log10, values), _labels(values), strict=True))
+
+
+def _dots(values: Any, low: float, high: float, count: int) -> Any:
+    """From 0 to `count` less one. Halved, so that the range is finite."""
+    shares = (values / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else values * 0 + 0.5
+    return np.round(shares * (count - 1))
+
+
+def drawn(chart: Chart, width: int, height: int) -> Iterator[str]:
+    def scaled(values: Array) -> Array:
+        return np.log10(np.where(values > 0, values, np.nan)) if chart.is_log else values
+
+    x_low, x_high = x_range(chart)
+    lines = [thinned(line, x_low, x_high, 2 * width) for line in chart.lines]
+    bands = [
+        [] if each.deviation is None else [each.y - each.deviation, each.y + each.deviation] for each in lines
+    ]
+    every = scaled(
+        np.concatenate(
+            [*(line.y for line in lines), *(edge for band in bands for edge in band[chart.is_log :])]
+        )
+    )
+    every = every[np.isfinite(every)]
+    low, high = (float(every.min()), float(every.max())) if len(every) else (0, 0)
+    ticks = _y_ticks(low, high, max(height // 3, 2), chart.is_log) if len(every) else {}
+    margin = max([_MARGIN, *map(len, ticks.values())])
+    columns = max(width - margin - 3, 10)
+    canvas = Canvas(columns + 1, height, 0, 0, 2 * columns + 2, 4 * height)
+    for line, band in zip(lines, bands, strict=True):
+        edges = [_dots(scaled(edge), low, high, 4 * height) for edge in band]
+        if edges and len(line.x):
+            _draw_band(canvas, _dots(line.x, x_low, x_high, 2 * columns), edges, line)
+    ends = []
+    for line in lines:
+        x, y = _dots(line.x, x_low, x_high, 2 * columns), _dots(scaled(line.y), low, high, 4 * height)
+        points = [
+            each if math.isfinite(each[1]) else None for each in zip(x.tolist(), y.tolist(), strict=True)
+        ]
+        for point, following in pairwise([*points, None]):
+            if point:
+                canvas.line(*point, *(following or point), color=_colour(line))
+        ends += [(line, point) for point in reversed(points) if point][:1]
+    taken = set()
+    for line, (x, y) in ends if len(lines) > 1 else ():
+        column, row = int(x // 2 + 1), int(y // 4)
+        column = next((at for at in range(column, -1, -1) if (at, row) not in taken), column)
+        taken.add((column, row))
+        canvas.point(2 * column, y, color=_colour(line), marker=_letter(line))
+    for line in lines:
+        for x in _dots(line.bad_x, x_low, x_high, 2 * columns).tolist():
+            canvas.point(x, 4 * height - 1, color=_colour(line), marker="!")
+    labels = {
+        height - 1 - int(_dots(np.float64(at), low, high, 4 * height)) // 4: text
+        for at, text in ticks.items()
+    }
+    yield layout.styled(layout.shortened(printable(chart.title), width), bold=True)
+    for at, row in enumerate(canvas.plot("\n").split("\n")):
+        yield _in_encoding(f"{labels.get(at, ''):>{margin}} {'┤' if at in labels else '│'}{row}")
+    yield from _x_axis(x_low, x_high, margin, columns, chart.x_label)
+
+
+def _draw_band(canvas: Any, x: Array, edges: list[Array], line: Line) -> None:
+    """A dot in each character, from one deviation below to one above."""
+    for column in range(int(x.min()) // 2 * 2, int(x.max()) + 1, 2):
+        low, high = (
+            np.interp(column, x, np.clip(np.nan_to_num(edge), 0, 4 * canvas.height)) for edge in edges
+        )
+        for row in range(math.ceil(low / 4) * 4, round(high) + 1, 4) if high - low >= 1 else ():
+            canvas.point(column, row, color=_colour(line))
+
+
+def _x_axis(low: float, high: float, margin: int, columns: int, name: str) -> Iterator[str]:
+    rule, text, values = ["─"] * columns, "", _round_numbers(low, high, max(columns // 12, 2))
+    for value, label in zip(values, _labels(values), strict=True):
+        at = min(max(int(_dots(np.float64(value), low, high, 2 * columns)) // 2, 0), columns - 1)
+        start = min(margin + 2 + at - len(label) // 2, margin + 3 + columns - len(label))
+        if start > len(text):
+            rule[at], text = "┬", text.ljust(start) + label
+    yield _in_encoding(" " * margin + " └" + "".join(rule))
+    yield text
+    yield " " * (margin + 2) + layout.shortened(printable(name), columns).center(columns)
+
+
+def _in_encoding(text: str) -> str:
+    text = text.replace("\u2800", " ")
+    return (
+        text
+        if layout.is_unicode()
+        else re.sub("[\u2801-\u28ff]", "*", text).translate(str.maketrans("┤│└─┬", "+|+-+"))
+    )
+
+
+def legend(charts: list[Chart], width: int) -> Iterator[str]:
+    lines = {line.number: line for chart in charts for line in chart.lines}
+    labels = {
+        at: layout.shortened(layout.encodable(printable(line.label)), width - 4) for at, line in lines.items()
+    }
+    size = layout.widths_of([[label] for label in labels.values()])[0] + 4
+    cells = [
+        f"{layout.styled(_letter(lines[at]), _colour(lines[at]), bold=True)} {labels[at]}"
+        + " " * (size - 2 - layout.widths_of([[labels[at]]])[0])
+        for at in sorted(lines)
+    ]
+    for start in range(0, len(cells), in_a_row := max(width // size, 1)):
+        yield "".join(cells[start : start + in_a_row])

@@ -1,0 +1,114 @@
+"""Logs what TensorBoard's event files hold to a bus, as TensorBoard's own reader gives it."""
+
+import itertools
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tensorboard import data_compat
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.plugins.hparams import metadata as hparams_metadata
+from tensorboard.util.tensor_util import make_ndarray
+
+from busylog import Bus, EventError, HParams, Image, Metrics, Text, Video
+
+_RECORD_OVERHEAD_BYTES = 16
+
+
+class Importer:
+    def __init__(self, bus: Bus, scratch: Path) -> None:
+        self.taken: Counter[str] = Counter()
+        self.left_out: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self._bus, self._scratch, self._pictures = bus, scratch, itertools.count()
+        self._plugins: dict[str, str] = {}
+        """By tag, as a writer may name it only the first time."""
+        self._row, self._highest_step = Metrics({}, 0), -1
+
+    def add_file(self, path: Path) -> None:
+        size = 0
+        for record in RawEventFileLoader(str(path)).Load():
+            size += len(record) + _RECORD_OVERHEAD_BYTES
+            event = Event.FromString(record)
+            if event.session_log.status == SessionLog.START and 0 <= event.step <= self._highest_step:
+                self._end_row()
+                self._bus.rewind(event.step)  # This is what `purge_step` writes.
+            for value in event.summary.value:
+                self._add_value(value, event)
+            if event.WhichOneof("what") in ("graph_def", "meta_graph_def"):
+                self.left_out["graphs"] += 1
+        self._end_row()
+        if (rest := path.stat().st_size - size) > 0:
+            self.notes.append(
+                f"the last {rest:,} bytes of {path.name} are torn or damaged, and were left out"
+            )
+
+    def _add_value(self, value: Any, event: Any) -> None:
+        plugin = "scalars"
+        if not value.HasField("simple_value"):
+            value = data_compat.migrate_value(value)
+            plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(value.tag, "other summaries")
+            self._plugins[value.tag] = plugin
+        take = {"scalars": self._scalar, "text": self._text, "images": self._image, "hparams": self._hparams}
+        try:
+            if plugin not in take:
+                self.left_out[plugin] += 1
+            elif event.step < 0:
+                self.left_out["values at negative steps"] += 1
+            else:
+                take[plugin](value, event)
+        except (EventError, ValueError, TypeError) as error:
+            self.left_out[f"unreadable {plugin}"] += 1
+            self.notes += [f"{value.tag!r}: {error}"] * (self.left_out[f"unreadable {plugin}"] == 1)
+
+    def _scalar(self, value: Any, event: Any) -> None:
+        """TensorBoard has an event for each value. Those of one step become one row."""
+        number = value.simple_value if value.HasField("simple_value") else make_ndarray(value.tensor).item()
+        if not value.tag or not isinstance(number, int | float):
+            raise ValueError("a scalar needs a name and a number")
+        if event.step != self._row.step or value.tag in self._row.values or not self._row.values:
+            self._end_row()
+            self._row = Metrics({}, event.step, wall_time=event.wall_time)
+        self._row.values[value.tag] = number  # type: ignore[index]
+        self._highest_step = max(self._highest_step, event.step)
+
+    def _end_row(self) -> None:
+        row, self._row = self._row, Metrics({}, 0)
+        if row.values:
+            self._bus.emit(row)
+            self.taken["scalar"] += len(row.values)
+
+    def _emit(self, noun: str, event: Any) -> None:
+        self._end_row()
+        self._bus.emit(event)
+        self.taken[noun] += 1
+
+    def _text(self, value: Any, event: Any) -> None:
+        text = "\n\n".join(each.decode(errors="backslashreplace") for each in value.tensor.string_val)
+        name = value.tag.removesuffix("/text_summary")
+        self._emit("text", Text(name, text, event.step, markdown=True, wall_time=event.wall_time))
+
+    def _image(self, value: Any, event: Any) -> None:
+        for data in value.tensor.string_val[2:]:  # The width and the height come first.
+            is_video = data.startswith(b"GIF")  # That is how `add_video` stores one.
+            (path := self._scratch / f"{next(self._pictures)}{'.gif' if is_video else '.png'}").write_bytes(
+                data
+            )
+            kind, noun = (Video, "video") if is_video else (Image, "image")
+            self._emit(noun, kind(value.tag, path, event.step, wall_time=event.wall_time))
+
+    def _hparams(self, value: Any, event: Any) -> None:
+        if value.tag == hparams_metadata.SESSION_START_INFO_TAG:
+            start = hparams_metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
+            settings = {name: _setting(start.hparams[name]) for name in sorted(start.hparams)}
+            self._end_row()
+            self._bus.emit(HParams(settings, wall_time=event.wall_time))
+            self.taken["hparam"] += len(settings)
+
+
+def _setting(value: Any) -> Any:
+    """TensorBoard keeps every number as a float."""
+    kind = value.WhichOneof("kind")
+    found = getattr(value, kind) if kind in ("number_value", "string_value", "bool_value") else None
+    return int(found) if isinstance(found, float) and found.is_integer() and abs(found) < 2**53 else found

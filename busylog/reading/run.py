@@ -1,0 +1,295 @@
+"""One run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from busylog import hparams
+from busylog.errors import JournalError, needs_extra
+from busylog.events import Alert, Event, HParams, Status
+from busylog.files import located
+from busylog.journal import format, guests
+from busylog.journal.history import Cuts, kept_in_place, kept_records
+from busylog.journal.index import Index
+from busylog.journal.lock import holder
+from busylog.journal.outline import Outline
+from busylog.journal.reader import damage_message, scan
+from busylog.journal.records import Closed, Data, Opened, Record, Rewound, Row, by_layout
+from busylog.reading.attempts import Attempt, attempts_in
+from busylog.reading.restore import is_whole, to_event
+from busylog.text import did_you_mean
+from busylog.warner import Warner
+
+if TYPE_CHECKING:
+    import pandas
+
+    from busylog.journal.summary import AllSeries, Series
+
+DROP_IN_FOLDER = ".busylog"
+"""Where the drop-in `SummaryWriter` keeps its journals."""
+
+
+@dataclass(frozen=True)
+class MetricSummary:
+    """One name, on the first axis that it was logged on. `min` and `max` leave out NaN."""
+
+    axis: str
+    count: int
+    last: float
+    last_step: int
+    min: float
+    min_step: int | None
+    """The first step with that value. None if there is nothing but NaN."""
+    max: float
+    max_step: int | None
+    first_bad_step: int | None
+    """The first step with a NaN or an infinity."""
+
+
+def read(run_dir: str | os.PathLike[str]) -> RunReader:
+    """Opens a run for reading. Raises `JournalError` if there is none, or if its format is too new."""
+    return RunReader(run_dir)
+
+
+def check_is_a_run(run_dir: Path) -> None:
+    if not (path := run_dir / format.FILE_NAME).is_file():
+        inside = sorted(
+            path for at in ("*", f"{DROP_IN_FOLDER}/*") for path in run_dir.glob(f"{at}/{format.FILE_NAME}")
+        )
+        hint = f". There is one in {inside[0].parent}" if inside else ""
+        why = f"it has no {format.FILE_NAME}" if run_dir.is_dir() else "there is no such folder"
+        raise JournalError(f"{run_dir} is not a busylog run: {why}{hint}")
+    next(scan(path), None)  # It raises for a file that is foreign or too new.
+
+
+def last_opening(outline: Outline) -> Opened | Closed | None:
+    return next((note for _, note in reversed(outline.notes) if isinstance(note, Opened | Closed)), None)
+
+
+def last_status(outline: Outline) -> Status:
+    return last.status if isinstance(last := last_opening(outline), Closed) else "crashed"
+
+
+class RunReader:
+    """Each call reads the journal as it is then, a batch at a time, and leaves out what was rewound."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self.run_dir = located(run_dir)
+        self.damage: list[tuple[int, int]] = []
+        """The ranges of the journal's bytes that reading has had to skip so far."""
+        self._path = self.run_dir / format.FILE_NAME
+        self._warn = Warner()
+        check_is_a_run(self.run_dir)
+        self._index = Index(self._path, self._on_damage, self._warn)
+        self._index.outline()
+
+    @property
+    def id(self) -> str | None:
+        """The same for as long as the folder holds this run. None if it was never opened."""
+        return next((note.run_id for _, note in self._index.outline().all(Opened)), None)
+
+    @property
+    def status(self) -> Status | Literal["running"]:
+        is_live = holder(self._path) == "owner"  # Asked first, or a run that closes meanwhile looks crashed.
+        is_open = not isinstance(last_opening(outline := self._index.outline()), Closed)
+        return "running" if is_live and is_open else last_status(outline)
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        """All of the run's `HParams`, merged."""
+        return _settings(self._hparams(*self._with_guests(self._index.outline)))[0]
+
+    @property
+    def results(self) -> dict[str, float]:
+        """The final metrics: those given in `HParams(metrics=...)`."""
+        return _settings(self._hparams(*self._with_guests(self._index.outline)))[1]
+
+    @property
+    def names(self) -> list[str]:
+        """Of all its metrics, in the order that they first came."""
+        return list(overview(self).by_name())
+
+    @property
+    def summary(self) -> dict[str, MetricSummary]:
+        """By name."""
+        found: dict[str, MetricSummary] = {}
+        for (name, axis), s in overview(self).series.items():
+            figures = (s.count, s.last, s.step, s.min, s.min_step, s.max, s.max_step, s.bad_step)
+            found.setdefault(name, MetricSummary(axis, *figures))
+        return found
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Each time that a bus opened the run, oldest first."""
+        is_running = self.status == "running"
+        return attempts_in(self._index.outline(), self.run_dir, is_running)
+
+    def events(self) -> Iterator[Event]:
+        """Every event, in emit order. A video is left out until its file is written."""
+        for records in self._batches():
+            for record in records:
+                if (event := self._event(record)) is not None and is_whole(event):
+                    yield event
+
+    def scalars(
+        self, name: str, *, axis: str | None = None, guest: str | None = None
+    ) -> list[tuple[int, float]]:
+        """The `(step, value)` pairs of one name: on `axis`, or else on the first that it was logged on.
+
+        With `guest`, only those from attached processes of that name. A name that the run lacks is warned of.
+        """
+        points: list[tuple[int, float]] = []
+        for rows in self._rows():
+            rows, readers = rows if guest is None else [row for row in rows if row.guest == guest], {}
+            for layout in dict.fromkeys([row.layout for row in rows]):
+                if name in layout.names and layout.axis == (axis := axis or layout.axis):
+                    readers[layout] = layout.reader_of(name)
+            points += [(row.step, readers[row.layout](row.data)[0]) for row in rows if row.layout in readers]
+        if not points and (names := self.names) and name not in names:
+            self._warn(f"{self.run_dir} has no metric {name!r}. {did_you_mean(name, names)}", name)
+        return points
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """One row for each scalar, with the columns `name`, `axis`, `step`, `value` and `wall_time`.
+
+        If any came from an attached process, there is also the column `guest`.
+        """
+        try:
+            import numpy as np
+            import pandas
+        except ImportError:
+            raise ImportError(needs_extra("to_pandas", "pandas")) from None
+        names: dict[str, int] = {}
+        axes: dict[str, int] = {}
+        columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqddi"]
+        sources: dict[str | None, int] = {None: -1}
+        for rows in self._rows():
+            counts = np.array([len(row.layout.names) for row in rows], np.intp)
+            starts, total = counts.cumsum() - counts, counts.sum()
+            name_codes, axis_codes, values = (np.empty(total, dtype) for dtype in "iid")
+            for layout, places in by_layout(rows).items():
+                cells = starts[places][:, None] + np.arange(len(layout.names))
+                name_codes[cells] = [names.setdefault(name, len(names)) for name in layout.names]
+                axis_codes[cells] = axes.setdefault(layout.axis, len(axes))
+                values[cells] = layout.floats(b"".join([rows[at].data for at in places]))
+            steps = np.array([row.step for row in rows], np.int64).repeat(counts)
+            times = np.array([row.time for row in rows]).repeat(counts)
+            guest_codes = np.array([sources.setdefault(row.guest, len(sources) - 1) for row in rows], "i")
+            parts = (name_codes, axis_codes, steps, values, times, guest_codes.repeat(counts))
+            for column, part in zip(columns, parts, strict=True):
+                column.append(part)
+        name_codes, axis_codes, steps, values, times, guest_codes = map(np.concatenate, columns)
+        table = {
+            "name": pandas.Categorical.from_codes(name_codes, list(names)),
+            "axis": pandas.Categorical.from_codes(axis_codes, list(axes)),
+            "step": steps,
+            "value": values,
+            "wall_time": times,
+        }
+        if len(sources) > 1:
+            table["guest"] = pandas.Categorical.from_codes(guest_codes, list(sources)[1:])
+        return pandas.DataFrame(table)
+
+    def _with_guests(self, outline_now: Callable[[], Outline]) -> tuple[Outline, list[Record]]:
+        """An outline, and the records that still lie in guests' journals."""
+        return guests.untaken(self.run_dir, outline_now, lambda *span: self._warn(damage_message(*span)))
+
+    def _hparams(self, outline: Outline, untaken: list[Record]) -> list[HParams]:
+        cuts = Cuts(outline.all(Rewound))
+        records = [record for at, record in outline.hparams if cuts.limits_at(at).keep(record)]
+        records += [record for record in untaken if type(record) is Data and record.kind == "HParams"]
+        events = map(self._event, records)
+        return [event for event in events if isinstance(event, HParams)]
+
+    def _event(self, record: Record) -> Event | None:
+        event = to_event(record, self.run_dir / format.MEDIA_FOLDER)
+        if event is None:
+            self._warn(f"{self._path} holds events that can't be read; they were skipped")
+        return event
+
+    def _batches(self) -> Iterator[list[Record]]:
+        outline, untaken = self._with_guests(self._index.outline)
+
+        def on_damage(start: int, stop: int) -> None:
+            if format.FILE_HEADER_SIZE <= start < outline.size and (start, stop) not in outline.damage:
+                self._index.forget()
+            self._on_damage(start, stop)
+
+        return itertools.chain(kept_records(self._path, outline, on_damage=on_damage), [untaken])
+
+    def _rows(self) -> Iterator[list[Row]]:
+        return ([record for record in records if type(record) is Row] for records in self._batches())
+
+    def _on_damage(self, start: int, stop: int) -> None:
+        if (start, stop) not in self.damage:
+            self.damage.append((start, stop))
+            self._warn(damage_message(self._path, start, stop))
+
+
+def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float]]:
+    merged: dict[str, Any] = {}
+    results: dict[str, float] = {}
+    for event in events:
+        merged = hparams.merged(merged, event)
+        results.update(event.metrics or {})
+    return merged, results
+
+
+@dataclass
+class Overview:
+    outline: Outline
+    hparams: dict[str, Any]
+    results: dict[str, float]
+    series: AllSeries
+    alerts: list[Alert]
+    """The first few and the last few."""
+    alert_count: int
+
+    def steps(self) -> dict[str, int]:
+        """By axis, the highest at which a metric now stands."""
+        found: dict[str, int] = {}
+        for (_, axis), series in self.series.items():
+            found[axis] = max(series.step, found.get(axis, 0))
+        return found
+
+    def started_at(self) -> float:
+        return next((note.time for _, note in self.outline.all(Opened)), math.inf)
+
+    def by_name(self) -> dict[str, Series]:
+        found: dict[str, Series] = {}
+        for (name, _), series in self.series.items():
+            found.setdefault(name, series)
+        return found
+
+
+def overview(run: RunReader, *, with_detail: bool = True) -> Overview:
+    """All that can be said of a run from its index, if that has a summary."""
+    from busylog.journal.summary import add_rows
+
+    summary = None
+
+    def outline_now() -> Outline:
+        nonlocal summary
+        outline, summary = run._index.summary()
+        return outline
+
+    outline, untaken = run._with_guests(outline_now)
+    found = summary.series(with_detail) if summary else {}
+    for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
+        add_rows(found, first, records, with_detail)
+    add_rows(found, outline.end, untaken, with_detail)
+    late = [record for record in untaken if type(record) is Data and record.kind == "Alert"]
+    alerts = [event for event in map(run._event, outline.alerts + late) if isinstance(event, Alert)]
+    return Overview(
+        outline, *_settings(run._hparams(outline, untaken)), found, alerts, outline.alert_count + len(late)
+    )
+
+
+def has_guests(run: RunReader) -> bool:
+    return bool(guests.listed(run.run_dir)) or run._index.outline().has_guests

@@ -1,0 +1,125 @@
+"""All the runs under a folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from busylog import hparams
+from busylog.errors import JournalError, needs_extra
+from busylog.files import located
+from busylog.journal import format, provenance
+from busylog.reading.run import DROP_IN_FOLDER, RunReader, overview
+from busylog.warner import Warner
+
+if TYPE_CHECKING:
+    import pandas
+
+_A_RUNS_OWN = {format.MEDIA_FOLDER, format.GUESTS_FOLDER, provenance.FOLDER, "cursors", "wandb"}
+
+
+def folders_under(root: Path) -> Iterator[Path]:
+    """Those that hold a run, the root included, in the order that a person would sort them."""
+    waiting, seen = [root], set()
+    while waiting:
+        with suppress(OSError):
+            status = (folder := waiting.pop()).stat()
+            if (identity := (status.st_dev, status.st_ino)) in seen:  # Links may lead in a circle.
+                continue
+            seen.add(identity)
+            with os.scandir(folder) as entries:
+                is_folder = {entry.name: entry.is_dir() for entry in entries}
+            if is_run := format.FILE_NAME in is_folder:
+                yield folder
+            inside = [
+                name
+                for name in is_folder
+                if is_folder[name] and not (is_run and name in _A_RUNS_OWN)
+                if name == DROP_IN_FOLDER or not name.startswith(".")
+            ]
+            waiting += [folder / name for name in sorted(inside, key=natural_order, reverse=True)]
+
+
+def natural_order(text: str) -> list[Any]:
+    return [
+        float(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+(?:\.[0-9]+)?)", text))
+    ]
+
+
+def label_of(folder: Path, root: Path) -> str:
+    """Its path from the root. A drop-in `SummaryWriter`'s goes by the folder that the script named."""
+    number = ""
+    if folder.parent.name == DROP_IN_FOLDER and folder.parent.parent.is_relative_to(root):
+        folder, number = folder.parent.parent, folder.name.partition("-")[2]
+    return (str(folder.relative_to(root)) if folder != root else root.name) + f" ({number})" * bool(number)
+
+
+def read_all(root: str | os.PathLike[str]) -> Runs:
+    """Opens every run under a folder, at any depth. One that can't be opened is left out, with a warning."""
+    if not (folder := located(root)).is_dir():
+        raise JournalError(f"there is no folder {folder}")
+    found, warn = [], Warner()
+    for each in folders_under(folder):
+        try:
+            found.append(RunReader(each))
+        except (JournalError, OSError) as error:
+            warn(f"{each} was left out: {error}")
+    return Runs(folder, found)
+
+
+class Runs(Sequence[RunReader]):
+    """What `read_all` returns. In its tables, a run goes by its path from the root."""
+
+    def __init__(self, root: Path, runs: list[RunReader]) -> None:
+        self._root, self._runs = root, runs
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @overload
+    def __getitem__(self, index: int) -> RunReader: ...
+    @overload
+    def __getitem__(self, index: slice) -> Runs: ...
+    def __getitem__(self, index: int | slice) -> RunReader | Runs:
+        return Runs(self._root, self._runs[index]) if isinstance(index, slice) else self._runs[index]
+
+    def summary(self) -> pandas.DataFrame:
+        """A row for each run, with `status`, the hparams, and `NAME:last`, `NAME:min` and `NAME:max`.
+
+        A result is `NAME:final`. A model watcher's curves are left out.
+        """
+        pandas, rows = _pandas("summary"), []
+        for run in self._runs:
+            found = overview(run, with_detail=False)
+            row = {f"{name}:final": value for name, value in found.results.items()}
+            for name, series in found.by_name().items():
+                row |= {f"{name}:{part}": getattr(series, part) for part in ("last", "min", "max")}
+            settings = hparams.flattened(found.hparams).items()
+            taken = {"status", "run", *row}
+            named = {name + ":hparam" * (name in taken): value for name, value in settings}
+            rows.append({"status": run.status} | named | row)
+        return pandas.DataFrame(rows, pandas.Index(self._labels(), name="run"))
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """The rows of each run's `to_pandas`, after a column `run`."""
+        pandas, tables = _pandas("to_pandas"), [run.to_pandas() for run in self._runs]
+        if not tables:
+            return pandas.DataFrame(columns=["run", "name", "axis", "step", "value", "wall_time"])
+        table = pandas.concat(tables, keys=self._labels(), names=["run"]).reset_index("run")
+        repeated = [name for name in ("run", "name", "axis", "guest") if name in table]
+        return table.reset_index(drop=True).astype(dict.fromkeys(repeated, "category"))
+
+    def _labels(self) -> list[str]:
+        return [label_of(run.run_dir, self._root) for run in self._runs]
+
+
+def _pandas(what: str) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise ImportError(needs_extra(what, "pandas")) from None
+    return pandas
