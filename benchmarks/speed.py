@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+import afterwards
 import calls
 import charts
 import extras
@@ -35,6 +36,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "growth": lambda scale: [extras.growth(scale)],
     "lightning": lambda scale: [extras.lightning(scale)],
     "guests": lambda scale: [guests.emitting(scale), guests.attaching(scale), guests.owning(scale)],
+    "afterwards": lambda scale: [afterwards.commands(scale), *afterwards.one_scalar(scale)],
     "reading": lambda scale: [calls.reading(scale)],
 }
 

@@ -37,9 +37,12 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 MISSING: Any = object()
 
-PATHS = click.argument(
-    "paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN_OR_ROOT..."
-)
+RUNS: dict[str, Any] = {
+    "nargs": -1,
+    "required": True,
+    "type": click.Path(path_type=Path),
+    "metavar": "RUN_OR_ROOT...",
+}
 WHERE = click.option(
     "--where",
     multiple=True,

@@ -84,7 +84,7 @@ _WRITERS: dict[str, Callable[[Runs, BinaryIO], None]] = {
 
 
 @click.command()
-@catalog.PATHS
+@click.argument("run", **catalog.RUNS)
 @click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="By default, standard output."
 )
@@ -95,7 +95,7 @@ _WRITERS: dict[str, Callable[[Runs, BinaryIO], None]] = {
     type=click.Choice(list(_WRITERS)),
     help="By default, the output's suffix, or csv.",
 )
-def export(paths: tuple[Path, ...], output: Path | None, chosen: str | None) -> None:
+def export(run: tuple[Path, ...], output: Path | None, chosen: str | None) -> None:
     """Write runs as CSV, JSON Lines, Parquet or a timeline.
 
     CSV and Parquet have a row for each scalar. JSON Lines has a line for each event, of every kind. With
@@ -105,11 +105,11 @@ def export(paths: tuple[Path, ...], output: Path | None, chosen: str | None) -> 
     chosen = chosen or (output.suffix[1:].lower() if output and to_file else "csv")
     if chosen not in _WRITERS:
         raise click.UsageError(f"can't tell the format from the name {output}: pass --format")
-    runs = {label: read(folder) for label, folder in catalog.folders(paths).items()}
+    runs = {label: read(folder) for label, folder in catalog.folders(run).items()}
     if (
-        len(paths) == 1
+        len(run) == 1
         and chosen != "trace"
-        and (first := next(iter(runs.values()))).run_dir == files.located(paths[0])
+        and (first := next(iter(runs.values()))).run_dir == files.located(run[0])
     ):
         runs = {"": first}
     output = files.located(output) if output and to_file else None

@@ -38,7 +38,7 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 
 
 @click.command()
-@catalog.PATHS
+@click.argument("paths", **catalog.RUNS)
 @click.option(
     "-m", "--metric", "patterns", multiple=True, metavar="PATTERN", help="A chart for each that matches."
 )
@@ -201,7 +201,8 @@ class _Request:
         curve = curves[key]
         if not x_keys and self.x_name == "time":
             start = entry.found.started_at() if entry.found else math.inf
-            return curve.times - float(min(start, *(each.times.min() for each in curves.values())))
+            seconds: Array = curve.times - min(start, *(each.times.min() for each in curves.values()))
+            return seconds
         if not x_keys:
             return curve.steps
         if not (found := sorted(curves.keys() & x_keys, key=lambda each: each[1] != key[1])):

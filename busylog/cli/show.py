@@ -26,16 +26,16 @@ _MOST_SIDE_BY_SIDE, _INDENT = 4, 10
 
 
 @click.command()
-@catalog.PATHS
+@click.argument("runs", **catalog.RUNS)
 @click.option(
     "-m", "--match", "patterns", multiple=True, metavar="PATTERN", help="Only these metrics and hparams."
 )
 @click.option("--all", "shows_all", is_flag=True, help="Fold nothing, and list each layer's statistics too.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with one object for each run.")
-def show(paths: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_json: bool) -> None:
+def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_json: bool) -> None:
     """Say how a run went, or how a few differ. More than four are listed, as by ls."""
-    is_short = len(catalog.folders(paths, is_quiet=True)) <= _MOST_SIDE_BY_SIDE
-    entries = catalog.load(paths, with_detail=is_short or as_json or bool(patterns))
+    is_short = len(catalog.folders(runs, is_quiet=True)) <= _MOST_SIDE_BY_SIDE
+    entries = catalog.load(runs, with_detail=is_short or as_json or bool(patterns))
     for pattern in patterns:
         catalog.matching(
             pattern, catalog.union([*e.metrics, *e.hparams, *e.results] for e in entries), "name"
@@ -199,7 +199,7 @@ class _Page:
             {"cause": each.error or "-", "commit": _code(each) or "-", "python": each.python or "-"}
             | {"cuda": each.cuda or "-", "gpus": ", ".join(dict.fromkeys(each.gpus)) or "-"}
             | (
-                {"changes": f"{zlib.crc32(each.diff.read_bytes()):08x}"}
+                {"diff's checksum": f"{zlib.crc32(each.diff.read_bytes()):08x}"}
                 if each.diff and each.diff.is_file()
                 else {}
             )

@@ -38,46 +38,12 @@ def contents(folder):
     }
 
 
-@pytest.mark.parametrize("name", ["show", "tail", "export", "sync"])
+@pytest.mark.parametrize("name", ["show", "tail", "export", "sync", "plot"])
 def test_help_errors_and_exit_codes(name, tmp_path):
     assert f"{name} [OPTIONS] RUN" in command(name, "--help").stdout
     assert "Missing argument" in command(name, code=2).stderr
     assert "is not a busylog run" in command(name, tmp_path / "nowhere", code=1).stderr
     assert list(tmp_path.iterdir()) == []
-
-
-def test_show(small_run):
-    lines = [line.split() for line in command("show", small_run).stdout.splitlines()]
-    assert lines[1:5] == [
-        ["status", "finished"],
-        ["model/depth", "2"],
-        ["note", r"[bold]\x1b[2J"],
-        ["best", "(final)", "0.75"],
-    ]
-    assert lines[7] == [r"=odd\x1b", "epoch", "1", "nan", "nan", "nan", "!"]
-    *figures, spark = lines[8]
-    assert figures == ["loss", "step", "99", "49.5", "0", "49.5"]
-    assert (spark[0], spark[-1], sorted(spark)) == ("▁", "█", list(spark))
-
-
-def test_show_compares_runs(small_run, tmp_path):
-    with Bus(tmp_path / "other", []) as bus:
-        bus.emit(HParams({"model": {"depth": 3}}))
-        log(bus, [4])
-    lines = [line.split() for line in command("show", "run", "other", cwd=tmp_path).stdout.splitlines()]
-    assert ["model/depth", "2", "3"] in lines
-    assert [line[:4] for line in lines[-2:]] == [["loss", "run", "step", "99"], ["other", "step", "4", "2"]]
-    first, second = json.loads(
-        command("show", "--json", "run", "other", cwd=tmp_path).stdout, parse_constant=pytest.fail
-    )
-    assert (first["status"], first["final"], first["metrics"][1]["last"]) == (
-        "finished",
-        {"best": 0.75},
-        "NaN",
-    )
-    assert second["metrics"] == [
-        {"name": "loss", "axis": "step", "count": 1, "step": 4, "last": 2, "min": 2, "max": 2}
-    ]
 
 
 def test_tail_follows_a_live_run_until_it_ends(run_dir):

@@ -28,7 +28,7 @@ def test_every_value_of_the_demo_matches_in_every_backend(run_dir):
     inside = {name: run.scalars(name) for name in names}
     assert [step for step, _ in inside["output_rms/relu1"]] == list(range(0, 180, 20))
     shown, everything = (command("show", run_dir, *more).stdout for more in ([], ["--all"]))
-    assert ("relu1" in shown, "--all adds 43 curves" in shown, "relu1" in everything) == (False, True, True)
+    assert ("relu1" in shown, "and 43 more metrics" in shown, "relu1" in everything) == (False, True, True)
 
     expected = by_step | by_epoch | inside | {"accuracy": [(0, accuracy)]}
     for loader in LOADERS:

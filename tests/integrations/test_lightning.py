@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.backends import board
+from support.scripts import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import busylog
@@ -50,6 +51,10 @@ def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenari
         [sys.executable, script, package, *scenarios.split()], cwd=tmp_path, capture_output=True, text=True
     )
     assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
+    if "fit_and_test" in scenarios:  # Lightning's own files can be imported.
+        command("import", theirs := tmp_path / "fit_and_test" / "theirs" / "run", tmp_path / "imported")
+        imported = busylog.read(tmp_path / "imported")
+        assert imported.scalars("loss") == seen(theirs.parent)["scalars"]["loss"]
     for scenario in scenarios.split():
         ours, run = seen(tmp_path / scenario / "ours"), busylog.read(tmp_path / scenario / "ours" / "run")
         assert ours["scalars"] and ours == seen(tmp_path / scenario / "theirs"), scenario

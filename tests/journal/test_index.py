@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("in_miniature")
 
 
 def write(folder, steps):
-    with Bus(folder, []) as bus:
+    with Bus(folder, [], provenance=False) as bus:
         bus.emit(HParams({"from": steps[0]}))
         for step in steps:
             bus.emit(Metrics({"loss": step / 2, "tokens": 2**62 + step}, step))

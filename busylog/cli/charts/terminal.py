@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from plotille import Canvas
+from rich.cells import cell_len, set_cell_size
 
 from busylog.cli import layout
 from busylog.cli.charts.lines import Array, Chart, Line, thinned, x_range
@@ -41,7 +42,7 @@ def _round_numbers(low: float, high: float, most: int) -> list[float]:
 
 def _labels(values: list[float]) -> list[str]:
     """With as many digits as it takes to tell them apart."""
-    labels = [short_number(float(each)) for each in values]
+    labels = [short_number(round(each) if 1000 <= abs(each) < 1e9 else float(each)) for each in values]
     for digits in range(5, 16):
         labels = labels if len(set(labels)) == len(labels) else [f"{each:.{digits}g}" for each in values]
     return labels
@@ -152,14 +153,14 @@ def _in_encoding(text: str) -> str:
 
 def legend(charts: list[Chart], width: int) -> Iterator[str]:
     lines = {line.number: line for chart in charts for line in chart.lines}
-    labels = {
-        at: layout.shortened(layout.encodable(printable(line.label)), width - 4) for at, line in lines.items()
+    texts = {
+        at: layout.shortened(layout.encodable(printable(line.label)), width - 5) for at, line in lines.items()
     }
-    size = layout.widths_of([[label] for label in labels.values()])[0] + 4
-    cells = [
-        f"{layout.styled(_letter(lines[at]), _colour(lines[at]), bold=True)} {labels[at]}"
-        + " " * (size - 2 - layout.widths_of([[labels[at]]])[0])
-        for at in sorted(lines)
-    ]
+    if len(lines) == 1:
+        yield from texts.values()
+        return
+    size = max(map(cell_len, texts.values())) + 5
+    keys = {at: layout.styled(_letter(line), _colour(line), bold=True) for at, line in lines.items()}
+    cells = [f"{keys[at]}: {set_cell_size(texts[at], size - 3)}" for at in sorted(lines)]
     for start in range(0, len(cells), in_a_row := max(width // size, 1)):
         yield "".join(cells[start : start + in_a_row])
