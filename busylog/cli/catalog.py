@@ -19,7 +19,7 @@ from busylog.cli import layout
 from busylog.errors import JournalError
 from busylog.files import located
 from busylog.journal import format
-from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, check_is_a_run, overview
+from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
 from busylog.text import did_you_mean, printable
 
@@ -106,13 +106,15 @@ def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = Fal
     return found
 
 
-def load(paths: Sequence[Path], *, nested: bool = False, with_detail: bool = False) -> list[Entry]:
+def load(
+    paths: Sequence[Path], *, nested: bool = False, with_detail: bool = False, with_course: bool = False
+) -> list[Entry]:
     """One that can't be read has only a `problem`, unless it is the only one."""
     entries = [Entry(label, folder) for label, folder in folders(paths, nested=nested).items()]
     for entry in entries:
         try:
             entry.changed_at = (entry.folder / format.FILE_NAME).stat().st_mtime
-            status, found = (run := RunReader(entry.folder)).status, overview(run, with_detail=with_detail)
+            run, status, found = at_a_glance(entry.folder, with_detail=with_detail, with_course=with_course)
         except (JournalError, OSError) as error:
             if len(entries) == 1:
                 raise

@@ -130,7 +130,11 @@ class _Request:
                 f"These are the first {_MOST_CHARTS} of {len(keys):,} metrics. A narrower -m gives the rest."
             ]
         keys = keys[:_MOST_CHARTS]
-        curves = {entry.label: curves_of(entry.run, [*keys, *x_keys]) for entry in entries if entry.run}
+        curves = {
+            entry.label: curves_of(entry.run, [*keys, *x_keys], bool(self.x_name))
+            for entry in entries
+            if entry.run
+        }
         charts = [self._chart(key, x_keys, entries, curves, keys) for key in keys]
         if not (drawable := [chart for chart in charts if chart.lines]):
             raise click.ClickException("there is no point to draw. " + " ".join(charts[0].notes))

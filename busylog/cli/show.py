@@ -35,7 +35,7 @@ _MOST_SIDE_BY_SIDE, _INDENT = 4, 10
 def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_json: bool) -> None:
     """Say how a run went, or how a few differ. More than four are listed, as by ls."""
     is_short = len(catalog.folders(runs, is_quiet=True)) <= _MOST_SIDE_BY_SIDE
-    entries = catalog.load(runs, with_detail=is_short or as_json or bool(patterns))
+    entries = catalog.load(runs, with_detail=is_short or as_json or bool(patterns), with_course=is_short)
     for pattern in patterns:
         catalog.matching(
             pattern, catalog.union([*e.metrics, *e.hparams, *e.results] for e in entries), "name"

@@ -121,10 +121,10 @@ def records_of(frame: Frame) -> list[Record] | None:
         records: list[Any] = _decode_records(frame.payload)
         if records and type(records[-1]) is Taken:
             frame.taken = records.pop()
-        has_scalars = False
+        has_scalars, layouts = False, frame.layouts
         for record in records:
             if type(record) is Row:
-                record.layout = layout = frame.layouts[record.layout]  # type: ignore[index]
+                record.layout = layout = layouts[record.layout]  # type: ignore[index]
                 if len(record.data) != layout.size:
                     return None
             elif type(record) is Taken:

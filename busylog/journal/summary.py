@@ -127,11 +127,17 @@ class Summary(msgspec.Struct):
                 self.names -= len(declared(declaration).names) + 10
         return start
 
-    def series(self, with_detail: bool) -> AllSeries:
+    def series(self, with_detail: bool, with_course: bool) -> AllSeries:
         found: AllSeries = {}
         for declaration, chunks in sorted(self.chunks.items(), key=lambda item: item[1][0].first):
             if with_detail or declaration not in self.detailed:
-                _spread(declared(declaration), chunks, found, declaration in self.detailed)
+                layout = declared(declaration)
+                _spread(
+                    layout,
+                    chunks if with_course else _merged(layout, chunks, [0]),
+                    found,
+                    declaration in self.detailed,
+                )
         return found
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,10 @@ class Curve(NamedTuple):
     values: NDArray[Any]
 
 
-def curves_of(run: RunReader, wanted: Collection[tuple[str, str]]) -> dict[tuple[str, str], Curve]:
-    """By name and axis, each in the order that it was logged."""
+def curves_of(
+    run: RunReader, wanted: Collection[tuple[str, str]], with_times: bool
+) -> dict[tuple[str, str], Curve]:
+    """By name and axis, each in the order that it was logged. Without `with_times`, those mean nothing."""
     parts = defaultdict(list)
     position = 0
     for records in run._batches():
@@ -29,8 +30,9 @@ def curves_of(run: RunReader, wanted: Collection[tuple[str, str]]) -> dict[tuple
                 continue
             rows: list[Any] = records if len(places) == len(records) else [records[at] for at in places]
             order = np.arange(len(rows)) if rows is records else np.array(places)
-            steps, times = (np.fromiter(map(attrgetter(each), rows), float) for each in ("step", "time"))
-            values = layout.floats(b"".join(map(attrgetter("data"), rows)))
+            steps = np.array([row.step for row in rows], float)
+            times = np.array([row.time for row in rows]) if with_times else steps
+            values = layout.floats(b"".join([row.data for row in rows]))
             for key in keys:
                 parts[key].append(
                     [position + order, steps, times, values[:, layout.names.index(key[0])].copy()]

@@ -76,10 +76,18 @@ def last_status(outline: Outline) -> Status:
     return last.status if isinstance(last := last_opening(outline), Closed) else "crashed"
 
 
+def _status(outline: Outline, is_live: bool) -> Status | Literal["running"]:
+    return "running" if is_live and not isinstance(last_opening(outline), Closed) else last_status(outline)
+
+
 class RunReader:
     """Each call reads the journal as it is then, a batch at a time, and leaves out what was rewound."""
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self._set_up(run_dir)
+        self._index.outline()
+
+    def _set_up(self, run_dir: str | os.PathLike[str]) -> None:
         self.run_dir = located(run_dir)
         self.damage: list[tuple[int, int]] = []
         """The ranges of the journal's bytes that reading has had to skip so far."""
@@ -87,7 +95,6 @@ class RunReader:
         self._warn = Warner()
         check_is_a_run(self.run_dir)
         self._index = Index(self._path, self._on_damage, self._warn)
-        self._index.outline()
 
     @property
     def id(self) -> str | None:
@@ -97,8 +104,7 @@ class RunReader:
     @property
     def status(self) -> Status | Literal["running"]:
         is_live = holder(self._path) == "owner"  # Asked first, or a run that closes meanwhile looks crashed.
-        is_open = not isinstance(last_opening(outline := self._index.outline()), Closed)
-        return "running" if is_live and is_open else last_status(outline)
+        return _status(self._index.outline(), is_live)
 
     @property
     def hparams(self) -> dict[str, Any]:
@@ -268,7 +274,7 @@ class Overview:
         return found
 
 
-def overview(run: RunReader, *, with_detail: bool = True) -> Overview:
+def overview(run: RunReader, *, with_detail: bool = True, with_course: bool = True) -> Overview:
     """All that can be said of a run from its index, if that has a summary."""
     from busylog.journal.summary import add_rows
 
@@ -280,7 +286,7 @@ def overview(run: RunReader, *, with_detail: bool = True) -> Overview:
         return outline
 
     outline, untaken = run._with_guests(outline_now)
-    found = summary.series(with_detail) if summary else {}
+    found = summary.series(with_detail, with_course) if summary else {}
     for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
         add_rows(found, first, records, with_detail)
     add_rows(found, outline.end, untaken, with_detail)
@@ -289,6 +295,14 @@ def overview(run: RunReader, *, with_detail: bool = True) -> Overview:
     return Overview(
         outline, *_settings(run._hparams(outline, untaken)), found, alerts, outline.alert_count + len(late)
     )
+
+
+def at_a_glance(run_dir: Path, *, with_detail: bool, with_course: bool) -> tuple[RunReader, str, Overview]:
+    """With the status, in one reading where `read` and its members would make three."""
+    (run := RunReader.__new__(RunReader))._set_up(run_dir)
+    is_live = holder(run._path) == "owner"
+    found = overview(run, with_detail=with_detail, with_course=with_course)
+    return run, _status(found.outline, is_live), found
 
 
 def has_guests(run: RunReader) -> bool:
