@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from typing import Any
 
 MASK = "***"
@@ -26,6 +27,8 @@ _SECRET_IN_TEXT = re.compile(
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*:)[^/\s]*(?=@)")
 _SHORTEST_TO_SEEK = 12  # A shorter one may well be a word that other settings have too.
 _known: set[str] = set()
+_given_away: set[str] = set()
+"""By their keys, in all that has been masked so far."""
 
 
 def add_secret(secret: str) -> None:
@@ -47,7 +50,14 @@ def masked(value: Any, name: str | None = None) -> Any:
     """Plain data, less its secrets. One that its key gives away is also masked wherever else it appears."""
     found: set[str] = set()
     value = _masked(value, () if name is None else (name,), found)
+    _given_away.update(found)
     return _without(value, sorted(found, key=len, reverse=True)) if found else value
+
+
+def masked_errors(texts: list[str]) -> list[str]:
+    """An error may quote, with no key, a secret from the command, the environment or the hparams."""
+    masked([sys.orig_argv, [each.split("=", 1) for each in sys.orig_argv], dict(os.environ)])
+    return [_without(masked(text), sorted(_given_away.copy(), key=len, reverse=True)) for text in texts]
 
 
 def _masked(value: Any, path: tuple[str, ...], found: set[str]) -> Any:

@@ -9,7 +9,7 @@ from support.device import FAKE_PLACE, FakeDevice
 
 from busylog.delivery import retry
 from busylog.devices import finding
-from busylog.runtime import endings
+from busylog.runtime import endings, surroundings
 
 pytest.register_assert_rewrite("support.watched")
 for variable in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -49,6 +49,12 @@ def close_open_buses():
     for session in list(endings.sessions):
         session.begin_closing("finished", 1)
         session.finish_closing()
+
+
+@pytest.fixture(autouse=True)
+def outside_any_repository(monkeypatch):
+    """Else each of thousands of buses would ask git about this checkout."""
+    monkeypatch.setattr(surroundings, "_repository", lambda folder: None)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,13 +22,16 @@ from busylog.files import located
 from busylog.journal import format
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
-from busylog.text import did_you_mean, printable
+from busylog.text import counted, did_you_mean, printable
 
 if TYPE_CHECKING:
     from busylog.journal.summary import Series
 
 _LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
-_HIGHER_IS_BETTER = r"acc|accuracy|score|reward|return|f1|auc|auroc|bleu|m?iou|map|precision|recall|psnr|top"
+_HIGHER_IS_BETTER = (
+    r"acc|accuracy|score|reward|return|f1|r2|auc|auroc|bleu|rouge|m?iou|map|precision|recall|psnr|ssim|top|dice"
+    r"|ndcg|mrr|success"
+)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
@@ -89,6 +93,8 @@ def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = Fal
         inside = [root] if (root / format.FILE_NAME).is_file() and not nested else list(folders_under(root))
         if not root.exists():
             check_is_a_run(root)
+        if inside == [root] and not (nested or is_quiet) and any(root.glob(f"*/{format.FILE_NAME}")):
+            layout.note(f"The runs inside {path} are left out. To take them too, add {path}/*")
         empty += [root] * (not inside)
         for folder in inside:
             is_the_path = root in (folder, folder.parent.name == DROP_IN_FOLDER and folder.parent.parent)
@@ -143,8 +149,8 @@ def matching(pattern: str, names: list[str], what: str) -> list[str]:
 
 
 def better(name: str) -> str | None:
-    """ "min" or "max", if the last telling word of its name says which is best."""
-    for word in reversed(re.findall("f1|[a-z]+", name.lower())):
+    """Either "min" or "max", if the last telling word of its name says which is best."""
+    for word in reversed(re.findall("f1|r2|[a-z]+", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())):
         if re.fullmatch(f"({_LOWER_IS_BETTER})(e?s)?", word):
             return "min"
         if re.fullmatch(f"({_HIGHER_IS_BETTER})s?", word):
@@ -158,9 +164,11 @@ def headline_metrics(entries: Sequence[Entry], most: int) -> list[str]:
     return sorted(filter(better, names), key=lambda name: not _HELD_OUT.search(name))[:most] or names[:most]
 
 
-def _hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
+def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
     """A dot does for a slash, and the end of a path for the whole."""
     names, wanted = union(entry.hparams for entry in entries), given.replace(".", "/")
+    if given in names:
+        return [given]
     exact = [name for name in names if matches(name.replace(".", "/"), [wanted])]
     return exact or [name for name in names if name.replace(".", "/").endswith(f"/{wanted}")]
 
@@ -179,7 +187,7 @@ def resolved(given: str, entries: Sequence[Entry]) -> str:
     if given in ("run", "status", "age"):
         return f"own {given}"
     is_a_metric = any(given in entry.metrics or given in entry.results for entry in entries)
-    found = [name for name in _hparams_called(given, entries) if not is_a_metric or name == given]
+    found = [name for name in hparams_called(given, entries) if not is_a_metric or name == given]
     keys = [f"hparam {name}" for name in found]
     if not keys and not is_a_metric and ":" not in given:
         matching(given, union([*each.hparams, *each.metrics, *each.results] for each in entries), "name")
@@ -190,26 +198,21 @@ def resolved(given: str, entries: Sequence[Entry]) -> str:
 
 
 def text_of(value: Any) -> str:
-    return (
-        "-"
-        if value is MISSING
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    if value is MISSING:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def comparable(value: Any) -> str:
+    """The same for 0 and 0.0, and for two NaNs."""
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _number(value: Any) -> float | None:
-    try:
-        return (
-            None
-            if isinstance(value, bool)
-            else int(value)
-            if re.fullmatch(r"-?\d{1,30}", str(value))
-            else float(value)
-        )
-    except (TypeError, ValueError):
-        return None
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool):
+            return int(value) if re.fullmatch(r"-?\d{1,30}", str(value)) else float(value)
+    return None
 
 
 def _holds(value: Any, sign: str, wanted: str) -> bool:
@@ -244,7 +247,9 @@ def differing(entries: Sequence[Entry]) -> list[str]:
     """The hparams that are not the same in all runs that have any."""
     having = [entry for entry in entries if entry.hparams]
     names = union(entry.hparams for entry in having)
-    return [name for name in names if len({repr(each.hparams.get(name, MISSING)) for each in having}) > 1]
+    return [
+        name for name in names if len({comparable(each.hparams.get(name, MISSING)) for each in having}) > 1
+    ]
 
 
 def groups(entries: Sequence[Entry], over: Sequence[str]) -> tuple[list[str], list[list[Entry]]]:
@@ -252,14 +257,18 @@ def groups(entries: Sequence[Entry], over: Sequence[str]) -> tuple[list[str], li
     ignored: set[str] = set()
     for given in over:
         ignored.update(
-            _hparams_called(given, entries) or matching(given, union(e.hparams for e in entries), "hparam")
+            hparams_called(given, entries) or matching(given, union(e.hparams for e in entries), "hparam")
         )
     names, found = [name for name in differing(entries) if name not in ignored], defaultdict(list)
-    for entry in entries:
-        found[bool(entry.hparams), *(repr(entry.hparams.get(name, MISSING)) for name in names)].append(entry)
+    if bare := [entry.label for entry in entries if not entry.hparams]:
+        layout.note(f"{counted(len(bare), 'run')} with no hparams to group by left out, such as {bare[0]}")
+    for entry in (entries := [entry for entry in entries if entry.hparams]):
+        found[tuple(comparable(entry.hparams.get(name, MISSING)) for name in names)].append(entry)
     if len(found) == len(entries) > 1:
         unique = [
-            name for name in names if len({repr(each.hparams.get(name)) for each in entries}) == len(entries)
+            name
+            for name in names
+            if len({comparable(each.hparams.get(name)) for each in entries}) == len(entries)
         ]
         advice = "".join(f" --group-over {name}" for name in unique[:5])
         layout.note(

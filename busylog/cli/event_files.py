@@ -1,10 +1,13 @@
 """Logs what TensorBoard's event files hold to a bus, as TensorBoard's own reader gives it."""
 
 import itertools
+import json
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorboard import data_compat
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -30,7 +33,11 @@ class Importer:
         size = 0
         for record in RawEventFileLoader(str(path)).Load():
             size += len(record) + _RECORD_OVERHEAD_BYTES
-            event = Event.FromString(record)
+            try:
+                event = Event.FromString(record)
+            except DecodeError:
+                self.left_out["unreadable records"] += 1
+                continue
             if event.session_log.status == SessionLog.START and 0 <= event.step <= self._highest_step:
                 self._end_row()
                 self._bus.rewind(event.step)  # This is what `purge_step` writes.
@@ -88,6 +95,9 @@ class Importer:
         text = "\n\n".join(each.decode(errors="backslashreplace") for each in value.tensor.string_val)
         name = value.tag.removesuffix("/text_summary")
         self._emit("text", Text(name, text, event.step, markdown=True, wall_time=event.wall_time))
+        if name in ("args", "model_config") and text.startswith("{"):  # The Transformers Trainer's settings.
+            with suppress(ValueError):
+                self._settings(HParams(json.loads(text), name=None if name == "args" else "model"))
 
     def _image(self, value: Any, event: Any) -> None:
         for data in value.tensor.string_val[2:]:  # The width and the height come first.
@@ -102,9 +112,12 @@ class Importer:
         if value.tag == hparams_metadata.SESSION_START_INFO_TAG:
             start = hparams_metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
             settings = {name: _setting(start.hparams[name]) for name in sorted(start.hparams)}
-            self._end_row()
-            self._bus.emit(HParams(settings, wall_time=event.wall_time))
-            self.taken["hparam"] += len(settings)
+            self._settings(HParams(settings, wall_time=event.wall_time))
+
+    def _settings(self, event: HParams) -> None:
+        self._end_row()
+        self._bus.emit(event)
+        self.taken["hparam"] += len(event.values)
 
 
 def _setting(value: Any) -> Any:

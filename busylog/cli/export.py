@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 import click
 
 from busylog import files
-from busylog.cli import catalog
+from busylog.cli import catalog, layout
 from busylog.cli.trace import write_trace
-from busylog.errors import needs_extra
+from busylog.errors import JournalError, needs_extra
 from busylog.events import Metrics
 from busylog.json_lines import line_of
 from busylog.reading.run import RunReader, has_guests, read
-from busylog.text import spreadsheet_safe
+from busylog.text import printable, spreadsheet_safe
 
 _COLUMNS = {"name": "string", "axis": "string", "step": "int64", "value": "float64", "wall_time": "float64"}
 _ROWS_A_GROUP = 200_000
@@ -48,9 +48,9 @@ def _write_csv(runs: Runs, output: BinaryIO) -> None:
     try:
         writer = csv.writer(text)
         writer.writerow(columns := _columns(runs))
+        safe: Callable[[str], str] = printable if output.isatty() else spreadsheet_safe
         writer.writerows(
-            [spreadsheet_safe(cell) if type(cell) is str else cell for cell in row]
-            for row in _scalars(runs, columns)
+            [safe(cell) if type(cell) is str else cell for cell in row] for row in _scalars(runs, columns)
         )
     finally:
         text.detach()
@@ -105,7 +105,14 @@ def export(run: tuple[Path, ...], output: Path | None, chosen: str | None) -> No
     chosen = chosen or (output.suffix[1:].lower() if output and to_file else "csv")
     if chosen not in _WRITERS:
         raise click.UsageError(f"can't tell the format from the name {output}: pass --format")
-    runs = {label: read(folder) for label, folder in catalog.folders(run).items()}
+    runs, folders = {}, catalog.folders(run)
+    for label, folder in folders.items():
+        try:
+            runs[label] = read(folder)
+        except (JournalError, OSError) as error:
+            layout.note(f"{label} is left out: {error}")
+    if not runs:
+        raise SystemExit(1)
     if (
         len(run) == 1
         and chosen != "trace"
@@ -125,3 +132,5 @@ def export(run: tuple[Path, ...], output: Path | None, chosen: str | None) -> No
     else:
         with files.replacing(output) as scratch, scratch.open("wb") as file:
             _WRITERS[chosen](runs, file)
+    if len(runs) < len(folders):
+        raise SystemExit(1)

@@ -17,7 +17,7 @@ from busylog.journal import format, index
 from busylog.reading.run import has_guests
 from busylog.text import counted, printable
 
-_MARK = "imported.json"
+IMPORT_MARK = "imported.json"
 """By the id of each run that an import has made here, the names and sizes of the files that it came from."""
 
 
@@ -64,7 +64,7 @@ def _import(paths: list[Path], target: Path) -> list[str]:
 
     sizes, marks = {path.name: path.stat().st_size for path in paths}, {}
     with suppress(OSError, ValueError, TypeError):
-        marks = dict(json.loads((target / _MARK).read_bytes()))
+        marks = dict(json.loads((target / IMPORT_MARK).read_bytes()))
     if (target / format.FILE_NAME).exists():
         if (known := marks.get((old := read(target)).id)) == sizes:
             return ["up to date"]
@@ -83,9 +83,10 @@ def _import(paths: list[Path], target: Path) -> list[str]:
             problems = bus.close(None).problems
         if bus.stats().journal_errors or bus.stats().shed:
             raise BusylogError("; ".join(problems))
-        with files.replacing(target / _MARK) as mark:
-            mark.write_text(json.dumps(marks | {read(built).id: sizes}))
-        _move_in(built, target)
+        if importer.taken:
+            with files.replacing(target / IMPORT_MARK) as mark:
+                mark.write_text(json.dumps(marks | {read(built).id: sizes}))
+            _move_in(built, target)
     taken = ", ".join(counted(count, noun) for noun, count in importer.taken.items()) or "nothing to import"
     left_out = [f"{kind} ({count:,})" for kind, count in importer.left_out.items()]
     return [taken, *[f"left out: {', '.join(left_out)}"] * bool(left_out), *importer.notes, *problems]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import click
 from rich.cells import cell_len
 
-from busylog.text import printable
+from busylog.text import printable, short_number
 
 _GAP = "  "
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "interrupted": "yellow"}
@@ -83,6 +83,10 @@ def table(
             cells.append(padding + status(cell) if at in right else status(cell) + padding)
         lines.append(_GAP.join(cells))
     return [styled(lines[0].rstrip(), bold=True), *lines[1:]]
+
+
+def number(value: float) -> str:
+    return short_number(value if abs(value) < 1e13 else float(value))
 
 
 def age(seconds: float) -> str:

@@ -16,7 +16,7 @@ from busylog.cli.catalog import MISSING, Entry
 from busylog.json_lines import json_safe
 from busylog.model.totals import KINDS
 from busylog.reading.runs import natural_order
-from busylog.text import counted, printable, short_number
+from busylog.text import counted, printable
 
 _WIDEST_CELL, _WIDEST_LABEL = 20, 28
 Group = Sequence[Entry]
@@ -61,7 +61,29 @@ def ls(
         layout.echo(listing(rows, settings, keys, is_grouped=bool(group_over)))
     if not entries:
         layout.note(f"None of the {counted(len(everything), 'run')} passes {' and '.join(where)}.")
+    if order and order.startswith(("last ", "final ")) and not catalog.better(order):
+        layout.note(
+            f"The name doesn't say which way is best, so the {'high' if reverse else 'low'}est is first."
+        )
+    _note_other_axes(entries, keys)
     note_problems(everything)
+
+
+def _note_other_axes(entries: Sequence[Entry], keys: list[str]) -> None:
+    for name in dict.fromkeys(key.partition(" ")[2] for key in keys):
+        for entry in entries:
+            if (
+                len(
+                    axes := [
+                        axis for other, axis in (entry.found.series if entry.found else ()) if other == name
+                    ]
+                )
+                > 1
+            ):
+                layout.note(
+                    f"{name} is on several axes, as in {entry.label}. It goes by the first, {axes[0]}."
+                )
+                break
 
 
 def note_problems(entries: Sequence[Entry]) -> None:
@@ -87,7 +109,8 @@ def _figures(group: Group, key: str) -> tuple[Any, float | None, int]:
         return values[0] if values else MISSING, None, len(values)
     if not all(map(math.isfinite, values)):
         return sum(values), None, len(values)
-    return float(statistics.mean(values)), statistics.stdev(values), len(values)
+    deviation = 2 * statistics.stdev([each / 2 for each in values])  # Else it may raise for the very largest.
+    return float(statistics.mean(values)), deviation, len(values)
 
 
 def _sorted(rows: list[list[Entry]], key: str, reverse: bool) -> list[list[Entry]]:
@@ -117,7 +140,14 @@ def _progress(entry: Entry) -> tuple[str, int] | None:
 def _score(group: Group, key: str) -> str:
     mean, deviation, count = _figures(group, key)
     spread = "" if deviation is None else f" {'±' if layout.is_unicode() else '+-'} {deviation:.2g}"
-    return "-" if not count else short_number(mean) + spread + f" ({count})" * (count < len(group))
+    text = layout.number(mean) + spread + f" ({count})" * (count < len(group)) if count else "-"
+    return text + "!" * _has_gone_bad(group, key)
+
+
+def _has_gone_bad(group: Group, key: str) -> bool:
+    """A best value says nothing of a NaN that came after it."""
+    curves = (entry.metrics.get(key.partition(" ")[2]) for entry in group)
+    return any(each and each.bad_step is not None for each in curves)
 
 
 def _lead(group: Group, is_grouped: bool) -> list[str]:
@@ -154,6 +184,8 @@ def listing(rows: Sequence[Group], settings: list[str], keys: list[str], *, is_g
     ]
     flexible = [new for new, at in enumerate(shown) if not at or at >= len(lead)]
     lines = layout.table([[row[at] for at in shown] for row in cells], right=numbers, flexible=flexible)
+    if layout.width() < math.inf and any(_has_gone_bad(row, key) for row in rows for key in keys):
+        lines.append(layout.styled("!: it was NaN or infinite at some step", dim=True))
     if hidden := [cells[0][at] for at in range(len(widths)) if at not in shown]:
         text = printable(f"No room for {counted(len(hidden), 'column')}: {', '.join(hidden)}")
         lines.append(layout.styled(layout.shortened(text, layout.width()), dim=True))

@@ -14,12 +14,13 @@ import click
 
 from busylog.cli import catalog, layout
 from busylog.cli.catalog import MISSING, Entry
+from busylog.cli.importing import IMPORT_MARK
 from busylog.cli.ls import listing, note_problems, usual_keys
 from busylog.cli.sparkline import sparkline
 from busylog.events import Alert
 from busylog.json_lines import json_safe
 from busylog.reading import Attempt
-from busylog.text import counted, duration, printable, short_number
+from busylog.text import counted, duration, printable
 
 T = TypeVar("T")
 _MOST_SIDE_BY_SIDE, _INDENT = 4, 10
@@ -36,10 +37,12 @@ def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_
     """Say how a run went, or how a few differ. More than four are listed, as by ls."""
     is_short = len(catalog.folders(runs, is_quiet=True)) <= _MOST_SIDE_BY_SIDE
     entries = catalog.load(runs, with_detail=is_short or as_json or bool(patterns), with_course=is_short)
+    names = catalog.union([*each.metrics, *each.results] for each in entries)
     for pattern in patterns:
-        catalog.matching(
-            pattern, catalog.union([*e.metrics, *e.hparams, *e.results] for e in entries), "name"
-        )
+        if settings := catalog.hparams_called(pattern, entries):
+            patterns += tuple(settings)
+        else:
+            catalog.matching(pattern, catalog.union([names, *(each.hparams for each in entries)]), "name")
     readable, page = [entry for entry in entries if entry.found], _Page(patterns, shows_all)
     if as_json:
         click.echo(json.dumps(json_safe([page.as_data(entry) for entry in readable]), indent=2))
@@ -144,7 +147,7 @@ class _Page:
             series, side = entry.metrics[name], catalog.better(name)
             if side and (step := getattr(series, f"{side}_step")) is not None:
                 axis = next(axis for other, axis in entry.found.series if other == name)
-                yield from _fact(heading, f"{name} {short_number(getattr(series, side))} at {axis} {step:,}")
+                yield from _fact(heading, f"{name} {layout.number(getattr(series, side))} at {axis} {step:,}")
                 heading = ""
 
     def _origin(self, entry: Entry, attempts: list[Attempt]) -> Iterator[str]:
@@ -154,7 +157,10 @@ class _Page:
             max((last.end or (time.time() if last.status == "running" else entry.changed_at)) - last.start, 0)
         )
         place = f" on {last.host}" * bool(last.host) + f", as job {last.job}" * bool(last.job)
-        yield from _fact("started", f"{began}{place}, and ran for {took}")
+        if len(attempts) == 1 and (entry.folder / IMPORT_MARK).exists():
+            yield from _fact("imported", began)
+        else:
+            yield from _fact("started", f"{began}{place}, and ran for {took}")
         earlier, more = self._folded(attempts[-2::-1], 3, "attempt")
         for number, each in enumerate(earlier):
             ending = f"{each.status}: {each.error}" if each.error else each.status
@@ -165,9 +171,8 @@ class _Page:
                 "from", f"step {parent.parent_step:,} of {parent.parent_dir or parent.parent_id}"
             )
         if last.command:
-            yield from _fact(
-                "command", f"{shlex.join([Path(last.command[0]).name, *last.command[1:]])}\nin {last.folder}"
-            )
+            command = shlex.join([Path(last.command[0]).name, *last.command[1:]])
+            yield from _fact("command", f"{command}\nin {last.folder or 'a deleted folder'}")
         if last.commit:
             diff = f", in {last.diff.relative_to(entry.folder)}" if last.diff else ""
             yield from _fact("commit", _code(last) + diff)
@@ -177,7 +182,7 @@ class _Page:
             yield from _fact("with", ", ".join(used))
 
     def settings(self, entry: Entry) -> Iterator[str]:
-        results = [[name, short_number(value)] for name, value in entry.results.items() if self.wants(name)]
+        results = [[name, layout.number(value)] for name, value in entry.results.items() if self.wants(name)]
         settings = [
             [name, catalog.text_of(value)] for name, value in entry.hparams.items() if self.wants(name)
         ]
@@ -217,7 +222,7 @@ class _Page:
         )
         results = unlike(
             [
-                {name: short_number(value) for name, value in e.results.items() if self.wants(name)}
+                {name: layout.number(value) for name, value in e.results.items() if self.wants(name)}
                 for e in entries
             ],
             " (final)",
@@ -248,7 +253,7 @@ class _Page:
             name = key[0]
             for entry, each in zip(entries, all_series, strict=True):
                 if series := each.get(key):
-                    figures = map(short_number, (series.last, series.min, series.max))
+                    figures = map(layout.number, (series.last, series.min, series.max))
                     rows.append(
                         [
                             name,

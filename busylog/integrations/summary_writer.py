@@ -16,7 +16,6 @@ from torch.utils import tensorboard as theirs
 from torch.utils.tensorboard import summary
 
 from busylog import Audio, Bus, Event, Histogram, HParams, Image, Metrics, Status, Subscriber, Text, Video
-from busylog.reading.run import DROP_IN_FOLDER
 from busylog.subscribers import TensorBoard, TensorBoardRecord
 
 _GROUPED = "grouped"
@@ -143,7 +142,7 @@ class SummaryWriter(theirs.SummaryWriter):
             # Each writer has a journal of its own, so any number can share the folder.
             home = Path(tempfile.mkdtemp(prefix="busylog-") if "://" in folder else folder)
             self._bus = Bus(
-                home / DROP_IN_FOLDER / "writer", [board, *self._subscribers], if_exists="new", ranks="local"
+                home / ".busylog" / "writer", [board, *self._subscribers], if_exists="new", ranks="local"
             )
             # A sweep may drop many writers without closing them.
             self._finalizer = weakref.finalize(

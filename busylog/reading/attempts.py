@@ -49,5 +49,10 @@ def _begun(note: Opened, run_dir: Path) -> Attempt:
     known = Provenance()
     with suppress(OSError, ValueError, *UNREADABLE):
         known = msgspec.json.decode(path_of(run_dir, note.session, ".json").read_bytes(), type=Provenance)
+    with suppress(OSError, ValueError):
+        text = path_of(run_dir, note.session, ".txt").read_text("utf-8", "backslashreplace")
+        lines = [line.partition(" ")[::2] for line in text.splitlines()]
+        known.gpus = [value for key, value in lines if key == "gpu"]
+        known.commit, known.changes = dict(lines).get("commit"), dict(lines).get("changes")
     diff = path_of(run_dir, note.session, ".diff") if known.changes == "saved" else None
     return Attempt(**msgspec.structs.asdict(known), start=note.time, diff=diff)

@@ -1,14 +1,14 @@
 """Several metrics of a run as arrays, in one pass over its journal."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from busylog.journal.records import by_layout
-from busylog.reading.run import RunReader
+from busylog.reading.run import RunReader, has_guests
 
 
 class Curve(NamedTuple):
@@ -17,26 +17,38 @@ class Curve(NamedTuple):
     values: NDArray[Any]
 
 
+Curves = dict[tuple[str, str], Curve]
+"""By name and axis."""
+
+
 def curves_of(
     run: RunReader, wanted: Collection[tuple[str, str]], with_times: bool
-) -> dict[tuple[str, str], Curve]:
-    """By name and axis, each in the order that it was logged. Without `with_times`, those mean nothing."""
-    parts = defaultdict(list)
-    position = 0
+) -> dict[str | None, Curves]:
+    """By guest, each in the order that it was logged. Without `with_times`, those mean nothing."""
+    parts, position, is_shared = defaultdict(list), 0, has_guests(run)
     for records in run._batches():
-        for layout, places in by_layout(records).items():
-            keys = [(name, axis) for name, axis in wanted if axis == layout.axis and name in layout.names]
-            if not keys:
-                continue
-            rows: list[Any] = records if len(places) == len(records) else [records[at] for at in places]
-            order = np.arange(len(rows)) if rows is records else np.array(places)
+        for guest in dict.fromkeys(each.guest for each in records) if is_shared else [None]:
+            own = [each if each.guest == guest else None for each in records] if is_shared else records
+            for key, part in _parts_of(own, position, wanted, with_times):
+                parts[guest, key].append(part)
+        position += len(records)
+    found: dict[str | None, Curves] = {None: {}}
+    for (guest, key), each in parts.items():
+        joined = np.concatenate(each, axis=1)
+        found.setdefault(guest, {})[key] = Curve(*joined[1:, joined[0].argsort(kind="stable")])
+    return found
+
+
+def _parts_of(
+    records: list[Any], position: int, wanted: Collection[tuple[str, str]], with_times: bool
+) -> Iterator[tuple[tuple[str, str], list[NDArray[Any]]]]:
+    """Each has positions, and then a curve's fields."""
+    for layout, places in by_layout(records).items():
+        if keys := {(name, axis) for name, axis in wanted if axis == layout.axis and name in layout.names}:
+            rows = records if len(places) == len(records) else [records[at] for at in places]
+            order = position + (np.arange(len(rows)) if rows is records else np.array(places))
             steps = np.array([row.step for row in rows], float)
             times = np.array([row.time for row in rows]) if with_times else steps
             values = layout.floats(b"".join([row.data for row in rows]))
             for key in keys:
-                parts[key].append(
-                    [position + order, steps, times, values[:, layout.names.index(key[0])].copy()]
-                )
-        position += len(records)
-    joined = {key: np.concatenate(each, axis=1) for key, each in parts.items()}
-    return {key: Curve(*each[1:, each[0].argsort(kind="stable")]) for key, each in joined.items()}
+                yield key, [order, steps, times, values[:, layout.names.index(key[0])].copy()]

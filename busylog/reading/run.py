@@ -96,6 +96,9 @@ class RunReader:
         check_is_a_run(self.run_dir)
         self._index = Index(self._path, self._on_damage, self._warn)
 
+    def __repr__(self) -> str:
+        return f"RunReader({str(self.run_dir)!r})"
+
     @property
     def id(self) -> str | None:
         """The same for as long as the folder holds this run. None if it was never opened."""

@@ -14,6 +14,7 @@ from busylog.errors import JournalError, needs_extra
 from busylog.files import located
 from busylog.journal import format, provenance
 from busylog.reading.run import DROP_IN_FOLDER, RunReader, overview
+from busylog.text import counted
 from busylog.warner import Warner
 
 if TYPE_CHECKING:
@@ -76,6 +77,9 @@ class Runs(Sequence[RunReader]):
 
     def __init__(self, root: Path, runs: list[RunReader]) -> None:
         self._root, self._runs = root, runs
+
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), 'run')} under {self._root}>"
 
     def __len__(self) -> int:
         return len(self._runs)

@@ -15,14 +15,14 @@ from types import FrameType
 from typing import Any, Protocol
 
 from busylog.events import Status
-from busylog.masking import masked
+from busylog.masking import masked_errors
 from busylog.text import utf8
 from busylog.warner import logger, terminating
 
 CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
 _LOOK_SECONDS = 0.25
-_LONGEST_TRACEBACK = 20_000
+_LONGEST_TRACEBACK, _MOST_FRAMES, _LONGEST_FRAME = 20_000, 100, 2000
 
 
 class Closable(Protocol):
@@ -126,10 +126,11 @@ def cause() -> tuple[str, str | None] | tuple[()]:
         return "SIGTERM", None
     if (error := sys.exception() or _uncaught_error()) is None:
         return ()
-    whole = "".join(traceback.format_exception(error))
     # A syntax error begins with indented lines of its source.
     headline = next(line for line in traceback.format_exception_only(error) if not line.startswith(" "))
-    return masked(utf8(headline.strip()))[:1000], masked(utf8(whole))[-_LONGEST_TRACEBACK:]
+    parts = [headline.strip(), *traceback.format_exception(error)[-_MOST_FRAMES:]]
+    headline, *parts = masked_errors([utf8(each[:_LONGEST_FRAME]) for each in parts])
+    return headline, "".join(parts)[-_LONGEST_TRACEBACK:]
 
 
 class _Watcher:

@@ -70,8 +70,8 @@ class Session:
         self.set_status(None)
 
     def record_provenance(self) -> None:
-        if writer := self.loop.journal.writer:
-            self._surroundings = Surroundings(writer.folder_now, self.loop.session)
+        if self.run_dir:
+            self._surroundings = Surroundings(self.run_dir, self.loop.session)
 
     @property
     def subscriptions(self) -> list[Subscription]:
@@ -189,7 +189,7 @@ class Session:
 
         It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
         """
-        if self._surroundings and self.state == "open":  # Now, as it writes only while the journal is held.
+        if self._surroundings and self.state == "open":
             self._surroundings.finish()
         barrier = self._closing.setdefault("first", Barrier(timeout, self._status_for(status)))
         if self._surroundings and barrier.status != "finished" and not barrier.is_sent:

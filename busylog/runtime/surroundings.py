@@ -1,14 +1,16 @@
-"""Finds out what an attempt runs and where, on a thread that nothing waits for long."""
+"""Finds out what an attempt runs and where, in the background.
+
+git is started by a shell that exits at once. As a child of the script's, it could be what `os.wait` returns.
+"""
 
 import os
 import platform
+import select
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,93 +23,71 @@ from busylog.text import utf8
 from busylog.threads import BusThread
 
 LONGEST_DIFF_BYTES = 1 << 20
-_PROGRAM_SECONDS, _WAIT_SECONDS, _FRESH_SECONDS = 30.0, 0.5, 5.0
+_WAIT_SECONDS = 0.5
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID")
-_PLAIN_DIFF = ("--binary", "--no-color", "--no-ext-diff", "--no-textconv")
-_PREFIXES = ("--src-prefix=a/", "--dst-prefix=b/")
-
-_answers: dict[tuple[str, ...], tuple[float, bytes]] = {}
-"""So that a loop of short trials doesn't start git for each."""
+# It holds its standard output open until it is done. Asking torch for the GPUs would start CUDA.
+_SCRIPT = """
+session=$1 repository=$2 longest=$3
+ask() { git --no-optional-locks -c core.fsmonitor=false -C "$repository" "$@"; }
+say() { echo "$1" >> "$session.txt"; }
+(
+  nvidia-smi --query-gpu=name --format=csv,noheader > "$session.gpus.part" &&
+    while read -r name; do say "gpu $name"; done < "$session.gpus.part"
+  rm -f "$session.gpus.part"
+) &
+[ -n "$repository" ] && (
+  commit=$(ask rev-parse --verify HEAD) || exit
+  say "commit $commit"
+  { ask diff --binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ HEAD ||
+    : > "$session.failed.part"; } | head -c $((longest + 1)) > "$session.diff.part"
+  if [ $(wc -c < "$session.diff.part") -gt "$longest" ]; then say "changes too large"
+  elif [ -e "$session.failed.part" ]; then :
+  elif [ -s "$session.diff.part" ]; then mv "$session.diff.part" "$session.diff" && say "changes saved"
+  else say "changes none"; fi
+  rm -f "$session.diff.part" "$session.failed.part"
+) &
+"""
 
 
 class Surroundings:
-    """The file is written again as more is known, so a slow git costs only its own part."""
-
-    def __init__(self, folder_now: Callable[[], Path | None], session: str) -> None:
-        self._folder_now, self._session = folder_now, session
-        self._began, self._is_stopped = time.monotonic(), False
-        self._process: subprocess.Popen[bytes] | None = None
-        self._working_folder = None
+    def __init__(self, run_dir: Path, session: str) -> None:
+        self._path, self._deadline = path_of(run_dir, session, ".json"), time.monotonic() + _WAIT_SECONDS
+        self._shells: list[subprocess.Popen[bytes]] = []
+        working_folder = None
         with suppress(OSError):  # It may have been deleted.
-            self._working_folder = os.getcwd()
-        self._thread = BusThread("attempt", self._record)
+            working_folder = os.getcwd()
+        with suppress(OSError):  # The journal's own writes report what is wrong with the folder.
+            self._path.parent.mkdir(exist_ok=True)
+            if (repository := _repository(working_folder)) or shutil.which("nvidia-smi"):
+                self._ask(str(repository or ""))
+        self._thread = BusThread("attempt", self._store, working_folder)
+
+    def _ask(self, repository: str) -> None:
+        command = ["/bin/sh", "-c", _SCRIPT, "sh", self._path.stem, repository, str(LONGEST_DIFF_BYTES)]
+        quiet, folder = subprocess.DEVNULL, self._path.parent
+        with spawning:
+            shell = subprocess.Popen(
+                command, 0, None, quiet, subprocess.PIPE, quiet, cwd=folder, process_group=0
+            )
+        self._shells.append(shell)
+        shell.wait()
+
+    def _store(self, working_folder: str | None) -> None:
+        with suppress(OSError):
+            self._path.write_bytes(msgspec.json.encode(_of_this_process(working_folder)))
 
     def finish(self) -> None:
-        """Only an attempt that is over almost at once waits here."""
-        self._thread.join(max(self._began + _WAIT_SECONDS - time.monotonic(), 0))
-        self._is_stopped = True
-        if process := self._process:
-            _kill(process)
-
-    def _record(self) -> None:
-        with suppress(OSError):  # The journal's own writes report what is wrong with the folder.
-            found = _of_this_process(self._working_folder)
-            self._store(".json", msgspec.json.encode(found))
-            if repository := _repository(self._working_folder):
-                git = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(repository)]
-                found.commit = _text(self._output(*git, "rev-parse", "--verify", "HEAD")).strip() or None
-                self._store(".json", msgspec.json.encode(found))
-                diff = self._output(*git, "diff", *_PLAIN_DIFF, *_PREFIXES, "HEAD") if found.commit else None
-                if diff is not None:
-                    is_too_large = len(diff) > LONGEST_DIFF_BYTES
-                    found.changes = "too large" if is_too_large else "saved" if diff else "none"
-                    if found.changes == "saved":
-                        self._store(".diff", diff)
-                    self._store(".json", msgspec.json.encode(found))
-            # Asking torch would start CUDA.
-            if gpus := self._output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"):
-                found.gpus = _text(gpus).splitlines()
-                self._store(".json", msgspec.json.encode(found))
-
-    def _store(self, suffix: str, data: bytes) -> None:
-        if (folder := self._folder_now()) and not self._is_stopped:
-            (path := path_of(folder, self._session, suffix)).parent.mkdir(exist_ok=True)
-            (scratch := path.with_name(f".{path.name}.part")).write_bytes(data)
-            scratch.replace(path)
-
-    def _output(self, *command: str) -> bytes | None:
-        """None if the program is missing, fails or is too slow. It is cut a byte past the longest diff."""
-        asked_at, answer = _answers.get(command, (0, None))
-        if answer is not None and time.monotonic() < asked_at + _FRESH_SECONDS:
-            return answer
-        if self._is_stopped or not shutil.which(command[0]):
-            return None
-        with tempfile.TemporaryFile() as output:  # A pipe would be held open by the trainer's forks.
-            quiet, deadline = subprocess.DEVNULL, time.monotonic() + _PROGRAM_SECONDS
-            with spawning:
-                process = subprocess.Popen(command, stdin=quiet, stdout=output, stderr=quiet, process_group=0)
-            self._process = process
-            while process.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
-                is_too_long = os.fstat(output.fileno()).st_size > LONGEST_DIFF_BYTES
-                if is_too_long or self._is_stopped or time.monotonic() > deadline:
-                    _kill(process)
-            if process.returncode and not is_too_long:
-                return None
-            answer = os.pread(output.fileno(), LONGEST_DIFF_BYTES + 1, 0)
-        _answers[command] = time.monotonic(), answer
-        return answer
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    if process.returncode is None:
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def _text(output: bytes | None) -> str:
-    return (output or b"").decode(errors="backslashreplace")
+        """Only an attempt that is over almost at once waits here. Two threads may call it."""
+        self._thread.join(max(self._deadline - time.monotonic(), 0))
+        with suppress(IndexError, OSError):
+            shell, poller = self._shells.pop(), select.poll()
+            assert shell.stdout
+            with shell.stdout as output:
+                poller.register(output)
+                if not poller.poll(1000 * max(self._deadline - time.monotonic(), 0)):
+                    os.killpg(shell.pid, signal.SIGKILL)
+                    for path in self._path.parent.glob(f"{self._path.stem}.*.part"):
+                        path.unlink()
 
 
 def _of_this_process(working_folder: str | None) -> Provenance:

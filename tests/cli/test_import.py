@@ -70,6 +70,14 @@ def test_a_restart_a_torn_end_and_a_source_that_has_grown(tmp_path, cli):
     assert busylog.read("new").scalars("loss") == [(0, 1), (1, 1), (2, 1), (3, 0.1), (4, 0.1)]
 
 
+def test_the_transformers_trainers_settings_become_hparams(cli):
+    with SummaryWriter("old") as writer:
+        writer.add_text("args", '{"learning_rate": 0.1, "hub_token": "abc"}')
+    cli("import", "old", "new")
+    assert busylog.read("new").hparams == {"learning_rate": 0.1, "hub_token": "***"}
+    assert "imported" in cli("show", "new")
+
+
 def test_no_run_of_the_users_own_is_replaced(tmp_path, cli):
     with SummaryWriter("old") as writer:
         writer.add_scalar("loss", 1, 0)

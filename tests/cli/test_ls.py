@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.scripts import log
 
-from busylog import Bus
+from busylog import Bus, HParams, Metrics
 
 
 def rows(cli, *arguments):
@@ -65,6 +66,19 @@ def test_groups_have_a_mean_and_a_deviation(sweep, cli):
 )
 def test_mistakes_are_named(sweep, cli, options, code, message):
     assert message in cli("ls", "sweep", *options.split(), code=code)
+
+
+def test_nothing_is_joined_or_ranked_on_a_guess_in_silence(tmp_path, cli):
+    for name, settings in {"a": {"wd": 0, "seed": 0}, "b": {"wd": 0.0, "seed": 1}, "bare": {}}.items():
+        with Bus(tmp_path / "sweep" / name, []) as bus:
+            bus.emit(HParams(settings))
+            bus.emit(Metrics({"valAcc": len(name), "quality": 1, "loss": 1.7e308 * (-1) ** (name == "a")}, 0))
+            bus.emit(Metrics({"quality": 2}, 0, axis="epoch"))
+            bus.emit(Metrics({"loss": math.nan}, 1))
+    output = cli("ls", "sweep", "--group-over", "seed", "--sort", "quality")
+    notes = ("no hparams to group by", "the lowest is first", "quality is on several axes")
+    assert all(each in output for each in notes) and "\n2 finished" in output and "0 ± inf!" in output
+    assert labels(cli, "--sort", "valAcc") == "bare a b"
 
 
 def test_damaged_live_nested_and_linked_runs(sweep, cli):

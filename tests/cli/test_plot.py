@@ -72,6 +72,17 @@ def test_a_group_has_a_mean_and_a_band_over_runs_whose_steps_differ(sweep, chart
     assert len(high.bad_x) == 8 and high.y[0] == 14.5
 
 
+def test_each_guest_has_a_line_of_its_own(run_dir, charts):
+    Bus(run_dir, []).close()
+    for name in "ab":
+        with Bus.attach(run_dir, name=name) as guest:
+            scripts.log(guest, range(3))
+    lines = charts("run")[0].lines
+    assert [(line.label, line.x.tolist()) for line in lines] == [
+        (f"run [{name}]", [0, 1, 2]) for name in "ab"
+    ]
+
+
 def test_time_or_another_metric_as_x(run_dir, charts):
     with Bus(run_dir, []) as bus:
         for step in range(4):
@@ -86,7 +97,16 @@ def test_time_or_another_metric_as_x(run_dir, charts):
 
 
 @pytest.mark.parametrize(
-    "values", [[1], [0, 0], [math.nan], [-1e308, 1e308], [1, 1 + 1e-15], [5e-324, 1e-320], [1e-30, 1e30, -1]]
+    "values",
+    [
+        [1],
+        [0, 0],
+        [math.nan],
+        [-1.7e308, -1e300, 1e300, 1.7e308],
+        [1, 1 + 1e-15],
+        [5e-324, 1e-320],
+        [1e-30, 1e30, -1],
+    ],
 )
 @pytest.mark.parametrize("options", [[], ["--log"], ["--smooth", 2, "-x", "loss"]])
 def test_any_numbers_are_drawn(run_dir, cli, values, options):

@@ -69,8 +69,9 @@ def test_two_runs_show_what_differs(tmp_path, cli):
             bus.emit(HParams({"model": {"depth": depth, "width": 8}}))
             log(bus, [depth])
         (record,) = (tmp_path / name / "attempts").glob("*.json")
-        found = {"commit": name * 40, "changes": "none", "packages": {"same": "1", "timm": f"0.{depth}"}}
-        record.write_text(json.dumps(found))
+        record.write_text(json.dumps({"packages": {"same": "1", "timm": f"0.{depth}"}}))
+        record.with_suffix(".txt").write_text(f"commit {name * 40}\nchanges none\n")
+    assert "model/width 8" in words(cli("show", "a", "-m", "model.width"))
     assert words(cli("show", "a", "b"))[:6] == [
         "run a b",
         "status finished finished",

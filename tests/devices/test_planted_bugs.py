@@ -39,7 +39,10 @@ BUGS = {
     ),
     "an early read": (
         (slots.Slot.passed, "self.fence.query()", "True"),
-        (test_cuda.test_nothing_is_read_before_the_device_gets_there, "DID NOT RAISE|is None"),
+        (
+            test_cuda.test_nothing_is_read_before_the_device_gets_there,
+            "DID NOT RAISE|is None|behind work on a device",
+        ),
     ),
     "a wait that torch doesn't see": (
         (slots.Device.stamp, "slot.fence.record()", "slot.fence.record(); slot.fence.synchronize()"),

@@ -217,7 +217,8 @@ def test_each_kind_reaches_tensorboard_wandb_and_json_lines(run_dir, tmp_path):
     [artifact] = [each for each in artifacts(run_dir) if each.type == "model"]
     assert (artifact.name, set(artifact.aliases)) == ("best-model", {"best", "latest"})
     assert Path(artifact.manifest.contents[0].local_path).read_text() == "weights"
-    assert (run_dir / "events.jsonl").read_text() == command("export", run_dir, "-f", "jsonl").stdout
+    exported = command("export", run_dir, "-f", "jsonl").stdout
+    assert (run_dir / "events.jsonl").read_text() == exported.replace(f"{run_dir}/", "")
     checkpoint.write_text("other weights")
     assert list(busylog.read(run_dir).events())[-1].data is None
 

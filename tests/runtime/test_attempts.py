@@ -7,13 +7,13 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from support import scripts
 from support.waiting import wait_until
 
 import busylog
-from busylog import Bus
-from busylog.runtime import surroundings
+from busylog import Bus, HParams
 
 
 def git(folder, *arguments):
@@ -22,11 +22,15 @@ def git(folder, *arguments):
 
 
 @pytest.fixture
+def outside_any_repository():
+    pass
+
+
+@pytest.fixture
 def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(
         sys.modules["__main__"], "__file__", str(tmp_path / "code" / "train.py"), raising=False
     )
-    monkeypatch.setattr(surroundings, "_answers", {})
     (folder := tmp_path / "code").mkdir()
     (folder / "train.py").write_text("token = 1\n")
     git(folder, "init"), git(folder, "add", "."), git(folder, "commit", "-m", "first")
@@ -36,7 +40,7 @@ def repository(tmp_path, monkeypatch):
 def recorded(run_dir, field):
     with Bus(run_dir, []) as bus:
         bus.flush()
-        wait_until(lambda: getattr(busylog.read(run_dir).attempts[-1], field))
+        wait_until(lambda: getattr(last := busylog.read(run_dir).attempts[-1], field) and last.host)
     return busylog.read(run_dir).attempts[-1]
 
 
@@ -56,6 +60,30 @@ def test_the_commit_and_a_diff_that_brings_the_code_back(run_dir, repository):
     assert (repository / "train.py").read_text() == "token = 2\n"
 
 
+def test_each_attempt_has_its_own_diff_and_leaves_the_script_no_child(run_dir, repository):
+    assert recorded(run_dir, "changes").changes == "none"
+    (repository / "train.py").write_text("changed\n")
+    children = psutil.Process().children()
+    with Bus(run_dir, []):
+        assert psutil.Process().children() == children
+    assert "+changed" in recorded(run_dir, "changes").diff.read_text()
+
+
+def test_an_error_that_quotes_a_secret_keeps_none(run_dir, monkeypatch):
+    secrets = [f"{each}-0123456789abc" for each in ("command", "variable", "hparam")]
+    monkeypatch.setattr(sys, "orig_argv", ["python", f"--api-key={secrets[0]}"])
+    monkeypatch.setenv("SOME_API_KEY", secrets[1])
+    with pytest.raises(PermissionError), Bus(run_dir, []) as bus:
+        bus.emit(HParams({"password": secrets[2]}))
+        raise PermissionError(" ".join(secrets) + " and on" * 10**6)
+    (attempt,) = busylog.read(run_dir).attempts
+    assert (
+        attempt.error.startswith("PermissionError: *** *** *** and on")
+        and "test_attempts" in attempt.traceback
+    )
+    assert b"0123456789abc" not in (run_dir / "journal.busylog").read_bytes()
+
+
 def test_a_diff_past_the_limit_is_said_to_be(run_dir, repository):
     (repository / "train.py").write_text("a line\n" * 200_000)
     attempt = recorded(run_dir, "changes")
@@ -64,24 +92,24 @@ def test_a_diff_past_the_limit_is_said_to_be(run_dir, repository):
 
 def test_a_git_that_hangs_holds_nothing_up_and_is_ended(run_dir, repository, tmp_path, monkeypatch):
     program(tmp_path, monkeypatch, "git", f"echo $$ > {tmp_path}/pid; exec sleep 1000")
-    monkeypatch.setattr(surroundings, "_PROGRAM_SECONDS", 1000)
-    with Bus(run_dir, []):
+    with Bus(run_dir, []) as bus:
+        bus.flush()
+        wait_until(lambda: [each.host for each in busylog.read(run_dir).attempts if each.host])
         pid = int(wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     wait_until(lambda: scripts.is_gone(pid))
     (attempt,) = busylog.read(run_dir).attempts
     assert (attempt.status, attempt.commit, attempt.host) == ("finished", None, socket.gethostname())
 
 
-def test_the_machine_the_job_and_the_command_without_its_secrets(run_dir, tmp_path, monkeypatch):
-    program(tmp_path, monkeypatch, "nvidia-smi", "echo Stand-in; echo Stand-in")
+def test_the_machine_the_job_and_the_command_without_its_secrets(run_dir, repository, tmp_path, monkeypatch):
+    program(tmp_path, monkeypatch, "nvidia-smi", "echo Stand-in")
     monkeypatch.setattr(
         sys, "orig_argv", ["python", "a\udcff.py", "--api-key", "k3y", "hf_token=t0k", "--lr", "1"]
     )
-    monkeypatch.setattr(surroundings, "_answers", {})
     monkeypatch.setenv("SLURM_JOB_ID", "77"), monkeypatch.setenv("PRIVATE", "nobody's business")
     began, attempt = time.time(), recorded(run_dir, "gpus")
     assert attempt.command == ["python", "a\\udcff.py", "--api-key", "***", "hf_token=***", "--lr", "1"]
-    assert (attempt.job, attempt.gpus, attempt.folder) == ("77", ["Stand-in"] * 2, os.getcwd())
+    assert (attempt.job, attempt.gpus, attempt.folder) == ("77", ["Stand-in"], os.getcwd())
     assert (attempt.packages["pytest"], attempt.torch) == (
         pytest.__version__,
         sys.modules["torch"].__version__,

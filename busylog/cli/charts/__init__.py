@@ -1,1 +1,1 @@
-"""`lines` works out what a chart shows. `terminal` and `figure` draw it."""
+"""`request` and `lines` work out what a chart shows. `terminal` and `figure` draw it."""

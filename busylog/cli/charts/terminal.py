@@ -50,14 +50,16 @@ def _labels(values: list[float]) -> list[str]:
 
 def _y_ticks(low: float, high: float, most: int, is_log: bool) -> dict[float, str]:
     if not is_log:
-        return dict(zip(values := _round_numbers(low, high, most), _labels(values), strict=True))
+        values = found if len(found := _round_numbers(low, high, most)) > 1 else sorted({low, high})
+        return dict(zip(values, _labels(values), strict=True))
     values = _round_numbers(10**low, 10**high, most)
     if high - low > 1:
         powers = range(math.floor(low), math.floor(high) + 1, math.ceil((high - low) / most))
         values = [
             each * 10.0**power for power in powers for each in ((1, 3) if high - low < most / 2 else (1,))
         ]
-    values = [each for each in values if each > 0 and low <= math.log10(each) <= high] or [10**low]
+    values = [each for each in values if each > 0 and low <= math.log10(each) <= high]
+    values = values if len(values) > 1 else sorted({10**low, 10**high})
     return dict(zip(map(math.log10, values), _labels(values), strict=True))
 
 

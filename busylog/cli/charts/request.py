@@ -1,0 +1,150 @@
+"""What `busylog plot` was asked for, and the charts that answer it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from glob import escape
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from busylog.cli import catalog
+from busylog.cli.catalog import MISSING, Entry
+from busylog.cli.charts.lines import Array, Chart, Line, mean_of, smoothed
+from busylog.reading.curves import Curves, curves_of
+from busylog.text import counted, printable
+
+_MOST_CHARTS = 12
+_LARGEST = 1e300
+"""Beyond it a value counts as infinite, as an axis needs room to spare."""
+Key = tuple[str, str]
+"""A name and an axis."""
+
+
+class _Source(NamedTuple):
+    """A run's own process, or one of its guests."""
+
+    label: str
+    entry: Entry
+    curves: Curves
+    owners: Curves
+
+
+@dataclass
+class Request:
+    patterns: Sequence[str]
+    x_name: str | None
+    steps: tuple[float, float]
+    is_log: bool
+    smooth: int
+    group_over: Sequence[str]
+
+    def charts(self, entries: list[Entry]) -> list[Chart]:
+        all_keys, x_keys = self._keys(entries)
+        keys = all_keys[:_MOST_CHARTS]
+        sources = [each for entry in entries for each in self._sources(entry, [*keys, *x_keys])]
+        charts = [self._chart(key, x_keys, sources, keys) for key in keys]
+        if not (drawable := [chart for chart in charts if chart.lines]):
+            raise click.ClickException(printable("there is no point to draw. " + " ".join(charts[0].notes)))
+        drawable[0].notes += [text for chart in charts if not chart.lines for text in chart.notes]
+        if keys != all_keys:
+            drawable[0].notes.append(
+                f"{len(keys)} of {len(all_keys):,} metrics are drawn: narrow -m for the rest."
+            )
+        if self.group_over:
+            self._average(drawable, entries, sources)
+        if self.x_name == "time":
+            _in_a_fitting_unit(drawable)
+        return drawable
+
+    def _keys(self, entries: list[Entry]) -> tuple[list[Key], list[Key]]:
+        known = list(dict.fromkeys(key for entry in entries if entry.found for key in entry.found.series))
+        names = catalog.union([[name for name, _ in known]])
+        wanted = catalog.union(catalog.matching(each, names, "metric") for each in self.patterns)
+        if not (wanted := wanted or catalog.headline_metrics(entries, 2)):
+            raise click.ClickException("no run has a metric")
+        if self.x_name and self.x_name not in ("time", "step", *names):
+            catalog.matching(escape(self.x_name), ["time", *names], "metric")
+        x_keys = [key for key in known if key[0] == self.x_name != "time"]
+        return [key for name in wanted for key in known if key[0] == name], x_keys
+
+    def _sources(self, entry: Entry, keys: list[Key]) -> Iterator[_Source]:
+        assert entry.run
+        found = curves_of(entry.run, keys, with_times=bool(self.x_name))
+        for guest, curves in found.items():
+            yield _Source(entry.label + f" [{guest}]" * bool(guest), entry, curves, found[None])
+
+    def _chart(self, key: Key, x_keys: list[Key], sources: list[_Source], keys: list[Key]) -> Chart:
+        name, axis = key
+        title = name + f" by {axis}" * (sum(other == name for other, _ in keys) > 1)
+        x_label = x_keys[0][0] if x_keys else axis
+        chart = Chart(title + f", mean of {self.smooth}" * (self.smooth > 1), x_label, self.is_log)
+        for number, source in enumerate(sources):
+            if key in source.curves and (x := self._x(key, x_keys, source)) is not None:
+                self._add_line(chart, key, source, number, x)
+        drawn = {sources[line.number].entry.label for line in chart.lines}
+        if lacking := catalog.union(
+            [[each.entry.label for each in sources if each.entry.label not in drawn]]
+        ):
+            others = f" and {counted(len(lacking) - 1, 'other run')}" * (len(lacking) > 1)
+            chart.notes.append(f"No point of {title} to draw from {lacking[0]}{others}.")
+        return chart
+
+    def _add_line(self, chart: Chart, key: Key, source: _Source, number: int, x: Array) -> None:
+        def note(is_such: Array, what: str) -> None:
+            if count := int(is_such.sum()):
+                chart.notes.append(f"{source.label}: {counted(count, 'value')} of {key[0]} {what}")
+
+        steps, _, y = source.curves[key]
+        y = smoothed(y, self.smooth) if self.smooth > 1 else y
+        is_wanted, has_x = (self.steps[0] <= steps) & (steps <= self.steps[1]), abs(x) <= _LARGEST
+        note(is_wanted & ~has_x, f"with no {self.x_name} to go by")
+        x, y, steps = (each[is_wanted & has_x] for each in (x, y, steps))
+        is_bad = ~(abs(y) <= _LARGEST)
+        note(is_bad, f"NaN or infinite, from {key[1]} {steps[is_bad].min(initial=math.inf):,.0f}")
+        note(self.is_log & (y <= 0) & ~is_bad, "too low for a log scale")
+        if len(x):
+            chart.lines.append(Line(source.label, number, x, np.where(is_bad, np.nan, y), x[is_bad]))
+
+    def _x(self, key: Key, x_keys: list[Key], source: _Source) -> Array | None:
+        """Another metric is interpolated: by step if it is on the same axis, and else by time."""
+        curve, curves = source.curves[key], source.owners | source.curves
+        if self.x_name == "time":
+            start = source.entry.found.started_at() if source.entry.found else math.inf
+            seconds: Array = curve.times - min(start, *(each.times.min() for each in curves.values()))
+            return seconds
+        if not x_keys:
+            return curve.steps
+        if not (found := sorted(curves.keys() & x_keys, key=lambda each: each[1] != key[1])):
+            return None
+        other, by = curves[found[0]], "steps" if found[0][1] == key[1] else "times"
+        order = getattr(other, by).argsort(kind="stable")
+        beyond = {"left": np.nan, "right": np.nan} if by == "steps" else {}
+        x: Array = np.interp(getattr(curve, by), getattr(other, by)[order], other.values[order], **beyond)
+        return x
+
+    def _average(self, charts: list[Chart], entries: list[Entry], sources: list[_Source]) -> None:
+        names, groups = catalog.groups(entries, self.group_over)
+        for chart in charts:
+            each_runs, chart.lines = chart.lines, []
+            for number, group in enumerate(groups):
+                values = (f"{name}={catalog.text_of(group[0].hparams.get(name, MISSING))}" for name in names)
+                label = f"{', '.join(values) or 'all'} ({counted(len(group), 'run')})"
+                members = {entry.label for entry in group}
+                if lines := [line for line in each_runs if sources[line.number].entry.label in members]:
+                    chart.lines.append(mean_of(lines, label, number))
+        charts[1:] = [chart for chart in charts[1:] if chart.lines]
+        if not charts[0].lines:
+            raise click.ClickException(printable(f"no run with hparams has {charts[0].title}"))
+
+
+def _in_a_fitting_unit(charts: list[Chart]) -> None:
+    longest = max(line.x.max(initial=0) for chart in charts for line in chart.lines)
+    unit, seconds = (
+        ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    )
+    for chart in charts:
+        chart.x_label = unit
+        for line in chart.lines:
+            line.x, line.bad_x = line.x / seconds, line.bad_x / seconds
