@@ -111,6 +111,7 @@ def test_a_narrow_terminal_keeps_the_score_and_says_what_it_left_out(sweep, on_a
     assert heading.split()[-1] == "val/acc:max" and last.startswith("No room for")
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_training_to_a_ranking_and_a_figure(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "sweep.py"
     result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)

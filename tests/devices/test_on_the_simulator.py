@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.scripts import ENVIRONMENT
 
 
+@pytest.mark.timeout(400)
 def test_the_cuda_tests_pass_and_none_is_skipped():
     tests = ["-m", "pytest", "-m", "cuda", "tests/devices", "tests/cli/test_doctor.py"]
     result = subprocess.run(

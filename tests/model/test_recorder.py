@@ -236,6 +236,7 @@ def test_so_does_one_that_stops_at_a_gradient(bus):
     ]
 
 
+@pytest.mark.slow
 def test_the_example_explains_its_nan(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "first_nan.py"
     result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)

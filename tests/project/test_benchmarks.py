@@ -18,6 +18,7 @@ def test_a_few_faults_lose_and_double_nothing():
     assert re.search(r"After \d+ syncs, [1-9][\d,]* safe points", subprocess.check_output(command, text=True))
 
 
+@pytest.mark.slow
 def test_the_speed_benchmarks_run(tmp_path):
     command = [sys.executable, FOLDER / "speed.py", "--scale", "0.01", "--out", tmp_path]
     output = subprocess.check_output(command, text=True)
@@ -25,6 +26,7 @@ def test_the_speed_benchmarks_run(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["latency.png", "speed.json", "steps.png"]
 
 
+@pytest.mark.slow
 def test_the_rank_benchmark_runs():
     command = [sys.executable, FOLDER / "ranks.py", "--ranks", "32", "--seconds", "1"]
     output = subprocess.check_output(command, text=True)

@@ -89,6 +89,7 @@ def s3_server(port):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_s3_through_outages_and_a_rewind(run_dir, tmp_path, patient, monkeypatch):
     port = free_port()
     options = {"key": "a", "secret": "hush-hush", "endpoint_url": f"http://127.0.0.1:{port}"}
