@@ -20,6 +20,7 @@ from busylog.cli import layout
 from busylog.errors import JournalError
 from busylog.files import located
 from busylog.journal import format
+from busylog.reading import Attempt
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
 from busylog.text import counted, did_you_mean, printable
@@ -74,6 +75,9 @@ class Entry:
     """Flattened."""
     results: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, Series] = field(default_factory=dict)
+
+    def attempts(self) -> list[Attempt]:
+        return self.run.attempts if self.run else []
 
     def value(self, key: str) -> Any:
         """Of a key as `resolved` gives it."""
