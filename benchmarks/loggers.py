@@ -88,7 +88,7 @@ class Busylog(Logger):
 
     def is_whole(self, steps: int, keys: int) -> bool:
         in_journal = sum(len(event.values) for event in busylog.read(self.folder).events())
-        in_wandb = _wandb_rows(self.folder) if self.with_wandb else steps
+        in_wandb = wandb_rows(self.folder) if self.with_wandb else steps
         return in_journal == _tensorboard_scalars(self.folder) == steps * keys and (
             in_wandb > 0 if self.thin else in_wandb == steps
         )
@@ -175,7 +175,7 @@ class Wandb(Logger):
         self._run.finish()
 
     def is_whole(self, steps: int, keys: int) -> bool:
-        return _wandb_rows(self.folder) == steps
+        return wandb_rows(self.folder) == steps
 
 
 class Trackio(Logger):
@@ -256,7 +256,7 @@ def _tensorboard_scalars(folder: Path) -> int:
     return count
 
 
-def _wandb_rows(folder: Path) -> int:
+def wandb_rows(folder: Path) -> int:
     return sum(
         record.HasField("history")
         for path in folder.glob("wandb/*run-*/*.wandb")

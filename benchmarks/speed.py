@@ -10,6 +10,7 @@ from pathlib import Path
 import afterwards
 import calls
 import charts
+import drop_in
 import extras
 import gpu_steps
 import guests
@@ -30,6 +31,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "cpu": steps.on_the_cpu,
     "inside": inside.on_the_cpu,
     "gpu": gpu_steps.everything,
+    "drop-in": lambda scale: [drop_in.logging(scale)],
     "video": extras.video,
     "timer": lambda scale: [extras.timer_error(scale)],
     "start": lambda scale: [extras.start_up(scale)],

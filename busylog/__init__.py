@@ -22,6 +22,7 @@ from busylog.errors import (
 from busylog.events import (
     Alert,
     Audio,
+    Bins,
     Event,
     File,
     GenericEvent,
@@ -48,6 +49,7 @@ __all__ = [
     "Alert",
     "Attempt",
     "Audio",
+    "Bins",
     "Bus",
     "BusylogError",
     "Config",

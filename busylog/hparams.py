@@ -10,6 +10,13 @@ def merged(earlier: Mapping[str, Any], event: HParams) -> dict[str, Any]:
     return _deep_merge(earlier, event.values if event.name is None else {event.name: event.values})
 
 
+def split_results(event: HParams) -> tuple[dict[str, float], dict[str, str]]:
+    """Its results that are numbers, and those that are text."""
+    results = (event.metrics or {}).items()
+    texts = {name: value for name, value in results if isinstance(value, str)}
+    return {name: value for name, value in results if name not in texts}, texts
+
+
 def _deep_merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(earlier)
     for key, value in later.items():

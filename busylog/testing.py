@@ -79,7 +79,7 @@ def _samples(folder: Path, step: int) -> list[Event]:
     return [
         HParams(
             {"lr": 0.1 * (step + 1), "nested": {"none": None, "list": [1, "a"]}, odd: odd},
-            metrics={"best": 1},
+            metrics={"best": 1, "verdict": odd},
         ),
         Metrics({"loss": 0.5, "count": 2**62, odd: 1, "../up": 1}, step),
         Metrics({"loss": math.nan, "late": -math.inf, "huge": 1e300}, step + 1),

@@ -73,7 +73,7 @@ class Entry:
     changed_at: float = 0.0
     hparams: dict[str, Any] = field(default_factory=dict)
     """Flattened."""
-    results: dict[str, float] = field(default_factory=dict)
+    results: dict[str, float | str] = field(default_factory=dict)
     metrics: dict[str, Series] = field(default_factory=dict)
 
     def attempts(self) -> list[Attempt]:

@@ -85,8 +85,9 @@ def table(
     return [styled(lines[0].rstrip(), bold=True), *lines[1:]]
 
 
-def number(value: float) -> str:
-    return short_number(value if abs(value) < 1e13 else float(value))
+def number(value: float | str) -> str:
+    """A result may be text."""
+    return value if isinstance(value, str) else short_number(value if abs(value) < 1e13 else float(value))
 
 
 def age(seconds: float) -> str:

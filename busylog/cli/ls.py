@@ -94,7 +94,11 @@ def note_problems(entries: Sequence[Entry]) -> None:
 
 def usual_keys(entries: Sequence[Entry]) -> list[str]:
     curves = [f"{catalog.better(name) or 'last'} {name}" for name in catalog.headline_metrics(entries, 3)]
-    return curves + [f"final {name}" for name in catalog.union(each.results for each in entries)[:3]]
+    scores = (
+        [name for name, value in each.results.items() if not isinstance(value, str)] for each in entries
+    )
+    results = catalog.union([*scores, *(each.results for each in entries)])
+    return curves + [f"final {name}" for name in results[:3]]
 
 
 def _heading(key: str) -> str:
@@ -107,6 +111,8 @@ def _figures(group: Group, key: str) -> tuple[Any, float | None, int]:
     values = [value for entry in group if (value := entry.value(key)) is not MISSING]
     if len(values) < 2:
         return values[0] if values else MISSING, None, len(values)
+    if any(isinstance(value, str) for value in values):  # A result may be text, which has no mean.
+        return ", ".join(dict.fromkeys(map(layout.number, values))), None, len(values)
     if not all(map(math.isfinite, values)):
         return sum(values), None, len(values)
     deviation = 2 * statistics.stdev([each / 2 for each in values])  # Else it may raise for the very largest.

@@ -16,6 +16,7 @@ from torch.utils import tensorboard as theirs
 from torch.utils.tensorboard import summary
 
 from busylog import Audio, Bus, Event, Histogram, HParams, Image, Metrics, Status, Subscriber, Text, Video
+from busylog.integrations._grids import side_by_side, tiled
 from busylog.subscribers import TensorBoard, TensorBoardRecord
 
 _GROUPED = "grouped"
@@ -93,12 +94,6 @@ def _time(walltime: float | None) -> float:
 
 def _range_of(data: Any) -> tuple[int, int]:
     return 0, 255 if str(getattr(data, "dtype", "")).endswith("uint8") else 1
-
-
-def _tiled(batch: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """N, ..., H, W as one picture of `rows` by `columns`, on the batch's own device."""
-    padded = torch.cat([batch, batch.new_zeros(rows * columns - len(batch), *batch.shape[1:])])
-    return torch.cat([torch.cat(row.unbind(), -1) for row in padded.split(columns)], -2)
 
 
 class SummaryWriter(theirs.SummaryWriter):
@@ -203,7 +198,7 @@ class SummaryWriter(theirs.SummaryWriter):
         if len(layout) == 4:
             batch = _tensor(img_tensor).permute([layout.index(letter) for letter in "NCHW"])
             columns = min(len(batch), 8)
-            img_tensor, layout = _tiled(batch, -(-len(batch) // columns), columns), "CHW"
+            img_tensor, layout = tiled(batch, -(-len(batch) // columns), columns), "CHW"
         self._emit(
             Image, tag, img_tensor, global_step, walltime, layout=layout, value_range=_range_of(img_tensor)
         )
@@ -226,9 +221,7 @@ class SummaryWriter(theirs.SummaryWriter):
         fps: float = 4,
         walltime: float | None = None,
     ) -> None:
-        clips = _tensor(vid_tensor)
-        rows = 2 ** ((len(clips).bit_length() - 1) // 2)
-        frames = _tiled(clips, rows, 2 ** (len(clips) - 1).bit_length() // rows)
+        frames = side_by_side(_tensor(vid_tensor))
         self._emit(
             Video, tag, frames, global_step, walltime, fps=fps, layout="TCHW", value_range=_range_of(frames)
         )

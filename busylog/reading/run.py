@@ -115,7 +115,7 @@ class RunReader:
         return _settings(self._hparams(*self._with_guests(self._index.outline)))[0]
 
     @property
-    def results(self) -> dict[str, float]:
+    def results(self) -> dict[str, float | str]:
         """The final metrics: those given in `HParams(metrics=...)`."""
         return _settings(self._hparams(*self._with_guests(self._index.outline)))[1]
 
@@ -241,9 +241,9 @@ class RunReader:
             self._warn(damage_message(self._path, start, stop))
 
 
-def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float]]:
+def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float | str]]:
     merged: dict[str, Any] = {}
-    results: dict[str, float] = {}
+    results: dict[str, float | str] = {}
     for event in events:
         merged = hparams.merged(merged, event)
         results.update(event.metrics or {})
@@ -254,7 +254,7 @@ def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float]]:
 class Overview:
     outline: Outline
     hparams: dict[str, Any]
-    results: dict[str, float]
+    results: dict[str, float | str]
     series: AllSeries
     alerts: list[Alert]
     """The first few and the last few."""

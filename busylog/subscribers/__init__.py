@@ -1,6 +1,6 @@
 """The built-in subscribers. Importing them imports no SDK."""
 
-from busylog.events import TensorBoardRecord
+from busylog.events import TensorBoardRecord, WandBCall
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.text_log import TextLog
@@ -24,6 +24,7 @@ __all__ = [
     "TensorBoardRecord",
     "TextLog",
     "WandB",
+    "WandBCall",
     "Watch",
     "Webhook",
 ]

@@ -22,8 +22,9 @@ from busylog import (
     Vector,
     Video,
 )
+from busylog.integrations import wandb
 from busylog.subscribers import Csv, TensorBoard, WandB
-from busylog.testing import RecordingBus
+from busylog.testing import Recorder, RecordingBus
 
 pytestmark = pytest.mark.cuda
 
@@ -120,3 +121,29 @@ def test_a_video_on_such_a_device_waits_once(form):
         driver.state.waits.clear()
         bus.emit(Video("clip", frames))
         assert (len(driver.state.waits), len(bus.recorded.of(Video))) == (1, 1)
+
+
+def test_the_drop_in_for_wandb_never_waits(run_dir, monkeypatch):
+    monkeypatch.setattr("busylog.integrations.wandb._opening.WandB", lambda **options: Recorder())
+    values = torch.arange(48.0).to("cuda")
+
+    def log(step):
+        picture = values.view(3, 4, 4)
+        run.log({"loss": values[1]})
+        run.log(
+            {
+                "few": values[:2],
+                "many": values,
+                "picture": wandb.Image(picture - 1),
+                "clip": wandb.Video(picture[None]),
+            }
+        )
+        run.summary["best"] = values[2]
+
+    with wandb.init(dir=run_dir) as run:
+        never_waits(log)
+    found = busylog.read(run.bus.run_dir)
+    assert (found.scalars("loss"), found.results) == ([(0, 1), (2, 1), (4, 1)], {"best": 2})
+    assert [each.arguments for each in found.events() if getattr(each, "method", "") == "log"] == [
+        {"few": [0, 1]}
+    ] * 3

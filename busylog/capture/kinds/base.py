@@ -71,9 +71,8 @@ def _filled(record: Data, fields: Fields, encode: Callable[[Fields], bytes] = _e
 
 
 def _described(record: Data, fields: Any) -> str:
-    return (
-        f"the {record.kind.lower()}" if record.axis is None else f"the {record.kind.lower()} {fields.name!r}"
-    )
+    name = getattr(fields, "name", None) if record.axis else None
+    return f"the {record.kind.lower()}" + (f" {name!r}" if name else "")
 
 
 class Capture(msgspec.Struct, gc=False):
@@ -88,9 +87,15 @@ class Capture(msgspec.Struct, gc=False):
     def name(self) -> str:
         return checked_prefix(self.event.prefix) + checked_name(self.event.name)
 
-    def put(self, fields: Fields, size: int = 0) -> bool:
-        """`fields` may hold calls that give a value once `copies` have landed. `size` is further memory."""
+    def put(self, fields: Fields, size: int = 0, step: int | None = None) -> bool:
+        """Queues the event, and returns whether it was taken.
+
+        `fields` may hold calls that give a value once `copies` have landed. `size` is any memory beyond
+        theirs. `step` puts a kind that has no axis of its own on the step axis, so that a rewind drops it.
+        """
         record = self._record(fields)
+        if step is not None:
+            record.axis, record.step = "step", step
         item = partial(_filled, record, fields) if self.copies.size else record
         return self._put(item, record, size, _described(record, fields))
 

@@ -1,6 +1,6 @@
 from typing import cast
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert, structs
 
 from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
@@ -13,7 +13,7 @@ class Bins(Struct):
     """A histogram of the finite values, with one more edge than counts, and the number of the others."""
 
     edges: list[float]
-    counts: list[int]
+    counts: list[int | float]
     sum: float
     sum_of_squares: float
     nan: int
@@ -36,9 +36,23 @@ class _Stored(Fields):
 def take(event: Histogram, capture: Capture) -> None:
     from busylog.capture.histograms import Binned
 
+    if isinstance(event.data, Bins):
+        given = _checked(capture.name, event.data)
+        capture.put(_Stored(capture.name, given, len(given.counts)))
+        return
     if (bins := whole(event.bins)) is None or not 0 < bins <= MAX_BINS:
         raise EventError(
             f"the histogram {capture.name!r} may have 1 to {MAX_BINS} bins, not {event.bins!r:.60}"
         )
     capture.copies.add(binned := Binned(capture.name, event.data, bins))
     capture.put(_Stored(capture.name, cast(Bins, binned.figures), bins))
+
+
+def _checked(name: str, given: Bins) -> Bins:
+    try:
+        bins = convert(structs.asdict(given), Bins)
+    except ValidationError as error:
+        raise EventError(f"the bins of the histogram {name!r} can't be logged: {error}") from None
+    if not 0 < len(bins.counts) == len(bins.edges) - 1 <= MAX_BINS:
+        raise EventError(f"the histogram {name!r} needs 1 to {MAX_BINS} counts, and one edge more")
+    return bins

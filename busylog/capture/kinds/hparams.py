@@ -28,7 +28,7 @@ class HParams(_Options):
 class _Stored(Fields):
     values: dict[str, Any]
     name: str | None = None
-    metrics: dict[str, int | float] | None = None
+    metrics: dict[str, int | float | str] | None = None
 
 
 @declare(HParams, _Stored)
@@ -37,7 +37,8 @@ def take(event: HParams, capture: Capture) -> None:
     given, copier = resolved_where_possible(event.values), PlainCopier(capture.copies)
     values = masking.masked(copier.mapping(given), name)
     metrics: dict[str, Any] = {}
-    scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies)
+    scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies, takes_text=True)
+    metrics |= {key: masking.masked({key: text})[key] for key, text in metrics.items() if type(text) is str}
     for path in copier.past_limits[:1]:
         capture.producer.queue.warn(
             f"the hparam {'/'.join(path)!r:.200} is past the limit of {MAX_HPARAMS:,} values "

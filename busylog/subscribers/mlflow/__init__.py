@@ -144,6 +144,8 @@ class MLflow(Subscriber):
                 new.append(Param(label, text))
             elif self._params[label] != text:
                 self._client.set_tag(self._id, f"changed.{label}", text)
+        for name, text in hparams.split_results(event)[1].items():
+            self._client.set_tag(self._id, f"final.{_allowed(name)}", text[:_LONGEST_VALUE])
         for start in range(0, len(new), _MOST_PARAMS):
             self._client.log_batch(self._id, params=(batch := new[start : start + _MOST_PARAMS]))
             self._params |= {param.key: param.value for param in batch}
@@ -172,4 +174,4 @@ def _scalars(event: Event) -> Iterator[tuple[str, str, int, float]]:
     if isinstance(event, Metrics):
         yield from ((name, event.axis, event.step or 0, value) for name, value in event.values.items())
     elif isinstance(event, HParams):
-        yield from ((name, "final", 0, value) for name, value in (event.metrics or {}).items())
+        yield from ((name, "final", 0, value) for name, value in hparams.split_results(event)[0].items())

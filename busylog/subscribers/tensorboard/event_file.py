@@ -54,7 +54,10 @@ class EventFileWriter:
             for event in alike:
                 if isinstance(event, HParams):
                     merged = hparams.merged(merged, event)
-                    parts.append(self._scalars(event.wall_time, 0, "final", event.metrics or {}))
+                    numbers, texts = hparams.split_results(event)
+                    parts.append(self._scalars(event.wall_time, 0, "final", numbers))
+                    for name, text in texts.items():
+                        parts += self._media(Text(name, text, 0, axis="final", wall_time=event.wall_time))
                 else:
                     parts += self._media(event)
         first_hparams = b""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -12,14 +13,15 @@ import msgspec
 
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError
-from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
+from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status, WandBCall
 from busylog.files import located
 from busylog.masking import masked
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import receipts
 from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
 from busylog.subscribers.wandb.options import VARIABLES, destination, in_effect, is_trial, snapshot, values_of
-from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, last_intact
+from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, is_in_a_row, last_intact
+from busylog.subscribers.wandb.scripted import ScriptedRows
 from busylog.subscribers.wandb.thinning import Thinner
 
 _SUMMARIES = ("min", "max", "mean", "first", "last", "none")
@@ -50,7 +52,7 @@ class WandB(Subscriber):
     So it does if `wandb.run` has the id that it would use itself, as in a sweep.
     """
 
-    accepts = (*CHARTED, File, Alert)
+    accepts = (*CHARTED, File, Alert, WandBCall)
     sync_options = dict.fromkeys(VARIABLES, str)
     write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
@@ -83,6 +85,7 @@ class WandB(Subscriber):
         self._is_given, self._rows_found = run is not None, 0
         self._newest: Event | None = None
         script = getattr(sys.modules.get("__main__"), "__file__", None)
+        self._built_at = time.time()
         self._script = (os.getpid(), script and Path(script))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,6 +152,9 @@ class WandB(Subscriber):
             self._rewind()
             return
         sent, count = self._sent, self._sent.events
+        if not sent.is_scripted and WandBCall in map(type, events):
+            sent.is_scripted = True
+            self._rows = self._new_rows()
         try:
             kept = self._thinner.add(events) if self._thinner else events
             self._rows.log(kept, is_thinned=bool(self._thinner))
@@ -182,10 +188,15 @@ class WandB(Subscriber):
 
     def _new_rows(self) -> Rows:
         on_artifact = self._uploads.add if self._uploads else None
+        if self._sent.is_scripted:
+            return ScriptedRows(
+                self._wandb_run, self._sent, self._summary, on_artifact, self._run, self._built_at
+            )
         return Rows(self._wandb_run, self._sent, self._summary, self._run.warn, on_artifact)
 
     def _finish(self, exit_code: int = 0) -> bool:
         """Returns whether the SDK has delivered every row."""
+        self._rows.finish()
         self._wandb_run.finish(exit_code=exit_code)
         if self._uploads is None:
             return True
@@ -196,9 +207,7 @@ class WandB(Subscriber):
         """Sends again what attempts that ended with no confirmation may not have delivered."""
         files, self._sent.files = self._sent.files, []
         for events in self._run.history() if files else ():
-            self._rows.log(
-                [event for event in events if isinstance(event, File) and event.wall_time in files]
-            )
+            self._rows.log([each for each in events if each.wall_time in files and not is_in_a_row(each)])
         receipts.upload_media_again(self._wandb_run, folders, self._run.dir)
         self._wandb_run.summary.update(self._sent.results)
         self._log_again_after(self._sent.confirmed)
@@ -267,9 +276,10 @@ class WandB(Subscriber):
             options["reinit"] = "create_new"
         try:
             self._wandb_run = wandb.init(**in_effect(options | {"settings": settings, **identity}))
-            if self._is_confirmable:
-                self._wandb_run.log({}, commit=False)  # Until a first call, a resumed run's `step` is 0.
-                self._rows_found = self._wandb_run.step
+            has_rows = self._wandb_run.resumed or identity.get("resume_from") or identity.get("fork_from")
+            if self._is_confirmable and has_rows:
+                self._wandb_run.log({}, commit=False)  # Until a first call, the SDK's `step` is 0.
+            self._rows_found = self._wandb_run.step if self._is_confirmable else 0
         except Exception as error:
             wandb.teardown()  # Else the SDK holds on to the run's id, and every later try fails.
             if not (isinstance(error, wandb.errors.UsageError) and any(no in str(error) for no in _NO_KEY)):

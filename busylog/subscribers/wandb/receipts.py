@@ -2,6 +2,7 @@
 
 import glob
 import inspect
+import shutil
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,20 @@ class Uploads:
 
     def __init__(self, sent: Sent) -> None:
         self._sent, self._lane = sent, Lane("artifacts")
-        self._waits: dict[Future[Any], float] = {}
+        self._waits: dict[Future[Any], tuple[float, Path | None]] = {}
 
-    def add(self, wall_time: float, artifact: Any) -> None:
+    def add(self, wall_time: float, artifact: Any, staged: Path | None = None) -> None:
+        """`staged` is a folder of copies, which can go once W&B has them."""
         self._sent.files.append(wall_time)
-        self._waits[self._lane.start(artifact.wait)] = wall_time
+        self._waits[self._lane.start(artifact.wait)] = (wall_time, staged)
 
     def note_arrivals(self, seconds: float = 0) -> None:
         for done in wait(self._waits, seconds).done:
-            wall_time = self._waits.pop(done)
+            wall_time, staged = self._waits.pop(done)
             if done.exception() is None:
                 self._sent.files.remove(wall_time)
+                if staged:
+                    shutil.rmtree(staged, ignore_errors=True)
 
 
 def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> None:
@@ -40,14 +44,14 @@ def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> No
         is_ours = run_dir is not None and folder.resolve().is_relative_to(run_dir.resolve())
         for path in (folder / "media").rglob("*") if is_ours else ():
             if path.is_file():
-                _save(run, path, folder)
+                save(run, path, folder, "now")
 
 
-def _save(run: Any, path: Path, folder: Path) -> None:
+def save(run: Any, path: Path, folder: Path, policy: str) -> None:
     if "glob" in inspect.signature(run.save).parameters:
-        run.save(str(path), base_path=folder, policy="now", glob=False)
+        run.save(str(path), base_path=folder, policy=policy, glob=False)
     else:  # An older SDK reads both as patterns.
-        run.save(glob.escape(str(path)), base_path=glob.escape(str(folder)), policy="now")
+        run.save(glob.escape(str(path)), base_path=glob.escape(str(folder)), policy=policy)
 
 
 def gave_up(run: Any) -> bool:

@@ -9,10 +9,22 @@ from typing import Any, NamedTuple
 import msgspec
 
 from busylog import hparams
-from busylog.events import Alert, Audio, Event, File, Histogram, HParams, Image, Metrics, Table, Text
+from busylog.events import (
+    Alert,
+    Audio,
+    Event,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    Metrics,
+    Table,
+    Text,
+    WandBCall,
+)
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 
-_RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
+RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 _MOST_LANDMARKS = 512
 UNNUMBERED = 2**62
@@ -42,7 +54,15 @@ class Sent(msgspec.Struct):
     folders: list[str] = []
     """The SDK's folder for each online attempt since the last one that was confirmed."""
     files: list[float] = []
-    """The wall times of the `File` events whose artifacts have not been confirmed."""
+    """The wall times of the events whose artifacts have not been confirmed."""
+    is_scripted: bool = False
+    """Whether the script numbers the rows itself, through the drop-in for `wandb`."""
+    definitions: list[dict[str, Any]] = []
+    """The arguments of the script's calls to `define_metric`."""
+    options: dict[str, dict[str, Any]] = {}
+    """For the media that come next, by name."""
+    waiting: list[float] = []
+    """The wall times of the events that are waiting for a row."""
 
 
 class Rows:
@@ -54,7 +74,7 @@ class Rows:
         sent: Sent,
         summary: Mapping[str, str],
         warn: Callable[[str], None],
-        on_artifact: Callable[[float, Any], None] | None,
+        on_artifact: Callable[..., None] | None,
     ) -> None:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels, self._on_artifact = Labels(sent.labels), on_artifact
@@ -92,6 +112,9 @@ class Rows:
         if row:
             self._send(row, last, count)
 
+    def finish(self) -> None:
+        """Called before the SDK's run ends."""
+
     def _send(self, row: dict[str, Any], last: Any, count: int) -> None:
         self._run.log({**row, _axis_key(last.axis): last.step, "_timestamp": last.wall_time})
         self._next_row += 1
@@ -126,9 +149,8 @@ class Rows:
             keys.get((name, axis)) or self._key(name, axis, axis): value for name, value in values.items()
         }
         if not is_metrics:
-            cells[self._key(event.name, axis, media_suffix(type(event).__name__.lower(), axis))] = _media(
-                event
-            )
+            suffix = media_suffix(type(event).__name__.lower(), axis)
+            cells[self._key(event.name, axis, suffix)] = to_wandb(event)
         return cells
 
     def _keep_file(self, event: File) -> None:
@@ -148,8 +170,8 @@ class Rows:
         if (name, suffix) not in self._keys:
             step_metric = _axis_key(axis)
             # A star would be read as a pattern, and a file is named after its media's key.
-            safe = name.replace("*", "\u2217") if suffix == axis else _file_safe(name)
-            key = self._labels.of(name, suffix, _RESERVED | {step_metric}, wanted=safe)
+            safe = name.replace("*", "\u2217") if suffix == axis else file_safe(name)
+            key = self._labels.of(name, suffix, RESERVED | {step_metric}, wanted=safe)
             kept = next(
                 (
                     how
@@ -163,7 +185,8 @@ class Rows:
         return self._keys[name, suffix]
 
 
-def _media(event: Any) -> Any:
+def to_wandb(event: Any, **options: Any) -> Any:
+    """The SDK's object for a media event. Only a video and a sound take options."""
     import wandb
 
     if isinstance(event, Text):
@@ -172,28 +195,34 @@ def _media(event: Any) -> Any:
     if isinstance(event, Image):
         captions: Any = event.caption or (None,)
         images = [
-            wandb.Image(str(path), caption=caption)
+            wandb.Image(str(path), caption=caption or None)
             for path, caption in zip(event.data, captions, strict=True)
         ]
         return images if len(images) > 1 else images[0]
     if isinstance(event, Audio):
-        return wandb.Audio(str(event.data))
+        return wandb.Audio(str(event.data), **options)
     if isinstance(event, Histogram):
         return wandb.Histogram(np_histogram=(event.data.counts, event.data.edges))
     if isinstance(event, Table):
         return wandb.Table(list(event.columns or ()), event.data, allow_mixed_types=True)
-    return wandb.Video(str(event.data), format=event.data.suffix[1:])
+    return wandb.Video(str(event.data), format=event.data.suffix[1:], **options)
+
+
+def is_in_a_row(event: Event) -> bool:
+    if isinstance(event, WandBCall):
+        return event.step is not None
+    return not isinstance(event, HParams | File | Alert)
 
 
 def in_rows(events: Sequence[Event]) -> list[Event]:
-    return [event for event in events if not isinstance(event, HParams | File | Alert)]
+    return list(filter(is_in_a_row, events))
 
 
 def _axis_key(axis: str) -> str:
-    return f"{axis}_" if axis in _RESERVED else axis.replace("*", "\u2217")
+    return f"{axis}_" if axis in RESERVED else axis.replace("*", "\u2217")
 
 
-def _file_safe(name: str) -> str:
+def file_safe(name: str) -> str:
     parts = name.replace("*", "\u2217").replace("\0", "_").encode()[:160].decode(errors="ignore").split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 

@@ -1,0 +1,195 @@
+"""A drop-in for `import wandb`, whose `log` never waits and whose runs have a journal.
+
+`log`, `define_metric`, `watch`, `unwatch`, `alert`, `save` and `log_artifact` are those of the current `Run`.
+`login`, `sweep`, `Api`, `Settings`, `AlertLevel` and the like need no run, and come from the real SDK.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from busylog import BusylogError, Subscriber
+from busylog.integrations.wandb._files import Artifact
+from busylog.integrations.wandb._mappings import Config, Summary, settings_in
+from busylog.integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
+from busylog.integrations.wandb._opening import open_run
+from busylog.integrations.wandb._run import Run
+from busylog.integrations.wandb._uncovered import NotCoveredError, not_covered, refuse_any
+
+__all__ = [
+    "Artifact",
+    "Audio",
+    "Config",
+    "Histogram",
+    "Html",
+    "Image",
+    "NotCoveredError",
+    "Run",
+    "Summary",
+    "Table",
+    "Video",
+    "agent",
+    "finish",
+    "init",
+]
+
+_OF_THE_SDK = (
+    "login", "sweep", "Api", "Settings", "AlertLevel", "Error", "errors", "util", "require", "termlog",
+    "termwarn", "termerror", "__version__",
+)  # fmt: skip
+
+run: Run | None = None
+"""The current run, or None before `init` and after `finish`."""
+
+
+def init(
+    entity: str | None = None,
+    project: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    id: str | None = None,
+    name: str | None = None,
+    notes: str | None = None,
+    tags: Sequence[str] | None = None,
+    config: Any = None,
+    *,
+    config_exclude_keys: Sequence[str] | None = None,
+    config_include_keys: Sequence[str] | None = None,
+    allow_val_change: bool | None = None,
+    group: str | None = None,
+    job_type: str | None = None,
+    mode: str | None = None,
+    force: bool | None = None,
+    reinit: bool | str | None = None,
+    resume: bool | str | None = None,
+    save_code: bool | None = None,
+    settings: Any = None,
+    subscribers: Iterable[Subscriber] = (),
+    **others: Any,
+) -> Run:
+    """Starts a run. Each argument but `subscribers` is the SDK's, and the `WANDB_*` variables work too.
+
+    Args:
+        entity: The W&B user or team.
+        project: The W&B project.
+        dir: The folder in which each run gets one of its own, `NAME@ID`. By default `runs`, in `WANDB_DIR` if
+            that is set.
+        id: The run's id, by default a random one.
+        name: The run's name in W&B.
+        notes: Shown in W&B.
+        tags: Shown in W&B.
+        config: The settings: a dict, a Namespace, a dataclass, or a YAML file in W&B's form.
+        config_exclude_keys: Settings to leave out.
+        config_include_keys: The only settings to keep.
+        allow_val_change: Has no effect, as a change is always allowed.
+        group: Groups runs in W&B.
+        job_type: Tells a group's runs apart in W&B.
+        mode: "online" or "offline". "disabled" writes nothing at all.
+        force: Passed to the SDK.
+        reinit: While a run is open: True or "finish_previous" ends it, and "create_new" starts another
+            beside it. By default that run is returned, or in a notebook finished.
+        resume: "allow", "must" or "never", for the run with that `id`. "auto" continues the newest run in
+            `dir` if it didn't finish.
+        save_code: Sends the script to W&B.
+        settings: The SDK's `Settings`, or a dict of them.
+        subscribers: Other backends, such as `[TensorBoard(), Console()]`.
+        **others: The SDK's other arguments raise `NotCoveredError`, unless they are None or False.
+
+    Returns:
+        The run, which is also `wandb.run`.
+    """
+    global run
+    refuse_any(others, "init's ")
+    if run is not None and reinit != "create_new":
+        is_in_a_notebook = "ipykernel" in sys.modules and reinit in (None, "default")
+        if reinit not in (True, "finish_previous") and not is_in_a_notebook:
+            return run
+        run.finish()
+    values = {
+        key: value
+        for key, value in settings_in(config).items()
+        if key not in (config_exclude_keys or ()) and key in (config_include_keys or [key])
+    }
+    where = {"entity": entity, "project": project, "dir": dir, "id": id, "group": group, "job_type": job_type}
+    how = {"mode": mode, "force": force, "resume": resume, "save_code": save_code, "settings": settings}
+    options = where | how | {"name": name, "notes": notes, "tags": tags}
+    new = open_run(
+        {key: each for key, each in options.items() if each is not None}, values, subscribers, _forget
+    )
+    if reinit != "create_new":
+        run = new
+        globals().update(config=new.config, summary=new.summary)
+    return new
+
+
+def _forget(finished: Run) -> None:
+    global run
+    if run is finished:
+        run = None
+        del globals()["config"], globals()["summary"]
+
+
+def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
+    """Ends the current run, if there is one.
+
+    Args:
+        exit_code: Any but 0 makes the run "failed".
+        quiet: Has no effect.
+    """
+    if run is not None:
+        run.finish(exit_code)
+
+
+def agent(sweep_id: str, function: Callable[[], object] | None = None, *args: Any, **options: Any) -> None:
+    """Runs the SDK's agent for a sweep, and ends each trial's run when its function does.
+
+    Args:
+        sweep_id: As `wandb.sweep` returns it.
+        function: A trial, which calls `init`.
+        *args: Passed to the SDK.
+        **options: Passed to the SDK, such as `count`.
+    """
+
+    def trial() -> None:
+        try:
+            function and function()
+        except BaseException as error:
+            if run is not None:
+                run.__exit__(type(error), error, error.__traceback__)
+            raise
+        finish()
+
+    importlib.import_module("wandb").agent(sweep_id, function and trial, *args, **options)
+
+
+def _current(wanted: str) -> Run:
+    if run is None:
+        raise _NoRunError(f"call wandb.init() before wandb.{wanted}")
+    return run
+
+
+class _NoRunError(BusylogError, AttributeError):
+    """Also an `AttributeError`, for tools that look at each of a module's names."""
+
+
+def _forwarder(method: str) -> Callable[..., Any]:
+    """A script may import it by name before there is a run."""
+    return lambda *args, **options: getattr(_current(method), method)(*args, **options)
+
+
+def log(data: Any, step: int | None = None, commit: bool | None = None) -> None:
+    """Calls `Run.log` of the current run."""
+    (run or _current("log")).log(data, step, commit)
+
+
+define_metric, log_artifact, save = map(_forwarder, ["define_metric", "log_artifact", "save"])
+watch, unwatch, alert = map(_forwarder, ["watch", "unwatch", "alert"])
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("config", "summary"):
+        _current(name)
+    if name in _OF_THE_SDK:
+        return getattr(importlib.import_module("wandb"), name)
+    raise not_covered(name, "wandb.")

@@ -1,0 +1,164 @@
+"""`wandb.config` and `wandb.summary`: dicts that also take attributes, and log what they are given."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from statistics import fmean
+from typing import Any
+
+from busylog import Bus, HParams, read
+from busylog.integrations.wandb._media import Media
+from busylog.integrations.wandb._uncovered import not_covered
+from busylog.integrations.wandb._values import as_plain, is_number, leaves
+from busylog.subscribers import WandB, WandBCall
+
+
+class _WithAttributes(MutableMapping[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            with suppress(KeyError):
+                return self[name]
+        raise AttributeError(f"the {type(self).__name__.lower()} has no key {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self[name] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        raise not_covered(f"deleting from the {type(self).__name__.lower()}")
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _as_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def settings_in(given: Any) -> dict[str, Any]:
+    """Of a dict, a Namespace, a dataclass, a YAML file in W&B's form or the like, under a sweep's values."""
+    found = (
+        dict(given or {}) | WandB().config if isinstance(given, dict | None) else WandB(config=given).config
+    )
+    return {str(key).strip("-"): value for key, value in found.items()}
+
+
+def default_settings() -> dict[str, Any]:
+    """From the files that the SDK reads by itself."""
+    paths = ["config-defaults.yaml", *os.environ.get("WANDB_CONFIG_PATHS", "").split(",")]
+    return {key: value for path in filter(os.path.isfile, paths) for key, value in settings_in(path).items()}
+
+
+class Config(_WithAttributes):
+    """The run's settings, as items or as attributes. Each change is logged as `HParams`.
+
+    A value may change at any time, but one that a sweep has chosen stays.
+    """
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._items: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def update(self, d: Any, allow_val_change: bool | None = None) -> None:  # type: ignore[override]
+        """Sets several values.
+
+        Args:
+            d: A dict, a Namespace, a dataclass or any other object that `HParams` takes.
+            allow_val_change: Has no effect, as a change is always allowed.
+        """
+        values = settings_in(d)
+        # Hparams merge at every depth, where W&B replaces a whole section.
+        if replaced := [key for key in values if isinstance(self._items.get(key), Mapping)]:
+            self._bus.emit(HParams(dict.fromkeys(replaced)))
+        if values:
+            self._bus.emit(HParams(values))
+        self._items |= {key: copy.copy(each) if type(each) is dict else each for key, each in values.items()}
+
+    def setdefaults(self, d: Any) -> None:
+        """Sets the values that it lacks.
+
+        Args:
+            d: As for `update`.
+        """
+        self.update({key: value for key, value in settings_in(d).items() if key not in self._items})
+
+    def as_dict(self) -> dict[str, Any]:
+        """Gives a copy."""
+        return dict(self._items)
+
+
+_REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
+    "min": min,
+    "max": max,
+    "mean": fmean,
+    "first": lambda values: values[0],
+    "last": lambda values: values[-1],
+}
+SUMMARIES = {*_REDUCTIONS, "none", "copy", "best"}
+
+
+class Summary(_WithAttributes):
+    """The run's results, as items or as attributes. What you set is logged as `HParams(metrics=...)`.
+
+    Any other name gives its last logged value, or a dict of what `define_metric(summary=...)` asked for.
+    Reading such a name waits for the journal.
+    """
+
+    def __init__(self, bus: Bus, commit: Callable[[], None]) -> None:
+        self._bus, self._commit = bus, commit
+        self._given: dict[str, Any] = {}
+        self._last_without_a_curve: dict[str, Any] = {}
+        self._reductions: dict[str, list[str]] = {}
+
+    def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
+        """Sets several results.
+
+        Args:
+            d: Numbers, tensors on any device, text or other plain data, by name.
+            **more: Further ones.
+        """
+        given = dict(d, **more)
+        values = dict(leaves(given))
+        if any(isinstance(value, Media) for value in values.values()):
+            raise not_covered("media in the summary")
+        is_simple = {name: isinstance(value, str) or is_number(value) for name, value in values.items()}
+        self._commit()  # Else W&B would put the open row's values over these.
+        results = {name: value if is_simple[name] else str(value) for name, value in values.items()}
+        self._bus.emit(HParams({}, metrics=results))
+        if exact := {n: as_plain(v) for n, v in values.items() if not is_simple[n] or isinstance(v, bool)}:
+            self._bus.emit(WandBCall("summary", exact))
+        self._given |= {n: v.detach().clone() if hasattr(v, "detach") else v for n, v in given.items()}
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._given:
+            return self._given[key]
+        if (run := self._reader()) is None or (curve := run.summary.get(key)) is None:
+            return self._last_without_a_curve[key]
+        kept = next((how for name, how in self._reductions.items() if fnmatchcase(key, name)), [])
+        values = [value for _, value in run.scalars(key)] if kept else []
+        return {how: _REDUCTIONS[how](values) for how in kept if how in _REDUCTIONS} or curve.last
+
+    def __iter__(self) -> Iterator[str]:
+        curves = run.names if (run := self._reader()) else []
+        return iter(dict.fromkeys([*curves, *self._last_without_a_curve, *self._given]))
+
+    def _reader(self) -> Any:
+        if not self._bus.enabled or self._bus.run_dir is None:
+            return None
+        self._bus.flush(subscribers=False)
+        return read(self._bus.run_dir)

@@ -1,0 +1,419 @@
+"""A run with the SDK's methods, each of which emits events."""
+
+from __future__ import annotations
+
+import atexit
+import datetime
+import glob as globbing
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace, TracebackType
+from typing import Any, Self
+
+import busylog
+from busylog import Alert, Bus, BusylogError, EventError, Metrics, Subscriber
+from busylog.integrations.wandb import _files
+from busylog.integrations.wandb._files import Artifact
+from busylog.integrations.wandb._mappings import SUMMARIES, Config, Summary
+from busylog.integrations.wandb._uncovered import not_covered
+from busylog.integrations.wandb._values import NUMBERS, events_of
+from busylog.subscribers import WandBCall
+
+_FINISH_SECONDS = 600
+_LEVELS: dict[str, Any] = {"INFO": "info", "WARN": "warning", "ERROR": "error"}
+_DESCRIBED = ("name", "notes", "tags")
+
+_lock = threading.RLock()
+"""Keeps the steps of several threads in order."""
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+class Housekeeper(Subscriber):
+    """Tells W&B once a second which rows are complete. Doing so at each `log` would triple its cost."""
+
+    accepts, catches_up, tick_interval = (), False, 1.0
+    commit: Callable[[], None] = staticmethod(lambda: None)
+
+    def open(self, run: busylog.Run) -> None:
+        self._folder = run.dir
+
+    def write(self, events: Sequence[Any]) -> None:
+        pass
+
+    def tick(self) -> None:
+        self.commit()
+
+    def close(self, status: busylog.Status) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder / "scratch", ignore_errors=True)
+
+
+class Run:
+    """What `init` returns. As a context manager, it finishes at the end of the block.
+
+    Attributes:
+        bus: The `Bus` behind it, for timers, trackers, checkpoints and `watch`.
+        config: Its settings.
+        summary: Its results.
+        id: Its id, in W&B and in its folder's name.
+        name: As given, or else the id. This, `notes` and `tags` can be set.
+        notes: As given.
+        tags: As given.
+        project: As given. So are `entity`, `group`, `job_type` and `sweep_id`.
+        resumed: Whether it continues an earlier run.
+        offline: Whether the mode is "offline".
+        disabled: Whether the mode is "disabled".
+        start_time: When `init` was called, in seconds since the epoch.
+    """
+
+    id: str
+    name: str
+    notes: str | None
+    tags: tuple[str, ...]
+    project: str | None
+    entity: str | None
+    resumed: bool
+    offline: bool
+    disabled: bool
+
+    def __init__(self, bus: Bus, facts: Mapping[str, Any], on_finish: Callable[[Run], None]) -> None:
+        vars(self).update(facts, start_time=time.time())
+        self.bus, self.config, self.summary = bus, Config(bus), Summary(bus, self._commit)
+        self._step = self._committed = 0
+        self._is_finished, self._pid, self._on_finish = False, os.getpid(), on_finish
+        self._folder = bus.run_dir if bus.enabled else None
+        self._saved: list[tuple[str, Path]] = []
+        self._hooks: dict[Any, list[Any]] = {}
+        self._alerted: dict[str, float] = {}
+        self._files = self._folder and self._folder / "files"
+        if self._folder:
+            _files.staging.append(self._folder)
+        atexit.register(self._link_saved)
+
+    @property
+    def step(self) -> int:
+        """The step that the next `log` adds to."""
+        return self._step
+
+    @property
+    def dir(self) -> str:
+        """A folder whose files go to W&B, at each `save` and at the end."""
+        self._files = self._files or _files.temporary_folder(self)
+        self._files.mkdir(exist_ok=True)
+        return str(self._files)
+
+    @property
+    def url(self) -> str | None:
+        """Its page in W&B, or None if it isn't online. The first call may wait for W&B to answer."""
+        if self.offline or self.disabled or not (now := self.bus.stats().subscribers.get("WandB")):
+            return None
+        return now.url or self.bus.flush().subscribers["WandB"].url
+
+    @property
+    def path(self) -> str:
+        """Its entity, project and id, as `wandb.Api().run` takes them."""
+        return "/".join(filter(None, [self.entity, self.project or "uncategorized", self.id]))
+
+    def get_url(self) -> str | None:
+        """The same as `url`."""
+        return self.url
+
+    def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+        """Logs values without waiting for a device, a disk or W&B.
+
+        Args:
+            data: By name: numbers, tensors on any device, text, lists, nested dicts and media.
+            step: By default the current one. W&B takes no lower one, but the journal keeps it.
+            commit: Whether the step is complete, so that the next call goes to the one after. By default it
+                is if no `step` is given.
+        """
+        if self._is_finished:
+            raise BusylogError("can't log: the run has finished")
+        with _lock:
+            if step is None:
+                step, commit = self._step, commit is None or commit
+            elif type(step) is not int:
+                step = _whole(step)
+            if self._folder is None:
+                self.summary._last_without_a_curve |= data
+            elif not self._logged_as_numbers(data, step):
+                events, without_a_curve = events_of(data, step, self._folder / "scratch")
+                for event in events:
+                    self.bus.emit(event)
+                self.summary._last_without_a_curve |= without_a_curve
+            if step >= self._step:
+                self._step = step + 1 if commit else step
+
+    def _logged_as_numbers(self, data: Mapping[str, Any], step: int) -> bool:
+        """The usual call, which needs no sorting of its values."""
+        try:
+            if NUMBERS.issuperset(map(type, data.values())):
+                self.bus.emit(Metrics(data, step))
+                return True
+        except (EventError, AttributeError):  # Such as for a tensor of many values.
+            pass
+        return False
+
+    def _commit(self) -> None:
+        if (step := self._step) > self._committed:
+            self._committed = step
+            self.bus.emit(WandBCall("commit", {}, step - 1))
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: Any = None,
+        step_sync: bool | None = None,
+        hidden: bool | None = None,
+        summary: str | None = None,
+        goal: str | None = None,
+        overwrite: bool | None = None,
+    ) -> SimpleNamespace:
+        """Says how W&B charts a metric and sums it up. The other backends keep it on the step axis.
+
+        Args:
+            name: A metric's name, which may end in `*`.
+            step_metric: The metric to use as its x axis.
+            step_sync: Whether a row that lacks `step_metric` gets its last value.
+            hidden: Leaves it out of the automatic charts.
+            summary: "min", "max", "mean", "first", "last" or "none", or several with commas.
+            goal: Has no effect, as in today's SDK.
+            overwrite: Replaces an earlier definition, where it would add to it.
+
+        Returns:
+            An object that can be another metric's `step_metric`.
+        """
+        kept = summary.lower().split(",") if summary else []
+        if not isinstance(name, str) or not name or "*" in name[:-1]:
+            raise EventError(f"define_metric takes a name with at most a * at its end, not {name!r}")
+        if not SUMMARIES.issuperset(kept):
+            raise EventError(f"a metric's summary must be among {sorted(SUMMARIES)}, not {summary!r}")
+        given = {"name": name, "step_metric": getattr(step_metric, "name", step_metric), "summary": summary}
+        given |= {"step_sync": step_sync, "hidden": hidden, "overwrite": overwrite}
+        self.bus.emit(
+            WandBCall("define_metric", {key: each for key, each in given.items() if each is not None})
+        )
+        if kept:
+            self.summary._reductions[name] = kept
+        return SimpleNamespace(**given)
+
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """Logs W&B's histograms of each trained parameter, binned on its device.
+
+        For norms, activations and the place of the first NaN, call `run.bus.watch` instead.
+
+        Args:
+            models: A module, or a list of them.
+            criterion: Has no effect.
+            log: "gradients", "parameters", "all" or None.
+            log_freq: They are logged at every so many backward passes.
+            idx: The first model's number. From 1 up it goes into the names, as `graph_1`.
+            log_graph: True raises `NotCoveredError`.
+        """
+        if log_graph:
+            raise not_covered("log_graph")
+        if log not in ("gradients", "parameters", "all", None) or not log_freq >= 1:
+            raise EventError(
+                'watch takes log="gradients", "parameters", "all" or None, and a log_freq from 1'
+            )
+        for number, model in enumerate(_listed(models), len(self._hooks) if idx is None else idx):
+            trained = {name: each for name, each in model.named_parameters() if each.requires_grad and log}
+            if any(hasattr(each, "placements") for each in trained.values()):
+                raise not_covered("a sharded model", "watching ")
+            self.unwatch(model)
+            prefix = f"graph_{number}" if number else ""
+            self._hooks[model] = [
+                each.register_hook(self._histogram_hook(prefix + name, each, str(log), log_freq))
+                for name, each in trained.items()
+            ]
+
+    def _histogram_hook(self, name: str, parameter: Any, log: str, period: int) -> Callable[[Any], None]:
+        passes = 0
+
+        def hook(gradient: Any) -> None:
+            nonlocal passes
+            if (passes := passes + 1) % period == 0:
+                for kind, values in (("parameters", parameter), ("gradients", gradient)):
+                    if log in (kind, "all") and values is not None:
+                        self.bus.emit(busylog.Histogram(f"{kind}/{name}", values, self._step))
+
+        return hook
+
+    def unwatch(self, models: Any = None) -> None:
+        """Ends `watch`.
+
+        Args:
+            models: A module or a list of them, by default all.
+        """
+        for model in list(self._hooks) if models is None else _listed(models):
+            for hook in self._hooks.pop(model, ()):
+                hook.remove()
+
+    def alert(
+        self,
+        title: str,
+        text: str,
+        level: Any = None,
+        wait_duration: float | datetime.timedelta | None = None,
+    ) -> None:
+        """Emits an `Alert`, which also reaches a `Console` or a `Webhook`.
+
+        Args:
+            title: Its headline.
+            text: The rest.
+            level: "INFO", "WARN" or "ERROR", or the SDK's `AlertLevel`. By default "INFO".
+            wait_duration: For this many seconds, by default 60, another with the same title is skipped.
+        """
+        if (given := getattr(level, "value", level) or "INFO") not in _LEVELS:
+            raise EventError(f'an alert\'s level must be "INFO", "WARN" or "ERROR", not {level!r}')
+        if time.monotonic() >= self._alerted.get(title, 0):
+            self.bus.emit(Alert(title, text, level=_LEVELS[given]))
+            wait = (
+                wait_duration.total_seconds()
+                if isinstance(wait_duration, datetime.timedelta)
+                else wait_duration
+            )
+            self._alerted[title] = time.monotonic() + (wait or 60)
+
+    def save(
+        self,
+        glob_str: str | os.PathLike[str],
+        base_path: str | os.PathLike[str] | None = None,
+        policy: str = "live",
+        glob: bool = True,
+    ) -> list[str]:
+        """Sends files to W&B. Each gets a hard link in `dir`, or a copy if it is on another file system.
+
+        Args:
+            glob_str: A path or a pattern.
+            base_path: The files' names in W&B are their paths from here.
+            policy: "now" looks for files once, "end" when the run finishes, and "live" at both times.
+            glob: If False, `glob_str` is no pattern.
+
+        Returns:
+            The paths in `dir`.
+        """
+        if policy not in ("live", "end", "now"):
+            raise EventError(f'policy must be "live", "end" or "now", not {policy!r}')
+        pattern, base = _files.checked_pattern(glob_str, base_path)
+        pattern = pattern if glob else globbing.escape(pattern)
+        if policy != "now" and (pattern, base) not in self._saved:
+            self._saved.append((pattern, base))
+        if policy == "end" or self._folder is None:
+            return []
+        linked = _files.link_matches(pattern, base, Path(self.dir))
+        self.bus.emit(WandBCall("save"))
+        return linked
+
+    def _link_saved(self) -> None:
+        for pattern, base in self._saved if self._folder and self._pid == os.getpid() else ():
+            _files.link_matches(pattern, base, Path(self.dir))
+
+    def log_artifact(
+        self,
+        artifact_or_path: Artifact | str | os.PathLike[str],
+        name: str | None = None,
+        type: str | None = None,
+        aliases: Iterable[str] | None = None,
+        tags: Iterable[str] | None = None,
+    ) -> Artifact:
+        """Sends files to W&B as an artifact. The run's folder keeps a copy until W&B has confirmed it.
+
+        Args:
+            artifact_or_path: An `Artifact`, a file or a folder.
+            name: For a path, the artifact's name.
+            type: For a path, the artifact's type.
+            aliases: Names for this version, beside "latest".
+            tags: Tags for this version.
+
+        Returns:
+            The artifact.
+        """
+        if isinstance(artifact := artifact_or_path, str | os.PathLike):
+            if "://" in os.fspath(path := artifact):
+                raise not_covered("an artifact of a URL")
+            artifact = Artifact(name or f"run-{self.id}-{Path(path).name}", type or "unspecified")
+            artifact.add_dir(path) if os.path.isdir(path) else artifact.add_file(path)
+        elif not isinstance(artifact, Artifact):
+            raise not_covered("the real SDK's Artifact")
+        self._commit()
+        self.bus.emit(artifact._hand_over(self._folder, aliases, tags))
+        return artifact
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        """Ends the run, and waits up to ten minutes for W&B to take all of it.
+
+        Args:
+            exit_code: Any but 0 makes the run "failed".
+            quiet: Has no effect.
+        """
+        if self._end():
+            if exit_code:
+                self.bus.set_status("failed")
+            self.bus.close(_FINISH_SECONDS)
+
+    def _end(self) -> bool:
+        """Returns whether the bus is still to be closed."""
+        if self._is_finished:
+            return False
+        self.unwatch()
+        self._link_saved()
+        atexit.unregister(self._link_saved)
+        if self._folder in _files.staging:
+            _files.staging.remove(self._folder)
+        self._is_finished = True
+        self._on_finish(self)
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.finish()
+        elif self._end():
+            self.bus.__exit__(kind, error, traceback)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _DESCRIBED:
+            value = tuple(value) if name == "tags" else value
+            self.bus.emit(WandBCall("describe", {name: value}))
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        raise not_covered(name, "Run.")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooks": {}}
+
+
+def _whole(step: Any) -> int:
+    if int(step) != step:
+        raise EventError(f"a step must be a whole number, not {step!r}")
+    return int(step)
+
+
+def _listed(models: Any) -> list[Any]:
+    return list(models) if isinstance(models, list | tuple) else [models]

@@ -1,0 +1,87 @@
+"""Turns what `wandb.log` takes into events."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import busylog
+from busylog import Event, EventError, Metrics, Text
+from busylog.integrations.wandb._media import Image, Media, Table, gallery
+from busylog.integrations.wandb._uncovered import not_covered
+from busylog.subscribers import WandBCall
+
+_LONGEST_LIST = 32
+"""W&B keeps an array of up to this many values as a list, and a longer one as a histogram of as many bins."""
+
+NUMBERS: set[type] = {int, float}
+"""The types that `Metrics` takes as W&B would. Those of tensors and of NumPy are added as they are met."""
+
+
+def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """W&B joins nested keys with a dot."""
+    if not isinstance(values, Mapping):
+        raise EventError(f"W&B takes a dict of values by name, not {type(values).__name__}")
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def is_number(value: Any) -> bool:
+    is_scalar = prod(value.shape) == 1 if is_array(value) else isinstance(value, numbers.Real)
+    return is_scalar and not isinstance(value, str)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "shape") and hasattr(value, "dtype")
+
+
+def as_plain(value: Any) -> Any:
+    """A tensor as lists of its elements, which `emit` can copy from a device without waiting."""
+    return [as_plain(each) for each in value] if is_array(value) and value.ndim else value
+
+
+def events_of(data: Any, step: int, scratch: Path) -> tuple[list[Event], dict[str, Any]]:
+    """Also gives the values that have no curve, for the summary to remember."""
+    scalars, texts, media = {}, {}, []
+    plain: dict[str, Any] = {}
+    for name, value in leaves(data):
+        if isinstance(value, str):
+            texts[name] = value
+        elif is_number(value):
+            scalars[name] = value
+            if isinstance(value, bool):
+                plain[name] = value  # W&B gets the boolean, and the others 0 or 1.
+            else:
+                NUMBERS.add(type(value))
+        elif events := _media_events(name, value, step, scratch):
+            media += events
+        elif value is None or isinstance(value, list | tuple | range) or is_array(value):
+            plain[name] = list(value) if isinstance(value, range) else as_plain(value)
+        else:
+            raise not_covered(f"logging a {type(value).__name__}, as under {name!r}")
+    return [
+        *([Metrics(scalars, step)] if scalars else []),
+        *([WandBCall("log", plain, step)] if plain else []),
+        *(Text(name, text, step) for name, text in texts.items()),
+        *media,
+    ], texts | plain
+
+
+def _media_events(name: str, value: Any, step: int, scratch: Path) -> list[Event]:
+    if isinstance(value, Media):
+        return value._events(name, step, scratch)
+    if isinstance(value, list | tuple) and any(isinstance(each, Media) for each in value):
+        if all(isinstance(each, Image) for each in value):
+            return gallery(name, value, step)
+        return events_of({f"{name}/{at}": each for at, each in enumerate(value)}, step, scratch)[0]
+    if hasattr(type(value), "itertuples"):
+        return Table(dataframe=value)._events(name, step, scratch)
+    if hasattr(value, "savefig") or hasattr(value, "get_figure"):
+        return Image(value)._events(name, step, scratch)
+    if is_array(value) and prod(value.shape) > _LONGEST_LIST:
+        return [busylog.Histogram(name, value, step, bins=_LONGEST_LIST)]
+    return []
