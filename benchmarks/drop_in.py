@@ -33,35 +33,36 @@ SHAPES: dict[str, tuple[Callable[[Any], dict[str, Any]], bool]] = {
 
 def logging(scale: float) -> Table:
     """Each block is drained before the next is timed, so neither side's backlog slows the other."""
-    calls, rounds, modules = (
-        max(int(200 * scale), 2),
-        max(int(9 * scale), 2),
-        {"busylog": drop_in, "wandb": sdk},
-    )
+    rounds, modules = max(int(9 * scale), 2), {"busylog": drop_in, "wandb": sdk}
     with tempfile.TemporaryDirectory() as root:
         quiet = {"console": "off", "x_disable_stats": True, "x_disable_meta": True}
         ours, theirs = drop_in.init(dir=root, settings=quiet), sdk.init(dir=root, settings=quiet)
         steps = dict.fromkeys(modules, 0)
 
-        def measure(key: tuple[str, str]) -> float:
+        def measure(key: tuple[str, str]) -> tuple[float, float]:
             (data, has_step), wandb, first = SHAPES[key[0]], modules[key[1]], steps[key[1]]
-            start = perf_counter()
-            for step in range(first, first + calls):
-                wandb.log(data(wandb), step=step) if has_step else wandb.log(data(wandb))
-            spent = perf_counter() - start
+            steps[key[1]] += max(int((100 if key[0].startswith("A ") else 1000) * scale), 2)
+            spent = []
+            for step in range(first, steps[key[1]]):
+                start = perf_counter()
+                wandb.log(data(wandb), step=step if has_step else None)
+                spent.append(perf_counter() - start)
             if has_step:
                 wandb.log({}, commit=True)
-            steps[key[1]] += calls
             ours.bus.flush(None), theirs.step
-            return spent / calls * 1e6
+            return np.median(spent) * 1e6, np.mean(spent) * 1e6
 
         results = in_rounds([(shape, side) for shape in SHAPES for side in modules], rounds + 1, measure)
         ours.finish(), theirs.finish()
         if (wandb_rows(ours.bus.run_dir), wandb_rows(Path(root))) != tuple(steps.values()):
             raise RuntimeError("rows are missing")
-    table = Table("wandb.log: µs in the caller", ["", *modules, "wandb ÷ busylog"])
+    table = Table("wandb.log: median µs in the caller", ["", *modules, "wandb ÷ busylog", "of the means"])
     for shape in SHAPES:
-        times = [results[shape, side][1:] for side in modules]
-        table.data[shape] = figures = [*map(Estimate.of, times), Estimate.of(np.divide(times[1], times[0]))]
-        table.rows.append([shape, *(f"{each.median:,.1f}" for each in figures[:2]), figures[2].text(",.0f")])
+        fast, slow = (np.array(results[shape, side][1:]).T for side in modules)
+        table.data[shape] = figures = list(map(Estimate.of, [fast[0], slow[0], *slow / fast]))
+        times, ratios = (
+            [f"{each.median:,.1f}" for each in figures[:2]],
+            [each.text(",.0f") for each in figures[2:]],
+        )
+        table.rows.append([shape, *times, *ratios])
     return table

@@ -25,7 +25,6 @@ from busylog.subscribers import WandBCall
 
 _FINISH_SECONDS = 600
 _LEVELS: dict[str, Any] = {"INFO": "info", "WARN": "warning", "ERROR": "error"}
-_DESCRIBED = ("name", "notes", "tags")
 
 _lock = threading.RLock()
 """Keeps the steps of several threads in order."""
@@ -59,6 +58,20 @@ class Housekeeper(Subscriber):
             shutil.rmtree(self._folder / "scratch", ignore_errors=True)
 
 
+class _Described:
+    """An attribute whose changes go to W&B."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: Run | None, owner: type) -> Any:
+        return self if run is None else vars(run)[self._name]
+
+    def __set__(self, run: Run, value: Any) -> None:
+        vars(run)[self._name] = value = tuple(value) if self._name == "tags" else value
+        run.bus.emit(WandBCall("describe", {self._name: value}))
+
+
 class Run:
     """What `init` returns. As a context manager, it finishes at the end of the block.
 
@@ -78,9 +91,7 @@ class Run:
     """
 
     id: str
-    name: str
-    notes: str | None
-    tags: tuple[str, ...]
+    name, notes, tags = _Described(), _Described(), _Described()
     project: str | None
     entity: str | None
     resumed: bool
@@ -392,12 +403,6 @@ class Run:
             self.finish()
         elif self._end():
             self.bus.__exit__(kind, error, traceback)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _DESCRIBED:
-            value = tuple(value) if name == "tags" else value
-            self.bus.emit(WandBCall("describe", {name: value}))
-        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         raise not_covered(name, "Run.")

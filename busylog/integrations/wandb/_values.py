@@ -24,7 +24,7 @@ def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(values, Mapping):
         raise EventError(f"W&B takes a dict of values by name, not {type(values).__name__}")
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if type(value) is not float and isinstance(value, Mapping):
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -49,7 +49,9 @@ def events_of(data: Any, step: int, scratch: Path) -> tuple[list[Event], dict[st
     scalars, texts, media = {}, {}, []
     plain: dict[str, Any] = {}
     for name, value in leaves(data):
-        if isinstance(value, str):
+        if type(value) is float:
+            scalars[name] = value
+        elif isinstance(value, str):
             texts[name] = value
         elif is_number(value):
             scalars[name] = value
