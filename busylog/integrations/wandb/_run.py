@@ -156,25 +156,23 @@ class Run:
                 step, commit = self._step, commit is None or commit
             elif type(step) is not int:
                 step = _whole(step)
-            if self._folder is None:
-                self.summary._last_without_a_curve |= data
-            elif not self._logged_as_numbers(data, step):
-                events, without_a_curve = events_of(data, step, self._folder / "scratch")
-                for event in events:
-                    self.bus.emit(event)
-                self.summary._last_without_a_curve |= without_a_curve
+            try:  # The usual call has only numbers, and needs no sorting.
+                if is_logged := self._folder is not None and NUMBERS.issuperset(map(type, data.values())):
+                    self.bus.emit(Metrics(data, step))
+            except (EventError, AttributeError):  # Such as for a tensor of many values.
+                is_logged = False
+            if not is_logged:
+                self._log_mixed(data, step)
             if step >= self._step:
                 self._step = step + 1 if commit else step
 
-    def _logged_as_numbers(self, data: Mapping[str, Any], step: int) -> bool:
-        """The usual call, which needs no sorting of its values."""
-        try:
-            if NUMBERS.issuperset(map(type, data.values())):
-                self.bus.emit(Metrics(data, step))
-                return True
-        except (EventError, AttributeError):  # Such as for a tensor of many values.
-            pass
-        return False
+    def _log_mixed(self, data: Mapping[str, Any], step: int) -> None:
+        events, without_a_curve = (
+            events_of(data, step, self._folder / "scratch") if self._folder else ([], data)
+        )
+        for event in events:
+            self.bus.emit(event)
+        self.summary._last_without_a_curve |= without_a_curve
 
     def _commit(self) -> None:
         if (step := self._step) > self._committed:
