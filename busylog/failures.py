@@ -56,13 +56,13 @@ class Failure(NamedTuple):
         return None
 
     def cause(self, who: str) -> Hashable:
-        """One full disk fails everything on it, and is worth one warning."""
+        """Returns the key by which warnings are given once. All failures from a full disk share one key."""
         return "disk full" if self.is_disk_full else (who, self.kind)
 
 
 def _http_answer(error: Any) -> tuple[int, float] | None:
     """The status and `Retry-After` in an error of urllib, requests, httpx or aiohttp."""
-    with suppress(Exception):  # Most errors are none of those.
+    with suppress(Exception):  # Most errors are not HTTP errors.
         answer = getattr(error, "response", error)
         status, headers = int(getattr(answer, "status_code", None) or answer.status), answer.headers or {}
         return status, min(_seconds_asked(headers), _LONGEST_RETRY_AFTER)

@@ -13,7 +13,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Extent(Struct, frozen=True, array_like=True):
-    """The first bytes of a growing file."""
+    """The size and checksum of the first bytes of a growing file."""
 
     size: int = 0
     checksum: int = 0
@@ -27,7 +27,7 @@ class Changed(Exception):
 
 
 def located(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Path:
-    """Where a user's path leads now. Unlike pathlib's, this takes a name such as "~draft.txt"."""
+    """Makes a user's path absolute. Unlike `Path.expanduser`, this accepts a name such as "~draft.txt"."""
     return Path(os.path.expanduser(os.fsdecode(path))).absolute()
 
 
@@ -76,7 +76,7 @@ def write_at(descriptor: int, size: int, chunks: Iterable[bytes]) -> int:
 
 
 def append(path: Path, size: int, chunks: Iterable[bytes]) -> int:
-    """As `write_at`. The chunks may replace bytes after `size`, if they are no fewer."""
+    """Like `write_at`, by path. The chunks may overwrite bytes after `size` if they cover them all."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
         return write_at(descriptor, size, chunks)
@@ -85,7 +85,7 @@ def append(path: Path, size: int, chunks: Iterable[bytes]) -> int:
 
 
 def chunks_of(path: Path, start: int = 0, stop: int = 2**62) -> Iterator[bytes]:
-    """A missing file has none."""
+    """Yields the file's bytes from `start` to `stop`, or nothing if the file is missing."""
     with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
         while start < stop and (chunk := os.pread(file.fileno(), min(stop - start, _CHUNK_BYTES), start)):
             start += len(chunk)

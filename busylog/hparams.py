@@ -11,7 +11,7 @@ def merged(earlier: Mapping[str, Any], event: HParams) -> dict[str, Any]:
 
 
 def split_results(event: HParams) -> tuple[dict[str, float], dict[str, str]]:
-    """Its results that are numbers, and those that are text."""
+    """Returns the event's results as two dicts: the numbers, and the texts."""
     results = (event.metrics or {}).items()
     texts = {name: value for name, value in results if isinstance(value, str)}
     return {name: value for name, value in results if name not in texts}, texts

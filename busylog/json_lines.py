@@ -30,7 +30,7 @@ def _relative(value: Any, run_dir: Path) -> Any:
 
 
 def line_of(event: Event, run_dir: Path | None = None, label: str = "") -> bytes:
-    """Files inside `run_dir` go by their paths from there, which hold wherever it is moved."""
+    """Returns the event as a JSON line. Paths inside `run_dir` are made relative, so the run can move."""
     fields = {name: value for name, value in msgspec.structs.asdict(event).items() if value is not None}
     kind = fields.pop("kind") if isinstance(event, GenericEvent) else type(event).__name__
     if isinstance(event, Metrics):

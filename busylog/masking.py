@@ -13,7 +13,8 @@ _ENDINGS = (
     r"|(?:access|api|auth|bearer|bot|hf|hub|refresh|session|slack|tracking)[_-]?token"
 )
 _SECRET_KEY = re.compile(rf"(?:{_ENDINGS}|^-*token)$", re.IGNORECASE)
-# As in a repr, JSON, a command line, a header or a URL's query. Prose may have "secret: " or "token: ".
+# Matches a key and its value in a repr, JSON, a command line, a header or a URL's query.
+# It leaves "secret: " and "token: " alone, as prose may have those.
 _SECRET_IN_TEXT = re.compile(
     rf"""(?P<key>(?:{_ENDINGS}|(?<![\w.])token)
         (?: \s*=\s* | \\?["']\s*[:=]\s* | (?<!secret)(?<!\btoken):[ \t]* )
@@ -25,10 +26,10 @@ _SECRET_IN_TEXT = re.compile(
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*:)[^/\s]*(?=@)")
-_SHORTEST_TO_SEEK = 12  # A shorter one may well be a word that other settings have too.
+_SHORTEST_TO_SEEK = 12  # A shorter secret may well be a word that other settings have too.
 _known: set[str] = set()
 _given_away: set[str] = set()
-"""By their keys, in all that has been masked so far."""
+"""Every secret that has been recognised by its key so far."""
 
 
 def add_secret(secret: str) -> None:
@@ -47,7 +48,7 @@ def masked_text(text: str) -> str:
 
 
 def masked(value: Any, name: str | None = None) -> Any:
-    """Plain data, less its secrets. One that its key gives away is also masked wherever else it appears."""
+    """Masks the secrets in plain data. A secret found by its key is also masked wherever else it appears."""
     found: set[str] = set()
     value = _masked(value, () if name is None else (name,), found)
     _given_away.update(found)
@@ -55,7 +56,7 @@ def masked(value: Any, name: str | None = None) -> Any:
 
 
 def masked_errors(texts: list[str]) -> list[str]:
-    """An error may quote, with no key, a secret from the command, the environment or the hparams."""
+    """Masks error texts, which may quote a bare secret from the command, the environment or the hparams."""
     masked([sys.orig_argv, [each.split("=", 1) for each in sys.orig_argv], dict(os.environ)])
     return [_without(masked(text), sorted(_given_away.copy(), key=len, reverse=True)) for text in texts]
 
@@ -92,7 +93,7 @@ def _masked(value: Any, path: tuple[str, ...], found: set[str]) -> Any:
 
 
 def _key_before(items: Any, index: int) -> tuple[str, ...]:
-    """The first of a pair names the second, and an option names the argument after it."""
+    """Returns the secret key just before `items[index]`, if that is an option or the first of a pair."""
     before = items[index - 1] if index else None
     if not (isinstance(before, str) and _SECRET_KEY.search(before)):
         return ()

@@ -15,7 +15,7 @@ def bytes_for(names: Collection[str]) -> int:
 
 
 class Memo(dict[K, V]):
-    """It empties itself when it is full, so names that never come again take bounded memory."""
+    """A dict that empties itself when full, so that names which never come again take bounded memory."""
 
     _bytes = 0
 

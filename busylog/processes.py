@@ -28,15 +28,15 @@ os.register_at_fork(
 def start(
     main: Callable[[str], None], argument: str, path: Sequence[str], **options: Any
 ) -> "subprocess.Popen[bytes]":
-    """Hold `spawning` meanwhile. The child begins with `JOB_SIGNALS` blocked.
+    """Runs `main(argument)` in a child that begins with `JOB_SIGNALS` blocked. Hold `spawning` to call.
 
-    It is in UTF-8 mode, as SDKs write users' text and name files after it in the default encoding.
+    The child is in UTF-8 mode, as SDKs write users' text and name files after it in the default encoding.
     """
     call = f"from {main.__module__} import {main.__name__} as main; main(sys.argv[1])"
     code = f"import sys; sys.path[:] = sys.argv[2:]; {call}"
     command = [sys.executable, "-X", "utf8", "-c", code, argument, *path]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # It starts with this thread's mask.
-    try:  # In a session of its own, Ctrl-C and signals to the job's group don't end it early.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # The child inherits this thread's mask.
+    try:  # In its own process session, the child gets neither Ctrl-C nor signals to the job's group.
         return subprocess.Popen(command, start_new_session=True, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -59,7 +59,7 @@ def _dump(thing: object, file: IO[bytes]) -> None:
 
 
 def pickled(thing: object) -> bytes:
-    """A `Path` goes as its bytes, as a child and its parent may decode file names differently."""
+    """Pickles each `Path` as bytes, as a child and its parent may decode file names differently."""
     _dump(thing, file := io.BytesIO())
     return file.getvalue()
 
@@ -83,7 +83,7 @@ def call_apart(
         if error := pickle.load(process.stdout):
             raise error
     finally:
-        process.stdout.close()  # At its next word it raises, and so removes what it has half written.
+        process.stdout.close()  # The child's next write then fails, so it removes its half-written file.
         with suppress(subprocess.TimeoutExpired):
             process.wait(1)
         process.kill()

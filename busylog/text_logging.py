@@ -22,7 +22,7 @@ class _BusHandler(logging.Handler):
         """Takes no lock, as the bus needs none, and `emit` may wait for room."""
         try:
             text = self.format(record)
-            if record.name == "busylog":  # It may be saying that the bus is stuck.
+            if record.name == "busylog":  # busylog's own warning may be that the bus is stuck.
                 print(printable(text, keep="\n"), file=sys.stderr)
             else:
                 line = Log(
@@ -49,7 +49,7 @@ def _prints_to_console(handler: logging.Handler) -> bool:
 
 
 class _PassingOn(logging.Handler):
-    """Gives a line to the handlers further up, as propagation would, but for those that print it."""
+    """Passes a line to the handlers further up, as propagation would, except those that would show it."""
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__()

@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 
 class BusThread(threading.Thread):
-    """It makes room in a queue, so it must never wait for room. It starts at once, in its maker's context."""
+    """A thread that must never wait for room in a queue, as it is what makes room.
+
+    It starts at once, with a copy of its creator's context variables.
+    """
 
     def __init__(self, name: str, target: Callable[..., object], *arguments: Any) -> None:
         super().__init__(None, copy_context().run, f"busylog {name}", (target, *arguments), daemon=True)
@@ -44,7 +47,7 @@ class Wakeup:
         self._due = True
         if self._loop is not None:
             with suppress(RuntimeError):  # The loop has ended.
-                self._loop.call_soon_threadsafe(self.set)  # anyio's own ways in wait for the loop.
+                self._loop.call_soon_threadsafe(self.set)  # anyio's `from_thread` calls would block.
 
     async def wait(self, seconds: float = math.inf) -> None:
         self._loop, self._event = asyncio.get_running_loop(), anyio.Event()
@@ -88,7 +91,7 @@ class Lane:
 
 
 class _DaemonExecutor(ThreadPoolExecutor):
-    """For `asyncio.to_thread` and name look-ups. Python ends its own executors before the last drain."""
+    """Serves `asyncio.to_thread` and DNS, as Python ends its own executors before the bus closes at exit."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

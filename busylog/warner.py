@@ -21,7 +21,7 @@ class Warner:
 
     def __init__(self, aside: Callable[[Callable[[str], None], str], object] = operator.call) -> None:
         self.aside = aside
-        """Calls a logger. Its handlers are the user's code, so the bus's loop has another thread do that."""
+        """Makes the logging call. Handlers are the user's code, so the bus's loop uses another thread."""
         self._given: set[Hashable] = set()
 
     def __call__(self, message: str, cause: Hashable = None) -> None:

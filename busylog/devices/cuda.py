@@ -39,7 +39,7 @@ class CudaDevice(Device):
         self.one_launch_fault: str | None = "the self-check has not finished"
         self._index, self._place = index, torch.device("cuda", index)
         self._warn = Warner()
-        # On a thread of its own, it is outside the caller's stream, `vmap`, autocast and dispatch modes.
+        # On its own thread, the check is outside the caller's stream, `vmap`, autocast and dispatch modes.
         self._unstarted = [threading.Thread(target=self._check, name="busylog self-check", daemon=True)]
 
     def selected(self) -> AbstractContextManager[object]:
@@ -75,12 +75,12 @@ class CudaDevice(Device):
         if self.one_launch_fault is None and tensors[0].dtype in self_check.KNOWN_VALUES:
             try:
                 return _copy_in_one_launch(slot, tensors)
-            except RuntimeError:  # These tensors or this slot are unusual, which says nothing of the next.
+            except RuntimeError:  # Only these tensors or this slot may be at fault, so try again next time.
                 pass
         return copy_stacked(slot, tensors)
 
     def _grow(self, pool: list[Slot], dtype: torch.dtype | None, capacity: int) -> Slot:
-        # At exit no thread can start, and the public copy serves.
+        # The first slot starts the self-check. At exit no thread can start, so the public copy is used.
         with suppress(IndexError, RuntimeError):
             check = self._unstarted.pop()
             check.start()
@@ -112,7 +112,7 @@ class CudaDevice(Device):
             self._set_capture_mode(before)
 
     def _set_capture_mode(self, mode: int) -> int:
-        """Returns this thread's old mode. Unless it is relaxed, a query breaks another thread's capture."""
+        """Sets this thread's mode and returns the old one. Only relaxed queries spare others' captures."""
         exchanged = ctypes.c_int(mode)
         try:
             if torch.version.hip:
@@ -136,7 +136,7 @@ def _copy_in_one_launch(slot: Slot, tensors: list[torch.Tensor]) -> None:
 
 
 def device_in_use() -> torch.device:
-    """The current device, if the script chose one. A thread that never did is on GPU 0, used or not."""
+    """Returns the GPU that the script uses. GPU 0 is every thread's default, so it may not be that one."""
     index = torch.cuda.current_device()
     if index == 0 and (count := torch.cuda.device_count()) > 1:
         has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
@@ -147,5 +147,5 @@ def device_in_use() -> torch.device:
 
 @lru_cache(1)
 def _fullest(indices: tuple[int, ...], second: int) -> int:
-    """Asked anew only once a second, as torch takes a quarter of a millisecond over each GPU."""
+    """Returns the GPU with most memory in use. `second` expires the cache, as torch takes 0.25 ms a GPU."""
     return max(indices, key=torch.cuda.memory_allocated)

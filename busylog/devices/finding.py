@@ -23,7 +23,7 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def device_for(place: torch.device) -> Device | None:
-    """None stands for a device that has no fences here, whose tensors have to be waited for."""
+    """Returns None for the CPU, and for any device without fences, whose tensors must be waited for."""
     try:
         return known[place]
     except KeyError:

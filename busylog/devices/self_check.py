@@ -20,7 +20,7 @@ KNOWN_VALUES: dict[torch.dtype, tuple[float, ...]] = {
     torch.uint8: (255, 0, 3),
     torch.bool: (True, False, True),
 }
-"""Each is exact in its dtype, and the first needs all of that dtype's bits."""
+"""Each value is exact in its dtype, and the first of each tuple needs all of that dtype's bits."""
 
 _UNWRITTEN = 77
 
@@ -33,7 +33,7 @@ def known_tensors(dtype: torch.dtype, place: torch.device) -> list[torch.Tensor]
 def fault_in(
     copy: Callable[[Slot, list[torch.Tensor]], None], device: Device, place: torch.device
 ) -> str | None:
-    """What is wrong with the copy, if anything is. It waits for the device."""
+    """Returns what is wrong with the copy, or None if it works. This waits for the device."""
 
     def overwrite(slot: Slot, tensors: list[torch.Tensor]) -> None:
         slot.read(len(tensors))[:] = _UNWRITTEN  # Else a copy that does nothing could pass on old values.
@@ -44,7 +44,8 @@ def fault_in(
             slot = device.snapshot(widened(dtype), len(values), overwrite, known_tensors(dtype, place))
             while not slot.passed():
                 time.sleep(0.0002)
-                if not threading.main_thread().is_alive():  # Inside torch at exit, this thread would abort.
+                # A daemon thread that is inside torch at exit aborts the process.
+                if not threading.main_thread().is_alive():
                     raise SystemExit
             if (found := tuple(slot.read(len(values)).tolist())) != values:
                 return f"it gave {found} for the {dtype} values {values}"

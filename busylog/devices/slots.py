@@ -39,7 +39,7 @@ class Fence(Protocol):
 
 
 class Pinned(NamedTuple):
-    """Three views of the same bytes. `mapped` is the device's own, where it can have one."""
+    """Three views of the same bytes. `mapped` is the device's view, or None if it can't have one."""
 
     array: NDArray[Any]
     tensor: torch.Tensor
@@ -70,7 +70,7 @@ class Slot:
         return self.memory.array[:count]
 
     def release(self) -> None:
-        """Only once its fence has passed, as the device may write to it until then."""
+        """Call this only once the fence has passed, as the device may write to the slot until then."""
         self.pool.append(self)
 
 
@@ -86,11 +86,11 @@ class Stamp:
         return self._slot.passed()
 
     def seconds_until(self, end: Stamp) -> float:
-        """Both must have passed."""
+        """Both stamps must have passed."""
         return self._slot.fence.elapsed_time(end._slot.fence) / 1000
 
     def __del__(self) -> None:
-        self._slot.release()  # It has no memory, so it need not have passed.
+        self._slot.release()  # The slot has no memory, so its fence need not have passed.
 
 
 class Device(ABC):
@@ -122,11 +122,11 @@ class Device(ABC):
         """Makes it safe for the calling thread to query this device's fences."""
 
     def snapshot_scalars(self, tensors: list[torch.Tensor]) -> Slot:
-        """The tensors have no dimensions and share a dtype."""
+        """The tensors must be 0-dimensional and share a dtype."""
         return self.snapshot(widened(tensors[0].dtype), len(tensors), self.copy_scalars, tensors)
 
     def snapshot_array(self, tensor: torch.Tensor) -> Slot:
-        """Flattened, and widened unless it is bytes."""
+        """Copies the tensor flattened, and in a `widened` dtype unless it is uint8."""
         dtype = torch.uint8 if tensor.dtype is torch.uint8 else widened(tensor.dtype)
         return self.snapshot(dtype, tensor.numel(), _copy_array, tensor)
 
@@ -185,7 +185,7 @@ class Device(ABC):
 
 
 def copy_stacked(slot: Slot, tensors: list[torch.Tensor]) -> None:
-    """Takes three launches, and only torch's public calls."""
+    """Copies scalars with only torch's public calls, which takes three launches."""
     _copy_array(slot, torch.stack(tensors))
 
 

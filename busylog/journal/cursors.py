@@ -17,7 +17,7 @@ class Cursor(msgspec.Struct):
     closed: bool = False
     state: dict[Any, Any] = {}
     set_aside: list[Annotated[int, msgspec.Meta(ge=0, le=2**62)]] = []
-    """The positions before it that the subscriber has not had."""
+    """The earlier positions whose events the subscriber has not received."""
 
 
 def path_of(run_dir: Path, name: str) -> Path:
@@ -25,7 +25,7 @@ def path_of(run_dir: Path, name: str) -> Path:
 
 
 def load(path: Path) -> Cursor | None:
-    """A cursor that can't be read is as good as none: its subscriber gets its events again."""
+    """Returns None if the cursor can't be read, so that its subscriber gets its events again."""
     try:
         return msgspec.msgpack.decode(path.read_bytes(), type=Cursor)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):

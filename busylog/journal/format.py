@@ -30,16 +30,16 @@ _NO_LAYOUTS: Mapping[int, Layout] = {}
 
 
 class Frame(msgspec.Struct, gc=False):
-    """It takes the positions from `first` to `end`. Only events and a rewind's note take any."""
+    """A frame covers the positions from `first` up to `end`. Only events and rewinds take up positions."""
 
     kind: int
     first: int
     end: int
     payload: bytes = b""
     layouts: Mapping[int, Layout] = msgspec.field(default_factory=lambda: _NO_LAYOUTS)
-    """By id. Its rows' are among them."""
+    """Layouts by id, including every one that this frame's rows use."""
     taken: Taken | None = None
-    """`records_of` fills it in."""
+    """The guests' cursors that the frame ends with, if any. `records_of` sets this field."""
 
 
 def sealed(data: bytes) -> bytes:
@@ -47,7 +47,7 @@ def sealed(data: bytes) -> bytes:
 
 
 SEALED = crc32c(sealed(b""))
-"""The checksum of any bytes that end with their own."""
+"""The checksum of whatever `sealed` returns, which is the same for all data."""
 
 
 def file_header(version: int = VERSION) -> bytes:
@@ -79,7 +79,7 @@ class Declarer:
         self._times_declared: dict[int, int] = {}
 
     def placed(self, frames: Iterable[Frame], offset: int) -> Iterator[tuple[Frame, bytes]]:
-        """The frames with their bytes, each after those that it needs."""
+        """Yields each frame with its bytes, after any stretch start and declarations that it needs."""
         for frame in frames:
             for each in (*self._before(frame, offset), frame):
                 offset += len(chunk := frame_bytes(each))
@@ -116,7 +116,7 @@ def note_frame(position: int, note: Note) -> Frame:
 
 
 def records_of(frame: Frame) -> list[Record] | None:
-    """None if the frame of events can't be read whole."""
+    """Decodes a frame of events. Returns None if any part of it can't be read."""
     try:
         records: list[Any] = _decode_records(frame.payload)
         if records and type(records[-1]) is Taken:

@@ -1,4 +1,4 @@
-"""The journals of attached processes. Each writes its own, and the run's owner takes events from there."""
+"""Guests' journals. Each guest writes its own, and the run's owner copies the events from there."""
 
 import fcntl
 import heapq
@@ -32,14 +32,14 @@ _TOUCH_SECONDS = 10.0
 
 @cache
 def _machine() -> str:
-    """The same for all processes that are sure to see each other's locks."""
+    """Returns an id of this host and boot. Processes that share the id can see each other's locks."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{crc32(os.fsencode(socket.gethostname()) + (boot.read_bytes() if boot.exists() else b'')):08x}"
 
 
 class GuestFile(NamedTuple):
     id: str
-    """It begins with the time, so guests sort roughly by age."""
+    """The id begins with the time, so guests sort roughly by age."""
     name: str
     is_from_here: bool
     path: Path
@@ -51,7 +51,7 @@ class GuestFile(NamedTuple):
 
 
 def names_in(run_dir: Path) -> list[str] | None:
-    """None if there is no such folder."""
+    """Returns the file names in the run's guests folder, or None if that folder is missing."""
     try:
         return os.listdir(run_dir / GUESTS_FOLDER)
     except (FileNotFoundError, NotADirectoryError):
@@ -72,7 +72,7 @@ def listed(run_dir: Path) -> list[GuestFile]:
 
 
 class GuestWriter(JournalWriter):
-    """No other process writes its file. Its lock, and a touch now and then, only show that it lives."""
+    """Writes a guest's journal. It locks and touches the file only to show that the guest is alive."""
 
     def __init__(self, run_dir: Path, name: str, session: str) -> None:
         (run_dir / GUESTS_FOLDER).mkdir(exist_ok=True)
@@ -89,8 +89,9 @@ class GuestWriter(JournalWriter):
             self._touched_at = time.monotonic()
             with suppress(OSError):
                 os.utime(self._descriptor)
-        if not any(isinstance(note, Closed) for _, note in self.outline.notes[-1:]):  # Else it may be spent.
-            self._is_deleted = self.folder_now() is None  # If the folder was moved, its owner follows it.
+        # Once the guest has closed, its journal may rightly be removed.
+        if not any(isinstance(note, Closed) for _, note in self.outline.notes[-1:]):
+            self._is_deleted = self.folder_now() is None  # A move is harmless, as the owner follows it.
         if not self._is_deleted:
             return None
         return (
@@ -100,7 +101,7 @@ class GuestWriter(JournalWriter):
 
     def append(self, frames: Sequence[Frame]) -> None:
         super().append(frames)
-        os.close(os.dup(self._descriptor))  # NFS sends what has been written at any close.
+        os.close(os.dup(self._descriptor))  # NFS sends buffered writes whenever a descriptor is closed.
 
 
 class GuestReader:
@@ -108,7 +109,7 @@ class GuestReader:
 
     def __init__(self, file: GuestFile, cursor: tuple[int, int], on_damage: OnGuestDamage) -> None:
         self.file, self.cursor = file, cursor
-        """The position after what has been given, and the offset from which that can be found."""
+        """The position after the last record given, and the offset of a stretch from which to read on."""
         self.has_closed = False
         self._on_damage, self._stretch, self._encoded = on_damage, cursor[1], 0
         self._scanner = Scanner(file.path, cursor[1], lambda *span: on_damage(file.path, *span))
@@ -119,7 +120,7 @@ class GuestReader:
         return bool(self._held)
 
     def batches(self, *, may_be_encoding: bool = False) -> Iterator[list[Record]]:
-        """What has been written by now. If `may_be_encoding`, only up to the first file that isn't done."""
+        """Yields the new records. With `may_be_encoding`, stops at the first whose media isn't ready."""
         for start, stop, frame in self._scanner.frames():
             if frame.kind == format.STRETCH:
                 self._stretch = start
@@ -161,7 +162,7 @@ class GuestReader:
 def untaken(
     run_dir: Path, outline_now: Callable[[], Outline], on_damage: OnGuestDamage
 ) -> tuple[Outline, list[Record]]:
-    """An outline, and the guests' records that it doesn't have, even while the owner is taking them."""
+    """Returns an outline and the guests' records that it lacks, even while the owner is copying them."""
     files, outline = listed(run_dir), outline_now()
     found: dict[GuestFile, list[tuple[int, Record]]] = {}
     for file in files:
@@ -169,7 +170,7 @@ def untaken(
         with suppress(FileNotFoundError):
             for records in reader.batches():
                 found[file] += enumerate(records, reader.cursor[0] - len(records))
-    while files:  # A file is removed only once the journal has all of it.
+    while files:  # A guest's file is removed only once the run's journal has all of its records.
         outline = outline_now()
         files = [file for file in found if not file.path.exists()]
         found = {file: each for file, each in found.items() if file not in files}
@@ -180,5 +181,5 @@ def untaken(
 
 
 def in_order_of_time(of_each_guest: Iterable[list[Record]]) -> list[Record]:
-    """Each guest's own order is kept, whatever its clock has done."""
+    """Merges guests' records by time, but keeps each guest's own order even if its clock went back."""
     return list(heapq.merge(*of_each_guest, key=attrgetter("time")))

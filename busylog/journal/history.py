@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     steps: dict[str, int]
     """The first dropped step on each axis."""
     undone_by: Rewound | None = None
-    """If given, all is dropped but guests' events, and reduced values that were only written late."""
+    """The rewind that undid this span, if any. Only log lines, alerts and what `_survives` are kept."""
 
     def keep(self, record: Record) -> bool:
         if isinstance(record, Data) and record.kind in ("Log", "Alert"):
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
 
 def _survives(record: Record, rewind: Rewound) -> bool:
-    if record.guest is not None:  # It keeps a pace of its own, so when it wrote says nothing.
+    if record.guest is not None:  # A guest runs at its own pace, so only its step counts.
         return record.axis not in rewind.steps or (record.step or 0) <= rewind.steps[record.axis]
     if not isinstance(record, Row):
         return False
@@ -64,11 +64,11 @@ class Cuts:
         self._limits = [limits for _, limits in reversed(spans)]
 
     def limits_at(self, position: int) -> Limits:
-        """These hold for a whole frame, as rewinds and marks fall between frames."""
+        """The limits hold for a whole frame, as rewinds and marks fall between frames."""
         return self._limits[bisect_right(self._stops, position)]
 
     def applied(self, first: int, records: list[Any]) -> list[Any]:
-        """Puts None in the place of each record that is dropped. They have the positions from `first` on."""
+        """Replaces each dropped record with None. `first` is the position of `records[0]`."""
         at = 0
         while at < len(records):
             index = bisect_right(self._stops, first + at)
@@ -82,7 +82,7 @@ class Cuts:
 def kept_in_place(
     path: Path, outline: Outline, start: int = 0, stop: float = math.inf, on_damage: OnDamage = ignore
 ) -> Iterator[tuple[int, list[Record | None]]]:
-    """Batches of the records from `start` to `stop`, each after its first position.
+    """Yields the records from `start` to `stop` in batches, as (first position, records).
 
     None stands for a record that the rewinds before `stop` dropped.
     """
@@ -122,7 +122,7 @@ def kept_records(
 
 
 def position_of(mark: Marked, session_start: int | None, outline: Outline) -> int | None:
-    """Where a checkpoint's mark stands, or would stand had its job lived to write it."""
+    """Returns the position of a checkpoint's mark, or where it would be had the job lived to write it."""
     in_session = False
     for position, note in outline.notes:
         if isinstance(note, Marked) and note.session == mark.session and note.number >= mark.number:
@@ -131,7 +131,8 @@ def position_of(mark: Marked, session_start: int | None, outline: Outline) -> in
             if in_session:
                 return position
             in_session = note.session == mark.session
-    opened = outline.all(Opened)  # The job died before it wrote anything, so take the next one's start.
-    if session_start is None:  # Version 0.1.0 again.
+    # The attempt wrote nothing or is the last, so look for the start of a later one.
+    opened = outline.all(Opened)
+    if session_start is None:  # A checkpoint from version 0.1.0 has only a time.
         return next((position for position, note in opened if note.time > mark.time), None)
     return next((position for position, _ in opened if position >= session_start), None)

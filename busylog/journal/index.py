@@ -1,7 +1,7 @@
 """Keeps a journal's outline and summary in a file beside it, so that only the journal's end has to be read.
 
 The file is disposable. It is believed only if it is whole and still fits the journal, and whoever finds it
-far behind, a writer or a reader, replaces it if the folder allows.
+far behind, the owner or a reader, replaces it if the folder allows.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 FILE_NAME = "journal.index"
 WORTH_STORING_BYTES = 1 << 20
-"""Of journal that the index lacks."""
+"""The index is stored again once it is this many bytes behind the journal."""
 
 _MAGIC = b"BUSYLOG INDEX 2\n"
 _SAMPLE_BYTES = 1 << 14
@@ -35,15 +35,15 @@ _SAMPLE_BYTES = 1 << 14
 class _Contents(msgspec.Struct):
     outline: Outline = msgspec.field(default_factory=Outline)
     sample: int = 0
-    """The checksum of both ends of what it covers."""
+    """The checksum of the first and last bytes of the journal that the index covers."""
     seen: tuple[int, int] = (0, 0)
-    """The journal's size and time of change. A change that added nothing was no writer's."""
+    """The journal's size and mtime. A new mtime with the same size means the file was edited."""
     summary: bytes | None = b""
-    """Encoded, as few need it. It may be behind the outline. None if there are too many names."""
+    """The summary stays encoded, as few need it. It may lag the outline, and is None with too many names."""
 
 
 class Index:
-    """Each call brings it up to date with the journal, and returns an object that is the caller's own."""
+    """A journal's index. Each call catches up with the journal, and returns objects the caller may change."""
 
     def __init__(
         self, journal: Path, on_damage: OnDamage = ignore, warn: Callable[[str], None] = lambda text: None
@@ -52,7 +52,7 @@ class Index:
         self._on_damage, self._warn = on_damage, warn
         self._encoded = b""
         self.stored_up_to = 0
-        """How many of the journal's bytes the file covers."""
+        """How many of the journal's bytes the index file covers."""
 
     def outline(self) -> Outline:
         with self._caught_up() as contents:
@@ -61,18 +61,18 @@ class Index:
         return contents.outline
 
     def summary(self) -> tuple[Outline, Summary | None]:
-        """There is none for a run with too many names."""
+        """The summary is None for a run with too many names."""
         contents, summary, read = self._summarised()
         self._keep(contents, read >= WORTH_STORING_BYTES)
         return contents.outline, summary
 
     def update(self, is_wanted: Callable[[], bool]) -> int:
-        """For the writer. Returns the size of the index."""
+        """Catches up, and stores the index if `is_wanted()` still holds. Returns its size in bytes."""
         self._keep(self._summarised()[0], is_wanted())
         return len(self._encoded)
 
     def forget(self) -> None:
-        """For whoever finds damage that it doesn't know of."""
+        """Discards the index. A reader calls this on finding damage that the index doesn't list."""
         self._encoded = b""
         with suppress(OSError):
             self._path.unlink()
@@ -82,7 +82,7 @@ class Index:
 
     @contextmanager
     def _caught_up(self) -> Iterator[_Contents]:
-        """Gives what is known and still fits the journal, for the block to bring up to date."""
+        """Yields the known contents, or empty ones if they no longer fit the journal, to be updated."""
         with self._journal.open("rb", buffering=0) as file:
             status = os.fstat(descriptor := file.fileno())
             if status.st_size >= format.FILE_HEADER_SIZE:
@@ -104,7 +104,7 @@ class Index:
             self._on_damage(*span)
 
     def _summarised(self) -> tuple[_Contents, Summary | None, int]:
-        """Also returns about how many bytes it had to read."""
+        """Returns the updated contents, the summary, and roughly how many bytes had to be read."""
         from busylog.journal.summary import Summary
 
         with self._caught_up() as contents:
@@ -115,7 +115,7 @@ class Index:
             with suppress(*format.UNREADABLE):
                 summary = msgspec.msgpack.decode(contents.summary, type=Summary)
             start = outline.offset_before(summary.end)
-            # Unless a reader has moved the outline on, one reading serves both.
+            # If the summary is level with the outline, one pass over the journal updates both.
             outline.catch_up(self._journal, summary.add if summary.end == outline.end else None)
             summary.catch_up(self._journal, outline, self._on_damage)
         contents.summary = None if summary.is_too_wide else msgspec.msgpack.encode(summary)
@@ -135,7 +135,8 @@ class Index:
         self._encoded = format.sealed(_MAGIC + msgspec.msgpack.encode(contents))
         if not on_disk:
             return
-        scratch = self._path.with_name(f".{FILE_NAME}.{token_hex(4)}.part")  # Others may be at it too.
+        # Other processes may be storing the index too.
+        scratch = self._path.with_name(f".{FILE_NAME}.{token_hex(4)}.part")
         with suppress(OSError):
             try:
                 scratch.write_bytes(self._encoded)
@@ -153,7 +154,7 @@ def _decoded(data: bytes) -> _Contents | None:
 
 
 def _sample(descriptor: int, contents: _Contents) -> int:
-    """The file's header is left out, as a migration changes it."""
+    """Checksums both ends of the indexed bytes, without the file's header, which a migration changes."""
     first, stop = format.FILE_HEADER_SIZE, contents.outline.size
     length = max(min(_SAMPLE_BYTES, stop - first), 0)
     return zlib.crc32(os.pread(descriptor, length, first) + os.pread(descriptor, length, stop - length))

@@ -40,25 +40,25 @@ class Layout:
         return declared, (self.declaration,)
 
     def reader_of(self, name: str) -> Callable[[bytes], tuple[Any, ...]]:
-        """Gives one name's value from a row's data, in a tuple."""
+        """Returns a function that unpacks one name's value from a row's data, as a 1-tuple."""
         before, letter = self.types[: (index := self.names.index(name))], self.types[index]
         return struct.Struct(f"<{8 * index - 4 * before.count('f')}x{letter}").unpack_from
 
     def floats(self, data: bytes) -> NDArray[Any]:
-        """The data of rows, joined, as a matrix of floats with a column for each name."""
+        """Turns rows' concatenated data into a matrix of floats, with a column for each name."""
         import numpy as np
 
         parts = self.by_type(data)
         if len(parts) == 1 and parts[0][1].dtype.kind == "f":
             return parts[0][1]
         matrix = np.empty((len(data) // self.size, len(self.names)))
-        with np.errstate(invalid="ignore"):  # Of a signalling NaN.
+        with np.errstate(invalid="ignore"):  # Casting a signalling NaN would warn.
             for columns, values in parts:
                 matrix[:, columns] = values
         return matrix
 
     def by_type(self, data: bytes) -> list[tuple[Sequence[int], NDArray[Any]]]:
-        """As `floats`, but exact: for each type, which columns have it, and their values."""
+        """Like `floats`, but exact: returns (columns, values) for each type in the layout."""
         import numpy as np
 
         cells = np.frombuffer(data, np.uint8).reshape(-1, self.size)
@@ -68,7 +68,7 @@ class Layout:
         ]
 
     def split(self, parts: Sequence[NDArray[Any]]) -> list[bytes]:
-        """Each row's data, from their values as `by_type` gives them."""
+        """Packs values, grouped as `by_type` returns them, back into each row's data."""
         import numpy as np
 
         rows = np.empty((len(parts[0]), self.size), np.uint8)
@@ -78,7 +78,7 @@ class Layout:
 
     @cached_property
     def _parts(self) -> list[tuple[str, Sequence[int], Any]]:
-        """Each type with its columns, and with its bytes' places unless it has the whole row."""
+        """For each type: its dtype, its columns, and its byte offsets (None if it fills the row)."""
         import numpy as np
 
         if len(letters := sorted(set(self.types))) == 1:
@@ -92,7 +92,7 @@ class Layout:
 
 
 def declared(declaration: bytes) -> Layout:
-    """Its id is a hash, so a row can never be read by another's layout, whatever a journal has lost."""
+    """Returns the declared layout. Its id is a hash, so damage can never give a row the wrong layout."""
     id = int.from_bytes(blake2b(declaration, digest_size=8).digest(), "little")
     return _alive.get(id) or _alive.setdefault(id, Layout(id, declaration))
 

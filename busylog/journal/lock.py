@@ -1,4 +1,4 @@
-"""One writer at a time: by `flock`, or by filelock's lease where the mount has no locks.
+"""Gives a run one owner at a time: by `flock`, or by filelock's lease where the mount has no locks.
 
 A lease is a file that its holder touches twice a second. Others watch it by their own timers, so no two
 clocks are compared.
@@ -24,7 +24,7 @@ _TIDYING_SECONDS = 60.0
 
 
 class Claim(NamedTuple):
-    """A file that shows, for as long as it is at its path, that the folder there is still ours."""
+    """The identity of a file that we hold open. While its path leads to it, the folder is still ours."""
 
     path: Path
     identity: tuple[int, int]
@@ -41,7 +41,7 @@ class Claim(NamedTuple):
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:
-    """None means that the file system has no locks."""
+    """Returns whether the lock was taken, or None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -60,7 +60,7 @@ def lock_own(descriptor: int) -> bool | None:
 
 
 def lock(descriptor: int, folder: Path, *, is_patient: bool) -> "Lease | None":
-    """If `is_patient`, it waits for a process that is only tidying the run."""
+    """Locks the run, and returns the lease if one was needed. `is_patient` waits out a tidying process."""
     deadline = time.monotonic() + _TIDYING_SECONDS
     while True:
         was_being_tidied = is_being_tidied(folder)
@@ -73,7 +73,7 @@ def lock(descriptor: int, folder: Path, *, is_patient: bool) -> "Lease | None":
 
 @contextmanager
 def tidying(folder: Path) -> Iterator[Path]:
-    """Says that the lock is about to be held for a moment, by a process that is not the run's owner."""
+    """Leaves a mark to say that a process other than the owner is about to hold the lock briefly."""
     (mark := folder / GUESTS_FOLDER / f"{_TIDYING}{token_hex(4)}").touch()
     try:
         yield mark
@@ -98,7 +98,7 @@ def is_being_written(journal: Path) -> bool:
 
 
 def holder(journal: Path) -> Literal["owner", "tidier"] | None:
-    """A tidier may come or go meanwhile, so its mark is looked for before the lock and after."""
+    """Returns who holds the lock. A tidier may come or go, so its mark is checked before and after."""
     was_being_tidied = is_being_tidied(journal.parent)
     if not is_being_written(journal):
         return None
@@ -125,7 +125,7 @@ class Lease:
 
     @property
     def is_lost(self) -> bool:
-        """Whoever takes over from a frozen holder deletes its file."""
+        """Whether the lease's file is gone, as when another job has taken over from a frozen holder."""
         with suppress(OSError):
             return not os.fstat(self._descriptor).st_nlink
         return True
@@ -139,7 +139,7 @@ class Lease:
 
 
 def _renewals(path: Path, seconds: float) -> Iterator[bool]:
-    """At each look, whether the lease has been renewed. It ends with the time, or if there is no lease."""
+    """Polls the lease and yields whether it has been renewed, until `seconds` pass or its file is gone."""
     first, deadline = None, time.monotonic() + seconds
     with suppress(FileNotFoundError):
         while time.monotonic() < deadline:

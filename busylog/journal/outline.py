@@ -16,7 +16,7 @@ from busylog.journal.records import Data, Note, Record, Rewound, by_layout
 _ALERTS_AT_EACH_END = 10
 N = TypeVar("N", bound=Note)
 OnRows = Callable[[int, list[Any], dict[Layout, Sequence[int]]], None]
-"""Takes a first position, the records from there, and where among them each layout's rows are."""
+"""Is called with a batch's first position, its records, and the indices of each layout's rows."""
 
 
 class Stretch(msgspec.Struct, array_like=True):
@@ -25,14 +25,14 @@ class Stretch(msgspec.Struct, array_like=True):
     position: int
     offset: int
     steps: dict[str, int] = {}
-    """The highest on each axis, up to the next such place."""
+    """The highest step on each axis in this stretch."""
     has_gap: bool = False
-    """Events are missing from it, and they may have had any step."""
+    """Whether events were lost from this stretch. They may have had any step."""
 
 
 class Outline(msgspec.Struct):
     notes: list[tuple[int, Note]] = []
-    """Each with its position."""
+    """Each note with its position."""
     end: int = 0
     """The position after the last event."""
     size: int = 0
@@ -40,12 +40,12 @@ class Outline(msgspec.Struct):
     stretches: list[Stretch] = msgspec.field(default_factory=lambda: [Stretch(0, 0)])
     hparams: list[tuple[int, Data]] = []
     alerts: list[Data] = []
-    """The first few and the last few. No rewind drops one."""
+    """The first few alerts and the last few. Rewinds never drop an alert."""
     alert_count: int = 0
     unchanged_before: dict[int, int] = {}
-    """By the position of each rewind: it neither dropped nor brought back anything before this."""
+    """Maps each rewind's position to the position before which that rewind changed nothing."""
     guests: dict[str, tuple[int, int]] = {}
-    """By id, how far each guest's journal has been taken."""
+    """How far the owner has copied each guest's journal, by the guest's id."""
     has_guests: bool = False
     damage: list[tuple[int, int]] = []
 
@@ -58,13 +58,13 @@ class Outline(msgspec.Struct):
         ].offset
 
     def position_of_last(self, size: int) -> int:
-        """From there on, the journal has at least this many bytes, if it has so many at all."""
+        """Returns the position of the last stretch with `size` bytes or more from it to the end, or 0."""
         return next(
             (each.position for each in reversed(self.stretches) if each.offset <= self.size - size), 0
         )
 
     def extend(self, start: int, stop: int, frame: Frame) -> None:
-        """All that a writer needs to keep up to date."""
+        """Updates only the end, the size and the stretches, which is all that `JournalWriter` needs."""
         if frame.kind == STRETCH:
             self._add_stretch(frame.first, start)
         self.end, self.size = max(self.end, frame.end), stop
@@ -74,7 +74,7 @@ class Outline(msgspec.Struct):
             self.stretches.append(Stretch(position, offset))
 
     def catch_up(self, path: Path, on_rows: OnRows | None = None) -> None:
-        """Takes in the frames after `size`. `on_rows` is shown their events too, whether rewound or not."""
+        """Reads the frames after `size`, and passes their events to `on_rows`, even rewound ones."""
         if path.stat().st_size == self.size:
             return
         known, batch_ends_at = self.size, 0
@@ -107,7 +107,7 @@ class Outline(msgspec.Struct):
         self._take_events(batch, on_rows)
 
     def _take_events(self, records: list[Any], on_rows: OnRows | None) -> None:
-        """They end at `end`."""
+        """Notes the steps, hparams and alerts in `records`, which are the events just before `self.end`."""
         first, places, steps = self.end - len(records), by_layout(records), self.stretches[-1].steps
         for layout, found in places.items():
             steps[layout.axis] = max(steps.get(layout.axis, 0), *[records[at].step for at in found])
@@ -115,7 +115,7 @@ class Outline(msgspec.Struct):
             if type(record) is Data and record.axis is not None:
                 steps[record.axis] = max(record.step or 0, steps.get(record.axis, 0))
             elif type(record) is Data and record.kind == "HParams":
-                record.fields = record.fields.copy()  # Else it keeps the whole frame alive.
+                record.fields = record.fields.copy()  # Without a copy, it would keep the whole frame alive.
                 self.hparams.append((position, record))
             elif type(record) is Data and record.kind == "Alert":
                 record.fields, self.alert_count = record.fields.copy(), self.alert_count + 1
@@ -135,7 +135,7 @@ class Outline(msgspec.Struct):
         return True
 
     def _changed_by(self, rewind: Rewound) -> list[int]:
-        if rewind.to is not None:  # It also undoes the rewinds since.
+        if rewind.to is not None:  # Going back to a checkpoint also undoes the rewinds since.
             return [rewind.to, *(first for at, first in self.unchanged_before.items() if at >= rewind.to)]
         stretches, axis = self.stretches, rewind.axis
         return [

@@ -8,25 +8,36 @@ FOLDER = "attempts"
 
 
 class Provenance(msgspec.Struct, kw_only=True):
-    """A field is None or empty if it couldn't be found."""
+    """What an attempt ran, and where. A field is None or empty if it couldn't be found.
+
+    Attributes:
+        command: The command line, from the interpreter on, with its secrets masked.
+        folder: The working folder.
+        host: The machine's name.
+        job: The job's id in Slurm, PBS, LSF or AWS Batch.
+        python: Python's version.
+        torch: PyTorch's version.
+        cuda: The version of CUDA that PyTorch was built with.
+        gpus: The name of each GPU that `nvidia-smi` lists.
+        packages: The version of each installed package, by name.
+        commit: The git commit of the script's repository, or else of the working folder's.
+        changes: Whether tracked files differed from the commit: "none", "saved" in a diff, or "too large"
+            to save.
+    """
 
     command: list[str] = []
-    """With its secrets masked."""
     folder: str | None = None
-    """The working folder."""
     host: str | None = None
     job: str | None = None
-    """The scheduler's id."""
     python: str | None = None
     torch: str | None = None
     cuda: str | None = None
-    """The version that torch was built with."""
     gpus: list[str] = []
     packages: dict[str, str] = {}
     commit: str | None = None
     changes: str | None = None
-    """Whether tracked files differed from the commit: "none", "saved" in a diff, or "too large" for one."""
 
 
 def path_of(run_dir: Path, session: str, suffix: str) -> Path:
-    return run_dir / FOLDER / (Path(session).name + suffix)  # A stranger's journal can't point elsewhere.
+    # Keeping only the name stops a crafted journal from pointing outside the folder.
+    return run_dir / FOLDER / (Path(session).name + suffix)

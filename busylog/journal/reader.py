@@ -20,7 +20,7 @@ from busylog.journal.format import (
 from busylog.journal.layouts import Layout, declared
 
 OnDamage = Callable[[int, int], None]
-"""Told the byte offsets between which nothing could be read."""
+"""Is called with the byte offsets between which nothing could be read."""
 
 _READ_BYTES = 1 << 18
 
@@ -34,16 +34,16 @@ def damage_message(path: Path, start: int, stop: int) -> str:
 
 
 class Scanner:
-    """Goes through a journal from `offset`, where a stretch starts. Each `frames` goes on from the last."""
+    """Reads a journal from the stretch at `offset`. Each call of `frames` resumes where the last ended."""
 
     def __init__(self, path: Path, offset: int = 0, on_damage: OnDamage = ignore) -> None:
         self._path, self._offset, self._on_damage = path, offset, on_damage
         self._known: dict[int, Layout] = {}
-        """The last stretch's too, in case this one's declarations are damaged."""
+        """The layouts of this stretch and of the previous one, in case a declaration is damaged."""
         self._of_this_stretch: dict[int, Layout] = {}
 
     def frames(self) -> Iterator[tuple[int, int, Frame]]:
-        """Each whole frame, with the offsets of its start and end. A torn tail ends them quietly."""
+        """Yields (start offset, end offset, frame) for each whole frame, and stops quietly at a torn tail."""
         with self._path.open("rb", buffering=0) as file:
             descriptor = file.fileno()
             size = os.fstat(descriptor).st_size
@@ -61,7 +61,8 @@ class Scanner:
                         descriptor, wanted := min(max(stop - at, _READ_BYTES), size - offset), offset
                     )
                     base, at = offset, 0
-                    size = size if len(data) == wanted else base + len(data)  # A writer has cut a torn tail.
+                    # A short read means that a new owner has cut off a torn tail.
+                    size = size if len(data) == wanted else base + len(data)
                 elif is_sound and stop <= len(data) and crc32c(payload := data[start:stop]) == checksum:
                     if kind >= DECLARATION:
                         self._declare(kind, payload, offset, base + stop)

@@ -12,7 +12,13 @@ Status = Literal["finished", "failed", "interrupted", "crashed"]
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """What a timer measured. `device_seconds` is None for a block timed on the host."""
+    """What a timer measured.
+
+    Attributes:
+        start: When the block began, in seconds since the Unix epoch.
+        host_seconds: How long the block took on the host.
+        device_seconds: How long it took on the device, or None for a block that was timed only on the host.
+    """
 
     start: float
     host_seconds: float
@@ -36,13 +42,13 @@ class Row(_Stored, tag=2):
     rank: int = 0
     partial: bool = False
     reduced: bool = False
-    """It is written once it is complete, which may be well after `time`."""
+    """Whether it holds reduced values. Those are written once complete, maybe well after `time`."""
     note: str | None = None
     before_mark: tuple[str, int] | None = None
-    """For one that is written late: the session and number of the first mark that it came before."""
+    """For a row written late: the session and number of the first mark made after its values came."""
     guest: str | None = None
     detail: bool = False
-    """It has a watcher's statistics."""
+    """Whether the row holds a watcher's statistics."""
 
     @property
     def axis(self) -> str:
@@ -54,7 +60,7 @@ class Row(_Stored, tag=2):
 
 
 def row_of(time: float, axis: str, step: int, values: Mapping[str, float], *options: Any) -> Row:
-    """For Python's floats, and integers of up to 64 bits. `options` are the fields after `data`."""
+    """Packs Python floats and integers of up to 64 bits. `options` are `Row`'s fields after `data`."""
     numbers = values.values()
     types = "".join(["d" if isinstance(each, float) else "q" if each < 2**63 else "Q" for each in numbers])
     layout = layout_of(axis, tuple(values), types)
@@ -62,7 +68,7 @@ def row_of(time: float, axis: str, step: int, values: Mapping[str, float], *opti
 
 
 def by_layout(rows: Iterable[Any]) -> dict[Layout, Sequence[int]]:
-    """Where each layout's rows are. Whatever is not a row is passed over."""
+    """Returns the indices of each layout's rows, and ignores items that are not rows."""
     layouts = [row.layout if type(row) is Row else None for row in rows]
     if layouts and layouts[0] and layouts.count(layouts[0]) == len(layouts):
         return {layouts[0]: range(len(layouts))}
@@ -74,7 +80,7 @@ def by_layout(rows: Iterable[Any]) -> dict[Layout, Sequence[int]]:
 
 
 class Scalars(_Stored, tag=0):
-    """What format 1 has in place of a `Row`. It is only read."""
+    """Format 1's equivalent of a `Row`. It is read, but never written."""
 
     axis: str
     step: int
@@ -103,7 +109,7 @@ class Taken(Struct, tag=3, array_like=True):
     """Ends a frame of guests' records, and takes no position."""
 
     cursors: dict[str, tuple[int, int]]
-    """By a guest's id: the position reached in its journal, and an offset from which that can be found."""
+    """For each guest's id: the position reached in its journal, and an offset from which to read on."""
     gone: list[str] = []
     """The ids of guests whose journals have been removed."""
 
@@ -120,7 +126,7 @@ class Closed(_Stored, tag="closed"):
 
 
 class StartedFrom(_Stored, tag="started from"):
-    """The session has loaded another run's checkpoint."""
+    """The attempt has loaded another run's checkpoint."""
 
     run_id: str
     run_dir: str | None
@@ -142,13 +148,13 @@ class Marked(_Stored, tag="marked"):
 
 
 class Encoded(_Stored, tag="encoded"):
-    """In a guest's journal: the events before `position` have their files, or never will."""
+    """Notes in a guest's journal that the media of all events before `position` is written or failed."""
 
     position: int
 
 
 class Rewound(_Stored, tag="rewound"):
-    """Drops all from position `to` on or, without one, `step` and later steps on `axis`."""
+    """Drops everything from position `to` on. Without `to`, drops `step` and later steps on `axis`."""
 
     axis: str
     step: int
@@ -157,7 +163,7 @@ class Rewound(_Stored, tag="rewound"):
     mark: tuple[str, int] | None = None
     """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
     steps: dict[str, int] = {}
-    """The mark's. Guests' events since are dropped only if they lie beyond these."""
+    """The steps at the mark. Guests' later events are dropped only if their steps are beyond these."""
 
 
 Record = Row | Data

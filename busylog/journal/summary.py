@@ -26,11 +26,11 @@ _MOST_CHUNKS = 48
 _WORTH_A_CALL = 2000
 _NO_STEP = 2**64 - 1
 Part = tuple[int, int, float, float, float]
-"""Of a run of values: its position, its count, its sum, its lowest and its highest."""
+"""Describes consecutive values by their first position, count, sum, lowest and highest."""
 
 
 class _Chunk(msgspec.Struct, array_like=True, gc=False):
-    """Rows of one layout in a row, at the positions `first` to `last`. Its bytes are packed as theirs are."""
+    """Sums up one layout's rows from position `first` to `last`. Values are packed as in those rows."""
 
     first: int
     last: int
@@ -40,9 +40,9 @@ class _Chunk(msgspec.Struct, array_like=True, gc=False):
     lowest: bytes
     highest: bytes
     sums: bytes
-    """As float64."""
+    """Each name's sum, as float64."""
     steps: bytes
-    """As uint64: for each name the first step with its lowest value, then its highest, then a bad one."""
+    """Three uint64 arrays: each name's first step with its lowest, its highest and a non-finite value."""
 
 
 @dataclass(slots=True)
@@ -57,13 +57,13 @@ class Series:
     min_step: int | None = None
     max_step: int | None = None
     bad_step: int | None = None
-    """The first with a NaN or an infinity."""
+    """The first step with a NaN or an infinity."""
     parts: list[Part] = field(default_factory=list)
     position: int = -1
     detail: bool = False
 
     def course(self, most: int) -> list[Part]:
-        """At most so many parts, in order, and of about one size."""
+        """Merges the parts into at most `most`, in order and of about equal size."""
         parts = sorted(self.parts)
         starts = accumulate((part[1] for part in parts), initial=0)
         groups = (
@@ -76,23 +76,23 @@ class Series:
 
 
 AllSeries = dict[tuple[str, str], Series]
-"""By name and axis, in the order that they first came."""
+"""Series by name and axis, in the order that they first appeared."""
 
 
 class Summary(msgspec.Struct):
     end: int = 0
     chunks: dict[bytes, list[_Chunk]] = {}
-    """By their layout's declaration."""
+    """Each layout's chunks, by the layout's declaration."""
     names: int = 0
-    """Counted in each layout with ten more for the layout itself."""
+    """The number of names in all layouts, plus ten for each layout."""
     rewinds: int = 0
-    """How many of the journal's it has applied."""
+    """How many of the journal's rewinds have been applied."""
     detailed: set[bytes] = set()
     """The declarations of a model watcher's rows."""
 
     @property
     def is_too_wide(self) -> bool:
-        """It has then stopped taking rows, and is of no use."""
+        """Whether there are too many names. Such a summary takes no more rows, and must not be used."""
         return self.names > MOST_NAMES
 
     def add(self, first: int, records: list[Any], places: dict[Layout, Sequence[int]]) -> None:
@@ -117,7 +117,7 @@ class Summary(msgspec.Struct):
         self.end, self.rewinds = outline.end, len(outline.unchanged_before)
 
     def _drop_from(self, position: int) -> int:
-        """Returns where the rows that went begin."""
+        """Drops the chunks that reach `position`, and returns the position from which to read again."""
         start = min(position, self.end)
         for declaration, chunks in list(self.chunks.items()):
             while chunks and chunks[-1].last >= position:
@@ -142,7 +142,7 @@ class Summary(msgspec.Struct):
 
 
 def add_rows(found: AllSeries, first: int, records: list[Any], with_detail: bool) -> None:
-    """For what no summary holds. It is slower, and its memory grows only with the names."""
+    """Adds rows that no summary holds to `found`. This is slower, but memory grows only with the names."""
     for layout, places in by_layout(records).items():
         if with_detail or not records[places[0]].detail:
             chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])
@@ -179,7 +179,8 @@ def _spread(layout: Layout, chunks: list[_Chunk], found: AllSeries, detail: bool
 
 
 def _added(chunks: list[_Chunk], layout: Layout, positions: list[int], rows: list[Any]) -> list[_Chunk]:
-    again = bisect_right(positions, chunks[-1].last) if chunks else 0  # After a rewind, some come again.
+    # After a rewind, some rows are read again that a chunk already holds.
+    again = bisect_right(positions, chunks[-1].last) if chunks else 0
     positions, rows, count = positions[again:], rows[again:], sum(chunk.count for chunk in chunks)
     if not rows:
         return chunks
@@ -200,7 +201,7 @@ def _added(chunks: list[_Chunk], layout: Layout, positions: list[int], rows: lis
 
 
 def _merged(layout: Layout, chunks: list[_Chunk], starts: list[int]) -> list[_Chunk]:
-    """One for the chunks from each of `starts` to the next."""
+    """Merges the chunks into one for each index in `starts`, which is where its group begins."""
     if len(starts) == len(chunks):
         return chunks
     figures = _figures(layout, starts, _extremes(chunks), _sums(chunks), _steps(chunks).swapaxes(0, 1))
@@ -228,7 +229,7 @@ def _steps(chunks: list[_Chunk]) -> Any:
 def _figures(
     layout: Layout, starts: list[int], extremes: tuple[bytes, bytes], terms: Any, steps: Any
 ) -> Iterator[tuple[bytes, ...]]:
-    """For the rows from each of `starts` to the next. Extremes keep their own types, so none is rounded."""
+    """Returns a chunk's last four fields for each group in `starts`. Extremes keep their exact types."""
     lengths, packed = np.diff([*starts, len(terms)]), []
     first_steps = np.empty((len(starts), 3, len(layout.names)), "<u8")
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""The one process's hold on a journal: lock it, cut a torn tail, append."""
+"""The owner's hold on a journal: it takes the lock, cuts off a torn tail, and appends."""
 
 import errno
 import itertools
@@ -36,10 +36,11 @@ class JournalWriter:
             self._is_older = format.parse_version(header) not in (None, format.VERSION)
             if os.fstat(self._descriptor).st_size > self.outline.size:
                 os.ftruncate(self._descriptor, self.outline.size)
-            if not self.outline.size:  # Any cursors are of a journal that was deleted.
+            if not self.outline.size:  # Any cursors belong to a journal that was deleted.
                 cursors.remove_all(folder)
             left_behind = [*index.unfinished(), *([] if is_tidying else marks_of_tidying(folder))]
-            if not any((folder / format.GUESTS_FOLDER).glob("*.busylog")):  # A guest may be writing its own.
+            # A guest may still be writing its media.
+            if not any((folder / format.GUESTS_FOLDER).glob("*.busylog")):
                 left_behind += (folder / format.MEDIA_FOLDER).glob(".*.part")
             for path in left_behind:
                 path.unlink(missing_ok=True)
@@ -56,7 +57,7 @@ class JournalWriter:
         self._is_older, self._declarer = False, Declarer()
 
     def folder_now(self) -> Path | None:
-        """Where the run is, even if it was moved. None if it was deleted, or another job has taken it."""
+        """Returns the run's folder, even if it was moved, or None if it was deleted or taken over."""
         if self._lease and self._lease.is_lost:
             return None
         with suppress(OSError):
@@ -68,7 +69,7 @@ class JournalWriter:
         return self.path if self._journal.holds() else self._by_descriptor
 
     def displacement(self) -> str | None:
-        """What has happened to the folder, if its path no longer leads to this run, and what is left."""
+        """Returns a warning if the folder was moved, deleted or taken over, and otherwise None."""
         if self.claim.holds() and self._journal.holds():
             return None
         if folder := self.folder_now():
@@ -95,17 +96,17 @@ class JournalWriter:
         try:
             files.write_at(self._descriptor, outline.size, [b"".join([chunk for _, chunk in placed])])
         except OSError:
-            self._declarer = Declarer()  # What it has just declared never reached the file.
+            self._declarer = Declarer()  # The latest declarations never reached the file.
             raise
         for frame, chunk in placed:
             outline.extend(outline.size, outline.size + len(chunk), frame)
 
     def _write_header(self) -> None:
-        """This is the whole migration, as older frames are read as they are. A kill can't split the write."""
+        """Also migrates an older journal, whose frames stay as they are. A kill can't split the write."""
         header = format.file_header()
         if self._is_older:
             os.pwrite(self._descriptor, header, 0)
-            os.fsync(self._descriptor)  # An older busylog must never meet new frames behind its own header.
+            os.fsync(self._descriptor)  # An older busylog must never find new frames after an old header.
         else:
             files.write_at(self._descriptor, 0, [header])
         self._is_older, self.outline.size = False, max(self.outline.size, len(header))
@@ -124,12 +125,12 @@ class JournalWriter:
 
 
 def claim_new(folder: Path, *, numbered: bool) -> Path:
-    """The folder if it holds no run. Otherwise, if `numbered`, the first such folder beside it."""
+    """Claims the folder for a new run. If it is taken and `numbered`, claims `folder-2` or the next."""
     for number in itertools.count(1):
         candidate = folder if number == 1 else folder.with_name(f"{folder.name}-{number}")
         candidate.mkdir(parents=True, exist_ok=True)
         try:
-            (candidate / format.FILE_NAME).touch(exist_ok=False)  # Of jobs that start together, one gets it.
+            (candidate / format.FILE_NAME).touch(exist_ok=False)  # If jobs start together, only one succeeds.
         except FileExistsError:
             if not numbered:
                 raise RunExistsError(

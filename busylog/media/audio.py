@@ -12,7 +12,7 @@ from busylog import files
 
 
 def store(samples: NDArray[Any], full_scale: float, rate: int, target: Path) -> float:
-    """Of two dimensions, the shorter is the channels. Returns the size of the loudest sample."""
+    """Writes a WAV file, and returns the peak amplitude. The shorter of two dimensions is the channels."""
     frames = samples.reshape(len(samples), -1)
     frames = frames.T if frames.shape[0] < frames.shape[1] else frames
     frames = np.nan_to_num(frames.astype(np.float64))

@@ -28,12 +28,12 @@ def opened(source: Path | bytes) -> Image.Image:
 
 
 def pixels_of(picture: Image.Image) -> Pixels:
-    """As H, W, C."""
+    """Returns the RGB or RGBA pixels, shaped (H, W, C)."""
     return np.asarray(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
 
 
 def store(batches: Sequence[Pixels], targets: Sequence[Path]) -> None:
-    """Many pictures for one target become a grid."""
+    """Writes one picture to each target, or a grid of them all if there is a single target."""
     pictures = [
         Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
         for batch in batches

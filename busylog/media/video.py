@@ -45,9 +45,9 @@ def stored_suffix(given_file: Path | None) -> str:
 def store(
     source: Path | Pixels, fps: float, target: Path, with_gif: bool, on_frame: Callable[[], None]
 ) -> None:
-    """Writes `target`. If asked, frames also give a GIF beside it, truer than one made from the MP4."""
+    """Writes `target`. With `with_gif`, frames also become a GIF, which beats one made from the MP4."""
     if not isinstance(source, Path):
-        order = np.argsort(source.strides)[::-1]  # As it lies in memory, so that sending it takes no copy.
+        order = np.argsort(source.strides)[::-1]  # In memory order, the array is pickled without a copy.
         arguments = (source.transpose(order), np.argsort(order), fps, target, with_gif)
         _run(_encode, arguments, math.prod(source.shape[:3]), on_frame)
     elif _plays_in_browsers(source):
@@ -60,7 +60,7 @@ def store(
 def _run(
     work: Callable[..., None], arguments: tuple[Any, ...], pixels: int, on_frame: Callable[[], None]
 ) -> None:
-    """Much of the encoders' work holds the GIL. For a small clip, that is less than starting a process."""
+    """Encoders hold the GIL, so `work` gets a process of its own unless the clip is small."""
     if pixels < _PIXELS_WORTH_A_PROCESS:
         work(*arguments, on_frame)
     else:
@@ -89,7 +89,7 @@ def _convert(source: Path, target: Path, on_frame: Callable[[], None]) -> None:
 
 
 def as_gif(stored: Path) -> tuple[bytes, int, int]:
-    """A stored video as a GIF, with its width and height. One is made now if there is none yet."""
+    """Returns a stored video's GIF with its width and height, and first makes the GIF if it is missing."""
     gif = stored.with_suffix(".gif")
     with _converting:
         if not gif.exists():
@@ -120,7 +120,7 @@ def _plays_in_browsers(path: Path) -> bool:
         with GifImagePlugin.GifImageFile(path):
             return True
     if not HAS_PYAV:
-        return True  # There is no way to tell, nor to convert it.
+        return True  # Without PyAV, the file can be neither checked nor converted.
     with _open(path) as container:
         codec = container.streams.video[0].codec_context
         return path.suffix.lower() == ".mp4" and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")

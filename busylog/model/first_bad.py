@@ -13,7 +13,7 @@ _STAGE = 1e9
 
 
 class Norms(NamedTuple):
-    """Each field has one for every parameter, or `ABSENT`."""
+    """Each field has a norm for every parameter, or `ABSENT` where none was measured."""
 
     weight: NDArray[Any]
     gradient: NDArray[Any]
@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     order: float
     place: str
     text: str
-    """Follows the word "It"."""
+    """The rest of a sentence that begins with "It"."""
 
 
 class Step(NamedTuple):
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     def _in_order(self, counts_gradients: bool, infinite_by_design: NDArray[Any]) -> Iterator[Finding | None]:
         weights, gradients, change, after = self.norms
         weights, after = (np.where(infinite_by_design & np.isinf(each), 0, each) for each in (weights, after))
-        was_stepped = change != ABSENT  # The rest were measured only at `emit`.
+        was_stepped = change != ABSENT  # Parameters that were not stepped were measured only at `emit`.
         yield self._parameter(np.where(was_stepped, weights, 0), "the weight {}, before the forward pass")
         yield self._output()
         yield self._output_gradient() if counts_gradients else None
@@ -88,6 +88,6 @@ def _first_bad(rows: Rows) -> int | None:
 
 
 def _just_before(rows: Rows, bad: int) -> int | None:
-    """None if that went bad later, as its peak then tells nothing. It may be of an earlier micro-batch."""
+    """Returns the module whose turn came just before `bad`'s, unless it went bad later in the step."""
     found = np.flatnonzero((rows.turn == rows.turn[bad] - 1) & (rows.turn > 0) & np.isfinite(rows.peak))
     return int(found[0]) if len(found) else None

@@ -19,17 +19,19 @@ _LONGEST_TAPE = 20_000
 
 
 def _measured(values: torch.Tensor, with_peak: bool) -> tuple[torch.Tensor, ...]:
-    """The sum, the norm, the lowest and the highest. For a gradient, the sum stands in for the last two."""
+    """Returns the sum, norm, lowest and highest. Without `with_peak`, the sum stands in for the last two."""
     dtype = wide(values.dtype)
     total, norm = values.sum(dtype=dtype), torch.linalg.vector_norm(values, dtype=dtype)
     return (total, norm, *torch.aminmax(values)) if with_peak else (total, norm, total, total)
 
 
 def fold(row: torch.Tensor, clock: torch.Tensor, with_peak: bool, tensor: torch.Tensor) -> None:
-    """The row has the fields of `ROW`. The clock counts folds, and becomes NaN after the first bad one."""
+    """Adds a tensor to a row of `ROW`'s fields. The clock counts folds, and is NaN after a bad one."""
     count = (values := own_part(tensor)).numel()
-    if not statically_known_true(count > 0):  # Nothing has no maximum, and its size may depend on the data.
-        values = torch.cat([values.reshape(-1), values.new_zeros(2)])  # The norm asks if there is just one.
+    # An empty tensor has no maximum, and the size may depend on the data.
+    if not statically_known_true(count > 0):
+        # Pad with two zeros, as the norm would check for a size of one.
+        values = torch.cat([values.reshape(-1), values.new_zeros(2)])
     size, total, squares, peak, turn = row.unbind()
     more, norm, low, high = [each.to(row.device) for each in _measured(values, with_peak)]
     peak, now = torch.maximum(peak, torch.maximum(-low, high)), clock + 1
@@ -39,13 +41,13 @@ def fold(row: torch.Tensor, clock: torch.Tensor, with_peak: bool, tensor: torch.
 
 
 class Folds:
-    """Of all modules, in one direction."""
+    """The measurements of all modules in one direction, forward or backward."""
 
     def __init__(self, count: int, place: torch.device, with_peak: bool) -> None:
         self.rows = [table(len(ROW), 0, place) for _ in range(count)]
-        """No views of one table, as the compiler would check each pair of them for overlap."""
+        """These are separate tensors, as the compiler would check each pair of views for overlap."""
         self.clock = table(1, 0, place)
-        """The compiler takes a float64 with no dimension for a Python number, and drops changes to it."""
+        """Its shape is (1,), as the compiler takes a 0-d float64 for a Python number and drops changes."""
         for each in (*self.rows, self.clock):  # Else the compiler makes no CUDA graph.
             torch._dynamo.mark_static_address(each, guard=False)
         self._with_peak, self._may_capture = with_peak, place.type == "cuda"
@@ -53,8 +55,9 @@ class Folds:
         self._tape: list[torch.Tensor] = []
 
     def add(self, index: int, tensor: torch.Tensor) -> None:
-        """From eager code."""
-        if torch._C._len_torch_dispatch_stack():  # Selective checkpointing would give the model our results.
+        """Measures a tensor from eager code. It goes on the tape, unless that is full or being captured."""
+        # Selective checkpointing would cache our operations and replay their outputs to the model.
+        if torch._C._len_torch_dispatch_stack():
             with _disable_current_modes():
                 return self.add(index, tensor)
         if len(self._entries) >= _LONGEST_TAPE or (
@@ -67,7 +70,7 @@ class Folds:
         return None
 
     def read(self) -> tuple[list[torch.Tensor], Taped]:
-        """The rows and then the tape, whose numbers are grouped so that a launch can take many."""
+        """Returns the rows and then the tape, stacked by device and dtype to save launches."""
         groups = defaultdict(list)
         for at, each in enumerate(self._tape):
             groups[each.device, each.dtype, each.dim()].append(at)

@@ -38,7 +38,10 @@ def _tensors_in(output: Any) -> list[torch.Tensor]:
 def _on_the_way_back(
     output: torch.Tensor, inputs: Sequence[Any], take: Callable[[torch.Tensor], None]
 ) -> None:
-    """Autograd skips a view that is later changed in place. So use its base, if only the shape differs."""
+    """Passes the output's gradient to `take`.
+
+    Autograd skips a view that is later changed in place, so for a mere reshape this hooks the base.
+    """
     base = output._base
     is_reshaped = base is not None and statically_known_true(base.numel() == output.numel())
     is_an_inputs = any(each is base or getattr(each, "_base", None) is base for each in inputs)
@@ -57,12 +60,12 @@ def _in_graph(output: torch.Tensor, inputs: list[torch.Tensor], *rows_and_clocks
     row, clock, row_back, clock_back = rows_and_clocks
     fold(row, clock, True, output)
     _on_the_way_back(output, inputs, partial(fold, row_back, clock_back, False))
-    # Autograd must not mind that another graph's backward pass has changed these. Inductor's never tells it.
+    # Another graph's backward pass may change these, so skip the version check, as Inductor does.
     for proxy in (*_proxies_of(row_back), *_proxies_of(clock_back)):
         proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
-# The compiler's first stage would refuse the hook. Its second runs autograd, and records what the hook does.
+# Dynamo would refuse the gradient hook, but AOTAutograd runs the hook and records what it does.
 torch.compiler.allow_in_graph(has_side_effect(_in_graph))  # type: ignore[no-untyped-call]
 
 
@@ -75,7 +78,7 @@ class Outputs:
         self._handles = [
             each.register_forward_hook(hook) for each, hook in zip(modules, self._hooks, strict=True)
         ]
-        for module in modules:  # Copying and pickling look for this on the object before its class.
+        for module in modules:  # Copying and pickling find this on the object before its class.
             vars(module)["__getstate__"] = partial(_state_without_hooks, module)
 
     def allocate(self) -> None:
@@ -84,7 +87,7 @@ class Outputs:
             hook.row, hook.row_back = row, row_back
 
     def note_mode(self) -> None:
-        """At a step. Some scripts train in `eval()` mode, and for the rest that mode means validation."""
+        """Notes the mode that the model trains in. Unless that is `eval()`, such passes are validation."""
         self.trains_in_eval_mode = not self.model.training
 
     def remove(self) -> None:
@@ -95,7 +98,7 @@ class Outputs:
 
 
 class _Hook:
-    """All blocks of a compiled model share one graph, so nothing in here may tell them apart but the rows."""
+    """A module's forward hook. Compiled blocks share a graph, so hooks may differ only in their rows."""
 
     row: torch.Tensor
     row_back: torch.Tensor
@@ -129,11 +132,11 @@ class _Hook:
         self.outputs.back.add(self.index, gradient)
 
     def __deepcopy__(self, memo: object) -> Any:
-        """For a module that has its own way of copying."""
+        """Drops the hook from the copy of a module whose own way of copying skips `__getstate__`."""
         return _do_nothing
 
 
-# It is traced as a part of a model, but gets no graphs of its own where that has a break.
+# The hook is traced as part of a model, but is not compiled by itself after a graph break.
 skip_code(_Hook.__call__.__code__)
 
 
@@ -142,7 +145,8 @@ def _do_nothing(*arguments: object) -> None:
 
 
 def _is_a_real_pass() -> bool:
-    """Reentrant checkpointing turns both kinds of gradient off, where `no_grad` turns off one."""
+    """Whether this is an untraced training pass. Reentrant checkpointing counts, but `no_grad` doesn't."""
+    # Checkpointing turns off forward-mode gradients too, which `no_grad` leaves on.
     is_checkpointed = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     is_traced = torch._C._is_tracing() or torch.compiler.is_compiling()
     return (torch.is_grad_enabled() or is_checkpointed) and not is_traced

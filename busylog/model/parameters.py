@@ -20,7 +20,7 @@ from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own
 
 _SAMPLE_SIZE = 4096
 Tensors = dict[int, torch.Tensor]
-"""By the parameter's index."""
+"""Tensors by their parameter's index."""
 
 
 class Parameters:
@@ -39,7 +39,7 @@ class Parameters:
         self._samples: list[tuple[list[int], torch.Tensor]] = []
         self._was_captured = False
         self._has_scaler: bool | None = None
-        """Unknown until the first step, and a scaler often skips a few before that."""
+        """None until the optimizer's first step, which a scaler often skips a few times."""
         self.allocate()
         self._handles = [
             handle
@@ -51,7 +51,7 @@ class Parameters:
         ]
 
     def allocate(self) -> None:
-        """A CUDA graph's replays write to these very tensors."""
+        """Makes the tables. They are then only changed in place, as a CUDA graph's replays write to them."""
         place = self._switch.place
         self.norms, self.step = table((len(NORMS), len(self.all)), ABSENT, place), table(len(STEP), 0, place)
         self._absent = table((), ABSENT, place).float()
@@ -74,9 +74,10 @@ class Parameters:
                 self.all[index] = found
 
     def finish_step(self) -> bool:
-        """Measures what no optimizer has. Returns False if a scaler may have skipped the step."""
+        """Measures the parameters that no optimizer stepped. Returns False if a scaler may have skipped."""
         self.look_again()
-        leaves_them_out = self._stepped or self._has_scaler is not False  # Stale, or still scaled.
+        # An optimizer that has not stepped may have gradients that are stale or still scaled.
+        leaves_them_out = self._stepped or self._has_scaler is not False
         waiting = [each for each in self._optimizers if leaves_them_out and each not in self._stepped]
         rest, skipped = self._of(), self._of(*waiting) if waiting else {}
         for index in self._of(*self._stepped) if self._stepped else ():
@@ -87,7 +88,7 @@ class Parameters:
         return not waiting or bool(self._stepped and not self._has_scaler)
 
     def _of(self, *optimizers: Optimizer) -> Tensors:
-        """Those that can be measured: of the optimizers, or else of the whole model."""
+        """Returns the optimizers' parameters, or the whole model's if none is given, except lazy ones."""
         own = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
         return {
             index: each
@@ -100,7 +101,7 @@ class Parameters:
         try:
             with torch.no_grad():
                 measure(*arguments)
-        except (RuntimeError, TypeError) as error:  # As for a quantised weight that lacks some operations.
+        except (RuntimeError, TypeError) as error:  # A quantised weight, for example, lacks some operations.
             self._warn(f"some parameters can't be measured, and are left out ({Failure.of(error).message})")
 
     # The optimizer's hooks.
@@ -190,7 +191,7 @@ def _local(tensors: Tensors) -> Tensors:
 
 
 def _alike(tensors: Tensors) -> list[tuple[list[int], list[torch.Tensor]]]:
-    """Those that one launch can take together."""
+    """Groups tensors by device and dtype, so that one launch can take each group."""
     groups = defaultdict(list)
     for index, tensor in tensors.items():
         groups[tensor.device, tensor.dtype].append(index)
@@ -199,7 +200,7 @@ def _alike(tensors: Tensors) -> list[tuple[list[int], list[torch.Tensor]]]:
 
 @cache
 def _stride(size: int) -> int:
-    """It shares no factor with any dimension, so the sample keeps to no row or column."""
+    """Returns a stride that is coprime to `size`, so that the sample covers all rows and columns."""
     return next(each for each in itertools.count(size // _SAMPLE_SIZE or 1) if math.gcd(each, size) == 1)
 
 
@@ -214,7 +215,7 @@ def _sample(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def factors(parameter: Any) -> tuple[int, float]:
-    """Into how many shards it is cut, and how many of this rank's elements each sampled one stands for."""
+    """Returns the parameter's number of shards, and how many local elements each sampled one stands for."""
     if nn.parameter.is_lazy(parameter):
         return 1, 1
     shards, size = 1, parameter.numel() * (1 + parameter.is_complex())
@@ -225,7 +226,7 @@ def factors(parameter: Any) -> tuple[int, float]:
 
 
 def _calling_scaler() -> Any:
-    """A `GradScaler` tells the optimizer nothing, and the outputs' gradients carry its scale."""
+    """Finds the calling `GradScaler` on the stack, as its scale is needed and the optimizer isn't told."""
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 16):
         if frame.f_code.co_name == "step" and isinstance(
             found := frame.f_locals.get("self"), torch.GradScaler

@@ -40,7 +40,7 @@ def _joined(path: str, name: str) -> str:
 
 
 def parameters_of(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Where each is kept. One that is tied has its first name."""
+    """Returns each parameter's module and attribute, by path. A tied parameter has only its first path."""
     found: dict[int, tuple[str, tuple[nn.Module, str]]] = {}
     for path, module in _walk(model, "", set()):
         for name, parameter in module.named_parameters(recurse=False):
@@ -49,12 +49,12 @@ def parameters_of(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    """Attention never calls its child, and a parametrization only gives a weight."""
+    """Attention counts as it never calls its child, and so does a module with only parametrizations."""
     return isinstance(module, nn.MultiheadAttention) or not module._modules.keys() - {"parametrizations"}
 
 
 def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Module]:
-    """Those that match, or else the leaves. TorchScript takes no hooks."""
+    """Returns the modules that match, or the leaves by default. TorchScript modules can't be hooked."""
     root = f"({_ROOT})" if _ROOT in unwrapped(model)._modules else _ROOT
     walked = _walk(model, "", set())
     paths = {path or root: each for path, each in walked if not isinstance(each, torch.jit.ScriptModule)}

@@ -1,4 +1,4 @@
-"""All that is hooked into one model, and its copy to the host."""
+"""Holds all the hooks in one model, and gathers their measurements for the copy to the host."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,7 +48,7 @@ class Probe:
 
     @uncompiled
     def read(self, is_finished: bool) -> Readings:
-        """Its table has yet to be copied."""
+        """Returns the step's readings. The caller must still queue the copy of their table to the host."""
         self.refuse_if_capturing()
         parameters = self._parameters
         has_stepped = parameters.finish_step()
@@ -86,7 +86,7 @@ class Probe:
         self._parameters.remove()
 
     def _keep_if_captured(self) -> None:
-        """Whether compiled code was captured can't be known, and these are small."""
+        """Keeps the tensors alive on a GPU, as we can't tell if a graph captured them. They are small."""
         if self._switch.may_capture:
             for folds in (self._outputs.forward, self._outputs.back):
                 _captured.extend([folds.rows, folds.clock])

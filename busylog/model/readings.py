@@ -18,11 +18,11 @@ from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
 
 STEP = ("scale", "overflow")
-"""Of a `GradScaler`. Both are 0 without one."""
+"""A `GradScaler`'s figures for the step. Both are 0 without a scaler."""
 NORMS = Norms._fields
 
 _MOST_SKIPS = 30
-"""A `GradScaler` halves its scale at each, so by then the cause is no overflow."""
+"""A `GradScaler` halves its scale at each skip, so after this many the cause is not an overflow."""
 _MOST_IDLE_STEPS = 3
 
 
@@ -37,7 +37,7 @@ class Readings(NamedTuple):
 
 
 class Reader:
-    """One watcher's, on the bus's thread."""
+    """Turns one watcher's readings into sums, on the bus's thread."""
 
     def __init__(
         self, modules: tuple[str, ...], parameters: tuple[str, ...], ranks: Ranks, warn: Callable[[str], None]
@@ -62,7 +62,7 @@ class Reader:
         is_skipped = bool(overflow) or not readings.has_stepped
         has_overflowed = is_skipped and not np.isfinite([*back.peak, *norms.gradient]).all()
         self._skips = self._skips + 1 if has_overflowed else 0
-        if self._infinite_at_first is None:  # As a mask that is kept as a parameter.
+        if self._infinite_at_first is None:  # A parameter may be infinite by design, as a mask is.
             self._infinite_at_first = np.isinf(norms.weight)
         if readings.has_optimizer and readings.is_finished and not has_overflowed:
             self._note_updates(bool((norms.change != ABSENT).any()))
@@ -87,7 +87,7 @@ class Reader:
             )
 
     def _first_bad(self, step: Step, is_skipped: bool, infinite_by_design: NDArray[Any]) -> Sums:
-        """The one that is first in the order of execution, over all ranks, wins."""
+        """Returns the first bad place as a "min" sum, so that the earliest over all ranks wins."""
         is_stuck = self._skips >= _MOST_SKIPS
         if not (found := step.first_bad(is_stuck or not is_skipped, infinite_by_design)):
             return {}
@@ -96,7 +96,7 @@ class Reader:
         return {("min", f"{totals.BAD}/{found.place}\n{subject} {found.text}{skips}"): ([found.order], 0.0)}
 
     def _parameter_sums(self, norms: Sequence[NDArray[Any]], factors: list[tuple[int, float]]) -> Sums:
-        """Their mean over ranks is the whole tensor's squared norm, however it is sharded or replicated."""
+        """Returns sums whose mean over ranks is each whole tensor's squared norm, sharded or replicated."""
         shards, sampled = np.array(factors).reshape(-1, 2).T
         if self._ranks.world == 1 and (shards > 1).any():
             self._warn("the model is sharded but the bus stands alone, so norms are estimated from one shard")

@@ -1,7 +1,7 @@
 """Decides which of a watcher's steps are logged, on the bus's thread.
 
-A curve must stay in step order. So a step that is due waits in the ring until none before it can still be
-asked for, or until a flush. A step that is asked for after a later one was logged goes under `recorder/`.
+A curve must stay in step order. So a step that is due waits in the ring until no alert can ask for an
+earlier one, or until a flush. A step that is asked for after a later one was logged goes under `recorder/`.
 """
 
 import time
@@ -28,7 +28,7 @@ _IDLE_SECONDS = 600.0
 @dataclass(slots=True)
 class _Step:
     result: Result
-    """Without its values, which take less room as `names` and `numbers`."""
+    """The result without its values, which take less room as `names` and `numbers`."""
     names: tuple[str, ...]
     numbers: "array[float]"
     came_at: float
@@ -39,7 +39,7 @@ class _Step:
 
 
 class Recorder:
-    """One watcher's."""
+    """Keeps one watcher's recent steps in a ring, and logs those that are due or lead to an alert."""
 
     def __init__(self, timeline: Timeline, log: Callable[[Record], None]) -> None:
         self._timeline, self._log = timeline, log
@@ -49,7 +49,7 @@ class Recorder:
         self._bad: list[str] = []
         self._good_steps = _STEPS_TO_RECOVER
         self._awaited: tuple[str, int, int] | None = None
-        """An alert may pass the steps that led to it. Its axis, its step, and how many more may come."""
+        """The last alert's axis and step, and how many steps to log if they arrive after the alert."""
 
     def add(self, result: Result) -> None:
         values, result, ring = result.values, replace(result, values={}), self._ring
@@ -81,7 +81,7 @@ class Recorder:
                 self._write(oldest)
 
     def log_up_to(self, axis: str, step: int) -> None:
-        """For an alert about that step. On another axis, it can only mean the present."""
+        """Logs the steps that led up to an alert, or the latest ones if the alert is on another axis."""
         if self._size:
             places = [at for at, each in enumerate(self._ring) if each.result.axis == axis]
             end = max((at + 1 for at in places if self._ring[at].result.step <= step), default=0)
@@ -141,7 +141,8 @@ class Recorders:
         if self._timeline.was_rewound(result):
             return
         if (watcher := str(result.key).rpartition(" ")[0]) not in self.each:
-            idle = time.monotonic() - _IDLE_SECONDS  # So that a long line of trials gathers no rings.
+            # Drop idle recorders, or a long series of trials would pile up rings.
+            idle = time.monotonic() - _IDLE_SECONDS
             for old in [name for name, each in self.each.items() if each.used_at < idle]:
                 self.each.pop(old).log_due()
             self.each[watcher] = Recorder(self._timeline, self._log)

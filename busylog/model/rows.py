@@ -13,9 +13,9 @@ class Rows(NamedTuple):
     total: NDArray[Any]
     squares: NDArray[Any]
     peak: NDArray[Any]
-    """It is finite unless an element is not."""
+    """The largest absolute value, which is finite only if every element was."""
     turn: NDArray[Any]
-    """Of the module's last call, counted from 1 over all modules. Calls after the first bad one have none."""
+    """The place of the module's last call among all calls, from 1. Calls after a bad one don't count."""
 
 
 ROW = Rows._fields
@@ -29,7 +29,7 @@ class Taped(NamedTuple):
 
 
 def folded(numbers: NDArray[Any], taped: Taped) -> Rows:
-    """`numbers` has the rows and then the tape."""
+    """Folds the tape into the rows. `numbers` holds the rows and then the tape."""
     in_rows, on_tape = np.split(numbers, [len(numbers) - len(taped.places)])
     rows = Rows(*in_rows.reshape(-1, len(ROW)).T.copy())
     if not taped.entries:

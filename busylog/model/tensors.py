@@ -18,14 +18,14 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 
 def own_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of it, cut off from autograd."""
+    """Returns this rank's part of the tensor, cut off from autograd."""
     tensor = tensor.detach()
     part: torch.Tensor = tensor.to_local() if is_distributed(tensor) else tensor
     return part
 
 
 def has_plain_numbers(tensor: Any) -> bool:
-    """Floats of 16 bits or more, that are not waiting to be summed over ranks."""
+    """Whether the tensor holds floats of 16 bits or more that are not waiting to be summed over ranks."""
     if not tensor.is_floating_point() or tensor.dtype.itemsize < 2 or tensor.is_meta or tensor.is_nested:
         return False
     return not (is_distributed(tensor) and any(each.is_partial() for each in tensor.placements))
@@ -45,7 +45,7 @@ def table(size: int | tuple[int, ...], value: float, place: torch.device) -> tor
 class Switch:
     """Whether the present step is measured. Compiled code has a graph for each answer.
 
-    A CUDA graph measures whatever this says, as its replays run no Python.
+    A CUDA graph measures even when this is off, as its replays run no Python.
     """
 
     def __init__(self, place: torch.device) -> None:

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 KINDS = ("weight_norm", "grad_norm", "update_ratio", "output_")
-"""The curves' names have one of these."""
+"""Every curve's name contains one of these."""
 SQUARES = ("w", "g", "d")
 """Of each parameter: the squared norms of its weight, its gradient and the step's change."""
 SUMS = ("n", "s", "q", "gn", "gq")
 """Of each module: its outputs' count, sum and sum of squares, and their gradients' count and squares."""
 PEAK = "p"
 BAD = "bad"
-"""In place of a path it has the first place that went bad, and on a second line what is known of it."""
+"""This kind's path is the first place that went bad and, on a second line, what is known of it."""
 SETTINGS = IS_DUE, IS_FINISHED, RING = "is due/", "is finished/", "ring/"
 """Whether the step is logged in any case, whether `emit` ended it, and how many steps the recorder keeps."""
 
@@ -30,7 +30,7 @@ def curves(totals: Iterable[tuple[str, float]]) -> dict[str, float]:
     if gradients:
         values["grad_norm/total"] = math.sqrt(sum(gradients.values()))
     for path, value in changes.items():
-        if weights.get(path):  # Nothing is in proportion to a weight of zeros.
+        if weights.get(path):  # A weight of all zeros has no ratio.
             values[f"update_ratio/{path}"] = math.sqrt(value / weights[path])
     for path, count in counts.items():
         if count:

@@ -9,7 +9,11 @@ from busylog.threads import Lane
 
 
 class Averages(dict[str, float]):
-    """A tracker's results, by the names given to `update`. `partial` says that some ranks are missing."""
+    """A dict of a tracker's averages, by the names given to `update`.
+
+    Attributes:
+        partial: Whether some ranks' values are missing from the averages.
+    """
 
     def __init__(self, values: Mapping[str, float] | None = None, *, partial: bool = False) -> None:
         super().__init__(values or {})
@@ -21,7 +25,7 @@ class Averages(dict[str, float]):
 
 
 class FutureAverages(Future[Averages]):
-    """Hurries the bus for as long as someone waits for it."""
+    """A future that makes the bus hurry once someone waits for its result."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()
@@ -35,7 +39,7 @@ class FutureAverages(Future[Averages]):
         return super().result(timeout)
 
     def settle(self, outcome: Averages | str) -> None:
-        """A string says why there are no averages."""
+        """Sets the result or, given a string, a `ReductionError` with that message."""
         with suppress(InvalidStateError):
             if isinstance(outcome, str):
                 self.set_exception(ReductionError(outcome))

@@ -9,11 +9,11 @@ from busylog.reduce.sums import Sums, finish
 
 Pause = Literal["flush", "checkpoint"]
 WATCHED = "watcher "
-"""Begins the key of a step of a model's watcher."""
+"""The prefix of `Part.key` for a model watcher's step."""
 
 
 class Moment(NamedTuple):
-    """When a value was given, as the number of checkpoints and of rewinds that the session had had."""
+    """When a value was given, as the numbers of checkpoints and rewinds made by then in this attempt."""
 
     checkpoints: int = 0
     rewinds: int = 0
@@ -33,13 +33,13 @@ class Part(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     iterations: int = 0
     has_left: bool = True
-    """If False the rank is still at the step, and more may come. The next two are only for such a part."""
+    """False if the rank is still at the step and may send more. Only then are `counts` and `pause` set."""
     counts: dict[str, int] = {}
-    """How many values of each name it holds."""
+    """How many values of each name the part holds."""
     pause: tuple[Pause, int] | None = None
-    """The flush or checkpoint that it was sent for, if any, and which of those at this step that was."""
+    """The flush or checkpoint that sent this part, if any, and its number among those at this step."""
     rewinds: int = 0
-    """How many its rank had made."""
+    """How many rewinds the sending rank had made."""
 
     @property
     def name(self) -> str:
@@ -52,10 +52,10 @@ class Reached(Struct, array_like=True, frozen=True, gc=False):
     steps: dict[str, int] = {}
     """On each axis, the rank has sent all that it has for the steps before this one."""
     pauses: dict[str, tuple[int, dict[Pause, int]]] = {}
-    """The step of its last flush or checkpoint, and how many it has made there. "" is for unused axes."""
+    """For each axis: the step of the last pause, and the pauses made there. "" stands for unused axes."""
 
     def is_past(self, part: Part, pauses: Iterable[tuple[Pause, int]]) -> bool:
-        """Whether the rank has gone on to a later step, or has made one of these pauses at the part's."""
+        """Whether the rank has gone beyond the part's step, or has made one of `pauses` at that step."""
         if self.steps.get(part.axis, 0) > part.highest:
             return True
         step, made = self.pauses.get(part.axis) or self.pauses.get("") or (0, {})
@@ -89,5 +89,5 @@ class Result(Struct, array_like=True):
 
 
 def _name(value: Part | Result) -> str:
-    """A result is matched to its parts by this."""
+    """Returns the name that a result shares with its parts."""
     return value.key or f"{value.axis} {value.step}"

@@ -22,11 +22,11 @@ GRACE_SECONDS = 3.0
 """How long to wait for a rank that may not exist."""
 _MOST_EARLY_RESULTS = 1000
 AddRecord = Callable[[Record | Result], None]
-"""A watcher's result is passed on as it is."""
+"""Takes a finished record, or a watcher's `Result`, which is not turned into a row here."""
 
 
 class Reducer:
-    """For a process with no other ranks, whose part of a value is the whole of it."""
+    """The reducer for a process with no other ranks, where each part is already a whole value."""
 
     def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner) -> None:
         self.steps: dict[str, StepSums] = defaultdict(lambda: StepSums(self._log_alone, warn))
@@ -37,7 +37,7 @@ class Reducer:
         self._keys: defaultdict[tuple[str, str, bool, bool], WindowKeys] = defaultdict(WindowKeys)
         self._awaiting: dict[str, tuple[WindowEnd, float]] = {}
         self._early: dict[str, Result] = {}
-        """Results that came before this rank asked."""
+        """Trackers' averages that arrived before this rank ended the window."""
 
     def add(self, source: str, update: Update) -> None:
         if update.window is None:
@@ -76,10 +76,10 @@ class Reducer:
         pass
 
     async def flush(self, until: float) -> None:
-        """Waits, for a while, for what other ranks have yet to give or take."""
+        """Waits, at most until `until`, for values that are on their way to or from other ranks."""
 
     async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
-        """As `flush`, and tells the other ranks. Handing out the last results may take until `leave_by`."""
+        """Flushes, and tells other ranks of the close. They have until `leave_by` to read their averages."""
 
     def problems(self, after_barrier: bool) -> list[str]:
         return [f"{counted(self.partial, 'event')} had to be logged without some ranks"] * bool(self.partial)

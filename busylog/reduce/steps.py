@@ -16,7 +16,7 @@ _UNUSED = ("", 0)
 class StepSums:
     def __init__(self, on_part: Callable[[Part], None], warn: Callable[[str], None]) -> None:
         self.open: dict[str, Part] = {}
-        """On each axis, what has not been handed on of the present step."""
+        """For each axis, the current step's sums that have not been handed on yet."""
         self._highest: dict[str, int] = {}
         self._pauses: dict[tuple[str, int], dict[Pause, int]] = {}
         self._last_pause: dict[str, tuple[int, dict[Pause, int]]] = {}
@@ -40,18 +40,18 @@ class StepSums:
         part.time, part.counts = time, part.counts | {name: part.counts.get(name, 0) + 1 for name in names}
 
     def reach(self, axis: str, step: int) -> None:
-        """`step` has been given, so those before it are complete."""
+        """Notes that `step` has been given, which completes the steps before it."""
         if axis in self.open and self.open[axis].step < step:
             self._leave(axis)
         self._highest[axis] = max(step, self._highest.get(axis, 0))
 
     def is_as_usual(self, axis: str) -> bool:
-        """Whether each name has come as often as at the last step, or else just once."""
+        """Whether each name has come as often as at the previous step, or once if it is new."""
         counts, usual = self._counts(self.open[axis]), self._usual.get(axis, {})
         return all(count == usual.get(name, 1) for name, count in counts.items())
 
     def pause(self, why: Pause, steps: dict[str, int]) -> None:
-        """At a flush or a checkpoint, after which each axis's step may go on."""
+        """Hands on the open sums for a flush or a checkpoint. More may still come at the same steps."""
         for axis, step in (*steps.items(), _UNUSED):
             inherited = self._pauses.get(_UNUSED, {}) if not step and axis not in self._last_pause else {}
             so_far = self._pauses.pop((axis, step), inherited)

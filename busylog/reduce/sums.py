@@ -14,11 +14,11 @@ from busylog.errors import EventError
 
 Reduction = Literal["mean", "sum", "min", "max", "last", "rate"]
 Group = tuple[str, ...]
-"""A reduction, and then names."""
+"""The name of a reduction, followed by the names of the metrics that it applies to."""
 Sum = tuple[list[float], float]
-"""A group's values so far, and their weight. For "last", the greater weight wins, or else the later."""
+"""A group's values so far, and their weight. For "last", the greater weight wins, then the later sum."""
 Sums = dict[Group, Sum]
-"""No name is in two groups. A sum is replaced and never changed, so a shallow copy is a whole one."""
+"""No name is in two groups. Sums are replaced and never changed, so a shallow copy is safe."""
 How = Reduction | Mapping[str, Reduction]
 
 _REDUCTIONS = get_args(Reduction)
@@ -37,7 +37,7 @@ def checked_how(how: Any, prefix: str = "") -> How:
 
 
 def of_update(names: Sequence[str], values: Sequence[Any], weights: Any, how: How) -> Sums:
-    """`weights` is a dict by name, or one for all. Outside a mean, it only matters whether one is 0."""
+    """`weights` is a dict by name, or one weight for all. Only a mean uses more than whether it is 0."""
     if isinstance(how, str) and type(weights) in (int, float) and set(map(type, values)) == {float}:
         return _of_floats(names, values, weights, how)
     terms = []
@@ -93,7 +93,7 @@ def _of_vector(reduction: str, value: Any, weight: Any) -> tuple[float, float] |
 
 
 def merge(into: Sums, more: Sums, warn: Callable[[str], None], seen: KeysView[str] | None = None) -> None:
-    """`seen` has at least the names in `into`. It saves a search of every group for each new one."""
+    """Adds `more` to `into`. `seen` must include every name in `into`, and saves searching the groups."""
     for group, new in more.items():
         if (old := into.get(group)) is None and seen is not None and seen.isdisjoint(group[1:]):
             into[group] = new
@@ -107,7 +107,7 @@ def merge(into: Sums, more: Sums, warn: Callable[[str], None], seen: KeysView[st
 
 def _add_group(into: Sums, group: Group, new: Sum, warn: Callable[[str], None]) -> None:
     singles = dict(_singles(group, new))
-    if singles.keys() <= into.keys():  # It was split before.
+    if singles.keys() <= into.keys():  # The group has been split already.
         merge(into, singles, warn)
     elif not (shared := split(into, set(group[1:]))):
         into[group] = new
@@ -129,7 +129,7 @@ def _singles(group: Group, whole: Sum) -> Iterator[tuple[Group, Sum]]:
 
 
 def split(sums: Sums, names: set[str]) -> dict[str, str]:
-    """Gives each of these names a group to itself. Returns the reductions of those that are there."""
+    """Splits each group that has any of `names` into single names. Returns those names' reductions."""
     if touched := {group for group in sums if not names.isdisjoint(group[1:])}:
         before = sums.copy()
         sums.clear()
@@ -149,7 +149,7 @@ def names_in(sums: Sums) -> list[str]:
 
 
 def ranked(sums: Sums, rank: int) -> Sums:
-    """Makes the lowest rank's value the last, whatever order the ranks report in."""
+    """Weights "last" values so that the lowest rank's wins, whatever order the ranks report in."""
     return {group: (each[0], -float(rank)) if group[0] == "last" else each for group, each in sums.items()}
 
 

@@ -1,4 +1,4 @@
-"""Places values that are complete only later among the checkpoints and rewinds that came meanwhile."""
+"""Works out where a value that is written late belongs among the checkpoints and rewinds."""
 
 from collections import deque
 
@@ -21,15 +21,16 @@ class Timeline:
         self.now = self.now._replace(rewinds=self.now.rewinds + 1)
 
     def moment_of(self, part: Part) -> Moment:
-        """For a value that only other ranks have: it came before the first thing that covers its step."""
-        if part.key is None and part.highest == part.step:  # Else its step says nothing of when it came.
+        """Dates another rank's part to just before the first checkpoint or rewind that covers its step."""
+        # A step that went back says nothing of when the part came.
+        if part.key is None and part.highest == part.step:
             for moment, steps, _ in self._past:
                 if moment.rewinds >= part.rewinds and part.step <= steps.get(part.axis, -1):
                     return moment
         return self.now
 
     def first_mark_after(self, result: Result) -> tuple[str, int] | None:
-        """If it is written after a checkpoint that it came before."""
+        """Returns the session and number of the first checkpoint since the value was given, if any."""
         number = result.moment.checkpoints
         return (self._session, number) if number < self.now.checkpoints else None
 

@@ -1,4 +1,4 @@
-"""A tracker's window: its updates since the last reset. The queue's order decides which those are."""
+"""A tracker's window holds its updates since the last reset, in the order of the queue."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +19,7 @@ class _Totals(NamedTuple):
     """The number of the last update or end that these include."""
     sums: sums.Sums
     counts: Counter[str]
-    """Of updates, by name. Only the bus's thread reads it."""
+    """How many updates each name has had. Only the bus's thread reads this."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,7 +43,7 @@ class Window:
         self.totals = _Totals(change.number, merged, counts)
 
     def peek(self, queued: Iterable[Any], warn: Callable[[str], None]) -> sums.Sums:
-        """The sums as they will be after `queued`, which is a copy of the queue from just before."""
+        """Returns the sums with `queued` applied. `queued` must be a copy of the queue taken just before."""
         applied, so_far, _ = self.totals
         so_far = so_far.copy()
         for change in queued:
@@ -69,7 +69,7 @@ class Update(Struct, gc=False):
     names: tuple[str, ...] = ()
     values: Sequence[Any] = ()
     weights: Any = 1
-    """A number; or a row that holds the one for all names, or else one for each of `weight_names`."""
+    """A number, a sequence of one weight for all names, or a weight for each of `weight_names`."""
     weight_names: tuple[str, ...] | None = None
     size: int = 0
     source: str = ""
@@ -88,7 +88,7 @@ class Update(Struct, gc=False):
 class WindowEnd:
     window: Window
     part: Part
-    """The reducer fills in its sums, key and timing."""
+    """The reducer fills in this part's sums, key and timing."""
     has_step: bool
     reset: bool
     seconds: Callable[[], float]
@@ -99,13 +99,13 @@ class WindowEnd:
 
 
 class WindowKeys:
-    """Names the windows of one prefix and axis alike on every rank: by step, and how often that has come."""
+    """Gives a series of windows the same keys on every rank: the step, and how often it has repeated."""
 
     def __init__(self) -> None:
         self._highest = -1
         self._repeats: dict[int, int] = {}
         self._forgotten = 0
-        """A forgotten step's count goes on from here, so that no name is ever given twice."""
+        """A forgotten step's count goes on from here, so that no key is ever given twice."""
 
     def next(self, step: int) -> tuple[int, int]:
         """`step` is -1 for a window that was given none."""

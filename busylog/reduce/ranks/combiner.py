@@ -24,11 +24,11 @@ _MOST_DECIDED_KEYS = 10_000
 class Peer:
     heard_at: float
     last: Message | None = None
-    """Without its contents. None until the rank has announced itself."""
+    """The rank's last message, without its parts. None until the rank has announced itself."""
     missed_since: float | None = None
     """When a value first lacked this rank after it had closed its bus."""
     closed_steps: dict[str, int] = field(default_factory=dict)
-    """Up to these, steps were logged without it. A part that comes now would make a second point."""
+    """The last step on each axis that was logged without this rank. A late part would log it twice."""
 
 
 @dataclass(slots=True)
@@ -39,16 +39,16 @@ class _Total:
     moment: Moment
     opened_at: float
     waiting: list[int]
-    """The ranks that may yet report. Those that have are taken off the end as it is reached."""
+    """The ranks that may yet report. `decide` pops ranks off the end once they are no longer awaited."""
     left: set[int] = field(default_factory=set)
     """The ranks that have left the step. A further part of theirs belongs to a later visit to it."""
     counts: dict[int, Counter[str]] = field(default_factory=dict)
     """How many values of each name have come from the ranks that are still at the step."""
     pauses: set[tuple[Pause, int]] = field(default_factory=set)
-    """Those at which other ranks sent a part. Once every rank has made one, the total is complete."""
+    """The pauses at which other ranks sent a part. The total is complete once every rank has made one."""
     own_pauses: set[tuple[Pause, int]] = field(default_factory=set)
     earlier: dict[str, Moment] = field(default_factory=dict)
-    """The names that the writer gave before a checkpoint that has come since."""
+    """The moment of each name that the writer gave before a later checkpoint or rewind."""
     split_off: set[str] = field(default_factory=set)
     """The names that were logged at the writer's flush, and that it has not given again."""
     partial: bool = False
@@ -67,9 +67,9 @@ class Combiner:
     def __init__(self, ranks: Ranks, timeline: Timeline, warn: Callable[..., None]) -> None:
         self.peers = [Peer(time.monotonic()) for _ in range(ranks.world)]
         self.missed: deque[str] = deque(maxlen=32)
-        """The newest values that lack a rank which has closed its bus. Its next bus may rejoin for these."""
+        """The latest values that lack a rank which closed its bus. That rank's next bus may supply them."""
         self.left_out = self.owed = 0
-        """`owed` counts the values that wait for other ranks, and not for this one to get as far."""
+        """`owed` counts the values that the writer has done its part for, and that wait for other ranks."""
         self._rank, self._timeout, self._timeline, self._warn = ranks.rank, ranks.timeout, timeline, warn
         self._totals: dict[str | tuple[str, int], list[_Total]] = {}
         self._decided_keys: dict[str, None] = {}
@@ -82,7 +82,7 @@ class Combiner:
         return rank != self._rank and now - self.peers[rank].heard_at > self._timeout
 
     def receive(self, message: Message, now: float) -> bool:
-        """False for a message that has come before."""
+        """Takes in a message's parts. Returns False for a repeat, or a message from an unknown rank."""
         if not 0 <= message.rank < len(self.peers):
             return False
         peer = self.peers[message.rank]
@@ -112,7 +112,7 @@ class Combiner:
         else:
             total = None
         if part.key is None and not part.sums and (total is None or rank not in total.counts):
-            return None  # It belongs to a visit that has been logged.
+            return None  # This empty part belongs to a visit that has been logged.
         if total is None:
             closed = self.peers[rank].closed_steps.get(part.axis, -1)
             if part.key in self._decided_keys or (part.key is None and part.highest == part.step <= closed):
@@ -130,7 +130,8 @@ class Combiner:
                 so_far.seconds = max(so_far.seconds, part.seconds)
                 so_far.iterations = max(so_far.iterations, part.iterations)
         if part.has_left:
-            total.opened_at = total.opened_at if total.left else now  # Until then, no rank was late.
+            # The timeout starts when the first rank leaves the step.
+            total.opened_at = total.opened_at if total.left else now
             total.left.add(rank)
         else:
             total.counts.setdefault(rank, Counter()).update(part.counts)
@@ -176,16 +177,16 @@ class Combiner:
         return results + self.decide(now, everything=True) if everything and self._totals else results
 
     def _is_overdue(self, total: _Total, now: float, present: Callable[[], list[int]]) -> bool:
-        """While every rank is alive and none has left the step, none is late."""
+        """Whether to stop waiting. No rank counts as late while all are alive and none has left the step."""
         if (age := now - total.opened_at) < min(GRACE_SECONDS, self._timeout):
             return False
         is_late = age >= self._timeout and bool(total.left or len(present()) < len(self.peers))
         return is_late or not any(self._is_awaited(total, rank) for rank in present())
 
     def _split_off_own(self, total: _Total) -> _Total | None:
-        """The names that the writer gave before its flush or checkpoint, once the others have given as many.
+        """Splits off the names that the writer gave before a pause, once other ranks have given as many.
 
-        They may be waiting for the writer in a collective, and so can't say that they have no more.
+        Those ranks may be waiting for the writer in a collective, and so can't say that they have no more.
         """
         part, own = total.so_far, total.counts[self._rank]
         is_flush = any(why == "flush" for why, _ in total.own_pauses)  # Nobody waits for a checkpoint.

@@ -108,7 +108,8 @@ class CombiningReducer(LinkedReducer):
             self._link.read_by_all += 1
 
     async def flush(self, until: float) -> None:
-        link, fresh = self._link, self._link.collections + 2  # The first may have begun before now.
+        # The next collection may have begun before this flush.
+        link, fresh = self._link, self._link.collections + 2
 
         def has_all() -> bool:
             has_looked = link.collections >= fresh or not link.is_connected or link.ended is not None

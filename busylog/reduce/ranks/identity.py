@@ -22,16 +22,16 @@ _FIRST_SPECIAL_STEP = 0xFFFFFF00
 class Ranks(NamedTuple):
     rank: int = 0
     world: int = 1
-    """1 for a rank that combines with no others."""
+    """The number of ranks, or 1 if this rank combines with no others."""
     combiner: int = 0
     all_write: bool = False
     timeout: float = 30.0
     line: str = ""
     """Where the script built the bus."""
     folder: str = ""
-    """As the script gave it. The ranks' buses find each other by this, or else by the line."""
+    """The run's folder as the script gave it. Ranks' buses find each other by this, or else by `line`."""
     may_be_alone: bool = False
-    """The scheduler's other tasks may be jobs of their own, so they count only in a process group."""
+    """Whether the scheduler's other tasks may be separate jobs. If so, only a process group joins them."""
 
     @property
     def writes(self) -> bool:
@@ -50,7 +50,7 @@ def _process_group() -> Any:
 
 
 def has_process_group(ranks: Ranks) -> bool:
-    """One that holds the ranks which this process was told of."""
+    """Whether a process group exists. With `may_be_alone`, its size must also match `ranks.world`."""
     with suppress(RuntimeError, ValueError):  # Another thread is destroying it.
         return bool(group := _process_group()) and (
             group.get_world_size() == ranks.world or not ranks.may_be_alone
@@ -71,7 +71,7 @@ def _launched_as() -> tuple[int, int, str]:
 
 
 def _is_slurms_own_shell() -> bool:
-    """A batch script and `salloc`'s shell have their job's variables too, but each is one process."""
+    """Whether this is a batch script or `salloc`'s shell, which has a job's variables but runs alone."""
     step = os.environ.get("SLURM_STEP_ID", "")
     is_unnumbered = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ
     return not (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP) if step else is_unnumbered
@@ -89,7 +89,7 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
     if rank is not None and rank != launched:
         return Ranks(rank, 1, combiner, writer == "all", timeout)
     if world == 1 and rank is None:
-        combiner = 0  # The same script runs alone.
+        combiner = 0  # A script written for many ranks may also be run alone.
     elif combiner >= world:
         raise ValueError(f"writer={writer} is not one of the job's {world} ranks")
     line = _callers_line() if world > 1 else ""
@@ -135,7 +135,7 @@ class StoreFinder:
             self._connect = lambda: _tcp_client(store.host, store.port) if is_tcp else store
 
     def connect(self) -> Store | None:
-        """None until there is a store: the process group may come later than the bus."""
+        """Returns None until there is a store, as the process group may be made after the bus."""
         self._look_at_process_group()
         return self._connect() if self._connect else None
 

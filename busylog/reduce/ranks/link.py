@@ -17,12 +17,12 @@ Wake = Callable[[], None]
 
 
 class Link(ABC):
-    """A frozen store blocks its thread, so nothing may wait on it without a deadline."""
+    """The thread that talks to the store. A frozen store blocks it, so every wait on it has a deadline."""
 
     def __init__(self, ranks: Ranks, on_news: Wake) -> None:
         self.is_connected = False
         self.ended: str | None = None
-        """Why nothing more can pass."""
+        """Why the link has ended, or None while it works."""
         self._ranks, self._on_news = ranks, on_news
         self._nudge = threading.Event()
         self._is_urgent = self._is_stopping = False

@@ -1,8 +1,8 @@
 """Carries messages to the writer, and results back, through torch.distributed's store.
 
 Ranks append to a key, the segment that the writer's heartbeat names. The writer names a new segment before
-its last read of the old one, so a rank that finds it unchanged after appending knows that it will be read.
-Otherwise it sends again. No call here waits for another rank, and only spent keys are deleted.
+its last read of the old one, so a message will be read if the heartbeat names the same segment after the
+append. If not, the rank resends. No call here waits for another rank, and only spent keys are deleted.
 """
 
 import secrets
@@ -28,12 +28,12 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     parts: list[Part] = []
     reached: Reached = Reached()
     lines: list[Data] = []
-    """Its warnings, errors and alerts."""
+    """The rank's warnings, errors and alerts."""
     results_read: int = 0
     state: RankState = "open"
     is_gone: bool = False
     bus: int = 0
-    """Tells a rank's next bus, whose numbers start again, from its last."""
+    """A random id of the sending bus, as message numbers start again when a rank builds a new bus."""
 
 
 _SEGMENT_SECONDS, _SEGMENT_BYTES = 1.0, 1 << 17
@@ -43,7 +43,7 @@ _NOTHING = b"?"
 _encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 _decode_message = msgspec.msgpack.Decoder(Message).decode
 
-# This process's own part: the buses that it writes for, and those that it has sent to.
+# The tokens of the buses that this process is the writer of, and of those that it has sent to.
 _open_here: dict[str, tuple[str, str]] = {}
 _used_here: set[str] = set()
 _listing = threading.Lock()
@@ -51,7 +51,7 @@ _listing = threading.Lock()
 
 class _Heartbeat(msgspec.Struct, array_like=True):
     count: int = 0
-    """Moves while the writer lives, which tells it from the writer of an earlier attempt."""
+    """Rises while the writer lives, which tells a live writer from one of an earlier attempt."""
     segment: int = 0
     first_results: int = 0
     results: int = 0
@@ -116,7 +116,7 @@ class Receiver:
             self._heartbeat.first_results += 1
 
     def collect(self, missed: Sequence[str] = ()) -> memoryview:
-        """What has come since the last call, for `messages_in`."""
+        """Returns the bytes that have come since the last call, for `messages_in` to decode."""
         self._heartbeat.missed = list(missed)
         number, start = self._heartbeat.segment, self._read
         moves_on = start > _SEGMENT_BYTES or time.monotonic() - self._opened_at > _SEGMENT_SECONDS
@@ -125,7 +125,7 @@ class Receiver:
         data = memoryview(_peek(self._store, f"{self._token}/messages/{number}") or b"")
         self._read = len(data)
         if moves_on:
-            # One behind, so that a late append, which makes the key anew, is swept up too.
+            # Delete the previous segment, so that a late append that recreated its key is removed too.
             self._store.delete_key(f"{self._token}/messages/{number - 1}")
             self._opened_at, self._read = time.monotonic(), 0
         return data[start:]
@@ -138,7 +138,7 @@ class Receiver:
 
 
 def messages_in(data: memoryview) -> Iterator[Message]:
-    """One at a time. Thousands that were alive at once would set off full collections in the trainer."""
+    """Decodes lazily, as thousands of live messages would set off full garbage collections."""
     start = 0
     while start < len(data):
         stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
@@ -151,7 +151,7 @@ class WriterClosed(Exception):
 
 
 class Sender:
-    """Another rank's side."""
+    """The side of a rank that is not the writer."""
 
     def __init__(self, store: Store, ranks: Ranks) -> None:
         self._store, self._writer, self._folder, self._line = store, ranks.combiner, ranks.folder, ranks.line
@@ -164,10 +164,10 @@ class Sender:
     def find_writer(
         self, used: set[str] = _used_here, has_any: Callable[[list[str]], bool] = lambda _: False
     ) -> bool:
-        """Takes the writer's live bus on the same folder or, as a clock may name folders, from this line.
+        """Looks for the writer's live bus by folder, or else by line, as folder names may hold the time.
 
-        One that an earlier bus of this process has sent to may be about to close. So it is taken again only
-        if it misses a value that this bus has.
+        A bus that this process has sent to before may be about to close, so it is chosen again only if it
+        lacks a value that this bus has. Returns whether a bus has been found.
         """
         if self._token:
             return True

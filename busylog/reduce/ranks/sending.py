@@ -29,7 +29,7 @@ class _SendingLink(Link):
         # The bus's thread writes these.
         self.unsent: deque[Part | Data] = deque()
         self.reached = Reached()
-        """Replaced, never changed, and only after the parts that it covers are in `unsent`."""
+        """This is replaced, never changed, and only after the parts that it covers are in `unsent`."""
         self.state: RankState = "open"
         self.is_leaving = self.expects_results = False
         # The link's own thread writes these.
@@ -50,7 +50,7 @@ class _SendingLink(Link):
         while self._find_writer(sender, began):
             try:
                 return self._talk(sender)
-            except WriterClosed:  # It may build another bus on this folder.
+            except WriterClosed:  # The writer may build another bus on this folder.
                 sender, began = Sender(store, self._ranks._replace(line="-")), time.monotonic()
         return None
 
@@ -104,7 +104,7 @@ class _SendingLink(Link):
 
 
 class _Seen(NamedTuple):
-    """When a step's sums last changed, and the longest that they had lain still before."""
+    """When a step's sums last changed, and the longest gap between their earlier changes."""
 
     step: int
     counts: object
@@ -117,7 +117,7 @@ class SendingReducer(LinkedReducer):
         super().__init__(ranks, timeline, log, warn)
         self._link = _SendingLink(ranks, wake)
         self._moments: dict[str, Moment] = {}
-        """Where every rank writes: when this one gave its part of each value."""
+        """When this rank gave its part of each value. It is kept only if every rank writes."""
         self._seen: dict[str, _Seen] = {}
 
     def add_line(self, record: Data) -> None:
@@ -156,7 +156,7 @@ class SendingReducer(LinkedReducer):
         link.hurry(is_urgent)
 
     def _send_idle_steps(self) -> None:
-        """The writer may be flushing while this rank waits for it in a collective, and gives no next step."""
+        """Sends sums that have stopped changing, as a flushing writer may be what this rank waits for."""
         steps, now = self.steps[TRAINER], time.monotonic()
         for axis, part in list(steps.open.items()):
             seen = self._seen.get(axis)
@@ -166,7 +166,7 @@ class SendingReducer(LinkedReducer):
                 self._seen[axis] = _Seen(part.step, part.counts, now, max(seen.longest_gap, now - seen.at))
             elif part.sums and now - seen.at >= _IDLE_SECONDS:
                 if not steps.is_as_usual(axis) and now - seen.at < 3 * seen.longest_gap:
-                    continue  # It may only be between two batches, as of an evaluation.
+                    continue  # The rank may only be between two batches, as in an evaluation.
                 steps.hand_on(axis)
                 self._link.nudge()
 
