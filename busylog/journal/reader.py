@@ -36,7 +36,7 @@ def damage_message(path: Path, start: int, stop: int) -> str:
 class Scanner:
     """Reads a journal from the stretch at `offset`. Each call of `frames` resumes where the last ended."""
 
-    def __init__(self, path: Path, offset: int = 0, on_damage: OnDamage = ignore) -> None:
+    def __init__(self, path: Path, offset: int, on_damage: OnDamage) -> None:
         self._path, self._offset, self._on_damage = path, offset, on_damage
         self._known: dict[int, Layout] = {}
         """The layouts of this stretch and of the previous one, in case a declaration is damaged."""
