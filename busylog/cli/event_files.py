@@ -89,7 +89,7 @@ class Importer:
     def _emit(self, noun: str, event: Any) -> None:
         self._end_row()
         self._bus.emit(event)
-        self.taken[noun] += 1
+        self.taken[noun] += len(event.values) if isinstance(event, HParams) else 1
 
     def _text(self, value: Any, event: Any) -> None:
         text = "\n\n".join(each.decode(errors="backslashreplace") for each in value.tensor.string_val)
@@ -97,7 +97,7 @@ class Importer:
         self._emit("text", Text(name, text, event.step, markdown=True, wall_time=event.wall_time))
         if name in ("args", "model_config") and text.startswith("{"):  # The Transformers Trainer's settings.
             with suppress(ValueError):
-                self._settings(HParams(json.loads(text), name=None if name == "args" else "model"))
+                self._emit("hparam", HParams(json.loads(text), name=None if name == "args" else "model"))
 
     def _image(self, value: Any, event: Any) -> None:
         for data in value.tensor.string_val[2:]:  # The width and the height come first.
@@ -112,12 +112,7 @@ class Importer:
         if value.tag == hparams_metadata.SESSION_START_INFO_TAG:
             start = hparams_metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
             settings = {name: _setting(start.hparams[name]) for name in sorted(start.hparams)}
-            self._settings(HParams(settings, wall_time=event.wall_time))
-
-    def _settings(self, event: HParams) -> None:
-        self._end_row()
-        self._bus.emit(event)
-        self.taken["hparam"] += len(event.values)
+            self._emit("hparam", HParams(settings, wall_time=event.wall_time))
 
 
 def _setting(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from busylog.cli import catalog, layout
+from busylog.cli import catalog, comparing, layout, lookup
 from busylog.cli.catalog import MISSING, Entry
 from busylog.json_lines import json_safe
 from busylog.model.totals import KINDS
@@ -31,8 +31,8 @@ Group = Sequence[Entry]
     "--sort", metavar="KEY", help="Best first, as in val/loss:min. Also an hparam, run, status or age."
 )
 @click.option("-r", "--reverse", is_flag=True, help="Worst first. NaN stays last.")
-@catalog.WHERE
-@catalog.GROUP_OVER
+@comparing.WHERE
+@comparing.GROUP_OVER
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with an object for each row.")
 def ls(
     paths: tuple[Path, ...],
@@ -46,58 +46,47 @@ def ls(
     """List the runs under a folder, with the hparams that differ and their scores."""
     is_detail_named = any(kind in each for each in (*metrics, sort or "", *where) for kind in KINDS)
     everything = catalog.load(paths or [Path()], nested=True, with_detail=is_detail_named)
-    entries, order = catalog.where(everything, where), sort and catalog.resolved(sort, everything)
-    keys = catalog.union(catalog.metric_keys(each, everything) for each in metrics) or usual_keys(entries)
+    entries, order = comparing.where(everything, where), sort and lookup.resolved(sort, everything)
+    keys = lookup.union(lookup.metric_keys(each, everything) for each in metrics) or usual_keys(entries)
     if order and not order.startswith(("own ", "hparam ")):
-        keys = catalog.union([[order], keys])
-    settings, rows = catalog.differing(entries), [[entry] for entry in entries]
+        keys = lookup.union([[order], keys])
+    settings, rows = comparing.differing(entries), [[entry] for entry in entries]
     if group_over and entries:
-        settings, rows = catalog.groups([entry for entry in entries if entry.run], group_over)
+        settings, rows = comparing.groups([entry for entry in entries if entry.run], group_over)
     rows = _sorted(rows, order, reverse) if order else rows[:: -1 if reverse else 1]
     if as_json:
-        as_data = _group_as_data if group_over else _run_as_data
-        click.echo(json.dumps(json_safe([as_data(row, settings, keys) for row in rows]), indent=2))
+        data = [
+            _group_as_data(row, settings, keys) if group_over else _run_as_data(row, keys) for row in rows
+        ]
+        click.echo(json.dumps(json_safe(data), indent=2))
     elif rows:
         layout.echo(listing(rows, settings, keys, is_grouped=bool(group_over)))
     if not entries:
         layout.note(f"None of the {counted(len(everything), 'run')} passes {' and '.join(where)}.")
-    if order and order.startswith(("last ", "final ")) and not catalog.better(order):
+    if order and order.startswith(("last ", "final ")) and not lookup.better(order):
         layout.note(
             f"The name doesn't say which way is best, so the {'high' if reverse else 'low'}est is first."
         )
     _note_other_axes(entries, keys)
-    note_problems(everything)
+    catalog.note_problems(everything)
 
 
 def _note_other_axes(entries: Sequence[Entry], keys: list[str]) -> None:
     for name in dict.fromkeys(key.partition(" ")[2] for key in keys):
         for entry in entries:
-            if (
-                len(
-                    axes := [
-                        axis for other, axis in (entry.found.series if entry.found else ()) if other == name
-                    ]
-                )
-                > 1
-            ):
+            if len(axes := entry.axes_of(name)) > 1:
                 layout.note(
                     f"{name} is on several axes, as in {entry.label}. It goes by the first, {axes[0]}."
                 )
                 break
 
 
-def note_problems(entries: Sequence[Entry]) -> None:
-    for entry in entries:
-        if entry.problem:
-            layout.note(f"{entry.label}: {entry.problem}")
-
-
 def usual_keys(entries: Sequence[Entry]) -> list[str]:
-    curves = [f"{catalog.better(name) or 'last'} {name}" for name in catalog.headline_metrics(entries, 3)]
+    curves = [f"{lookup.better(name) or 'last'} {name}" for name in lookup.headline_metrics(entries, 3)]
     scores = (
         [name for name, value in each.results.items() if not isinstance(value, str)] for each in entries
     )
-    results = catalog.union([*scores, *(each.results for each in entries)])
+    results = lookup.union([*scores, *(each.results for each in entries)])
     return curves + [f"final {name}" for name in results[:3]]
 
 
@@ -130,7 +119,7 @@ def _sorted(rows: list[list[Entry]], key: str, reverse: bool) -> list[list[Entry
     def rank(value: Any) -> tuple[bool, Any]:
         return (False, value) if isinstance(value, int | float) else (True, natural_order(str(value)))
 
-    descends = is_a_score and (kind if kind in ("min", "max") else catalog.better(name)) == "max"
+    descends = is_a_score and (kind if kind in ("min", "max") else lookup.better(name)) == "max"
     known = [(value, row) for value, row in values if value == value and value is not MISSING]
     return [
         row for _, row in sorted(known, key=lambda each: rank(each[0]), reverse=descends != reverse)
@@ -198,7 +187,7 @@ def listing(rows: Sequence[Group], settings: list[str], keys: list[str], *, is_g
     return lines
 
 
-def _run_as_data(row: Group, settings: list[str], keys: list[str]) -> dict[str, Any]:
+def _run_as_data(row: Group, keys: list[str]) -> dict[str, Any]:
     (entry,) = row
     axis, step = _progress(entry) or (None, None)
     scores = {_heading(key): value for key in keys if (value := entry.value(key)) is not MISSING}

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from busylog import files
-from busylog.cli import catalog, layout
+from busylog.cli import catalog, comparing, layout, lookup
 from busylog.cli.catalog import Entry
-from busylog.cli.ls import note_problems
 from busylog.text import counted
 
 if TYPE_CHECKING:
@@ -43,8 +42,8 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 @click.option("--steps", callback=_step_range, metavar="FIRST:LAST", help="Either may be left out.")
 @click.option("--log", "is_log", is_flag=True, help="A logarithmic y axis.")
 @click.option("--smooth", type=click.IntRange(1), default=1, metavar="N", help="A moving mean of N points.")
-@catalog.WHERE
-@catalog.GROUP_OVER
+@comparing.WHERE
+@comparing.GROUP_OVER
 @click.option("--follow", is_flag=True, help="Draw again as the runs grow, until all have ended.")
 @click.option("--height", type=click.IntRange(4, 200), help="Of each chart in the terminal, in rows.")
 @click.option(
@@ -82,20 +81,20 @@ def plot(
                     raise
                 layout.note(f"Waiting, as {error.message}")
         if not is_live:
-            return note_problems(everything)
+            return catalog.note_problems(everything)
         time.sleep(
             max(_FOLLOW_SECONDS, 3 * (time.monotonic() - began))
         )  # The trainer may share this machine.
 
 
 def _chosen(entries: list[Entry], where: Sequence[str]) -> list[Entry]:
-    if not (kept := [entry for entry in catalog.where(entries, where) if entry.run]):
+    if not (kept := [entry for entry in comparing.where(entries, where) if entry.run]):
         raise click.ClickException(f"none of the {counted(len(entries), 'run')} is left to draw")
     return kept
 
 
 def _draw(charts: list[Chart], output: Path | None, height: int | None, clears: bool) -> None:
-    notes = catalog.union(chart.notes for chart in charts)
+    notes = lookup.union(chart.notes for chart in charts)
     if output:
         from busylog.cli.charts import figure
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from busylog.cli import catalog, layout
+from busylog.cli import catalog, layout, lookup
 from busylog.events import Event, Metrics, Progress, Text
 from busylog.journal import format, guests
 from busylog.journal.history import kept_records
@@ -130,7 +130,7 @@ def _selector(patterns: Sequence[str]) -> Select:
     def is_wanted(record: Any) -> bool:
         if type(record) is not Data or record.kind == "Alert":
             return True
-        return record.axis is not None and catalog.matches(
+        return record.axis is not None and lookup.matches(
             getattr(to_event(record, Path()), "name", ""), patterns
         )
 

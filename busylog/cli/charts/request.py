@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from busylog.cli import catalog
+from busylog.cli import catalog, comparing, lookup
 from busylog.cli.catalog import MISSING, Entry
 from busylog.cli.charts.lines import Array, Chart, Line, mean_of, smoothed
 from busylog.reading.curves import Curves, curves_of
@@ -60,12 +60,12 @@ class Request:
 
     def _keys(self, entries: list[Entry]) -> tuple[list[Key], list[Key]]:
         known = list(dict.fromkeys(key for entry in entries if entry.found for key in entry.found.series))
-        names = catalog.union([[name for name, _ in known]])
-        wanted = catalog.union(catalog.matching(each, names, "metric") for each in self.patterns)
-        if not (wanted := wanted or catalog.headline_metrics(entries, 2)):
+        names = lookup.union([[name for name, _ in known]])
+        wanted = lookup.union(lookup.matching(each, names, "metric") for each in self.patterns)
+        if not (wanted := wanted or lookup.headline_metrics(entries, 2)):
             raise click.ClickException("no run has a metric")
         if self.x_name and self.x_name not in ("time", "step", *names):
-            catalog.matching(escape(self.x_name), ["time", *names], "metric")
+            lookup.matching(escape(self.x_name), ["time", *names], "metric")
         x_keys = [key for key in known if key[0] == self.x_name != "time"]
         return [key for name in wanted for key in known if key[0] == name], x_keys
 
@@ -84,9 +84,7 @@ class Request:
             if key in source.curves and (x := self._x(key, x_keys, source)) is not None:
                 self._add_line(chart, key, source, number, x)
         drawn = {sources[line.number].entry.label for line in chart.lines}
-        if lacking := catalog.union(
-            [[each.entry.label for each in sources if each.entry.label not in drawn]]
-        ):
+        if lacking := lookup.union([[each.entry.label for each in sources if each.entry.label not in drawn]]):
             others = f" and {counted(len(lacking) - 1, 'other run')}" * (len(lacking) > 1)
             chart.notes.append(f"No point of {title} to draw from {lacking[0]}{others}.")
         return chart
@@ -125,7 +123,7 @@ class Request:
         return x
 
     def _average(self, charts: list[Chart], entries: list[Entry], sources: list[_Source]) -> None:
-        names, groups = catalog.groups(entries, self.group_over)
+        names, groups = comparing.groups(entries, self.group_over)
         for chart in charts:
             each_runs, chart.lines = chart.lines, []
             for number, group in enumerate(groups):

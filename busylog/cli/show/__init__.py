@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from busylog.cli import catalog, layout
+from busylog.cli import catalog, comparing, layout, lookup
 from busylog.cli.catalog import Entry
-from busylog.cli.ls import listing, note_problems, usual_keys
+from busylog.cli.ls import listing, usual_keys
 from busylog.cli.show import tables
 from busylog.cli.show.page import Page
 from busylog.cli.show.story import story
@@ -28,26 +28,28 @@ def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_
     """Say how a run went, or how a few differ. More than four are listed, as by ls."""
     is_short = len(catalog.folders(runs, is_quiet=True)) <= _MOST_SIDE_BY_SIDE
     entries = catalog.load(runs, with_detail=is_short or as_json or bool(patterns), with_course=is_short)
-    names = catalog.union([*each.metrics, *each.results] for each in entries)
+    names = lookup.union([*each.metrics, *each.results] for each in entries)
     for pattern in patterns:
-        if settings := catalog.hparams_called(pattern, entries):
+        if settings := lookup.hparams_called(pattern, entries):
             patterns += tuple(settings)
         else:
-            catalog.matching(pattern, catalog.union([names, *(each.hparams for each in entries)]), "name")
+            lookup.matching(pattern, lookup.union([names, *(each.hparams for each in entries)]), "name")
     readable, page = [entry for entry in entries if entry.found], Page(patterns, shows_all)
     if as_json:
         click.echo(json.dumps(json_safe([_as_data(page, entry) for entry in readable]), indent=2))
     elif not is_short:
-        names = [name for name in catalog.union(e.metrics for e in entries) if patterns and page.wants(name)]
+        names = [name for name in lookup.union(e.metrics for e in entries) if patterns and page.wants(name)]
         keys = [f"last {name}" for name in names] or usual_keys(entries)
-        layout.echo(listing([[each] for each in entries], catalog.differing(entries), keys, is_grouped=False))
+        layout.echo(
+            listing([[each] for each in entries], comparing.differing(entries), keys, is_grouped=False)
+        )
     elif len(readable) == 1:
         layout.echo(
             [*story(page, readable[0]), *tables.settings(page, readable[0]), *tables.metrics(page, readable)]
         )
     elif readable:
         layout.echo([*tables.differences(page, readable), *tables.metrics(page, readable)])
-    note_problems(entries)
+    catalog.note_problems(entries)
     if len(readable) < len(entries):
         raise SystemExit(1)
 

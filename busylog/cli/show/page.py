@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from busylog.cli import catalog, layout
+from busylog.cli import layout, lookup
 from busylog.text import counted
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ class Page:
     shows_all: bool
 
     def wants(self, name: str) -> bool:
-        return not self.patterns or catalog.matches(name, self.patterns)
+        return not self.patterns or lookup.matches(name, self.patterns)
 
     def folded(self, items: list[T], most: int, noun: str, hidden: int = 0) -> tuple[list[T], list[str]]:
         """The items to show, and a line for the rest."""

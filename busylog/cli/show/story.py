@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from busylog.cli import catalog, layout
+from busylog.cli import layout, lookup
 from busylog.cli.catalog import Entry
 from busylog.cli.importing import IMPORT_MARK
 from busylog.cli.show.page import Page
@@ -84,10 +84,10 @@ def _findings(page: Page, entry: Entry) -> Iterator[str]:
         others = f", and then {counted(len(bad) - 1, 'more metric')}" * (len(bad) > 1)
         yield from _fact("first NaN", f"{name} is not finite at {axis} {step:,}{others}")
     heading = "best"
-    for name in filter(page.wants, catalog.headline_metrics([entry], 1000 if page.shows_all else 5)):
-        series, side = entry.metrics[name], catalog.better(name)
+    for name in filter(page.wants, lookup.headline_metrics([entry], 1000 if page.shows_all else 5)):
+        series, side = entry.metrics[name], lookup.better(name)
         if side and (step := getattr(series, f"{side}_step")) is not None:
-            axis = next(axis for other, axis in entry.found.series if other == name)
+            axis = entry.axes_of(name)[0]
             yield from _fact(heading, f"{name} {layout.number(getattr(series, side))} at {axis} {step:,}")
             heading = ""
 

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 
-from busylog.cli import catalog, layout
+from busylog.cli import catalog, layout, lookup
 from busylog.cli.catalog import Entry
 from busylog.cli.show.page import Page
 from busylog.cli.show.sparkline import sparkline
@@ -38,7 +38,7 @@ def _facts(attempt: Attempt) -> Column:
 
 
 def _rows(columns: Sequence[Column], suffix: str = "") -> list[list[str]]:
-    return [[name + suffix, *(each.get(name, "-") for each in columns)] for name in catalog.union(columns)]
+    return [[name + suffix, *(each.get(name, "-") for each in columns)] for name in lookup.union(columns)]
 
 
 def _unlike(rows: list[list[str]]) -> list[list[str]]:
@@ -80,7 +80,7 @@ def metrics(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
         key: series.detail for each in all_series for key, series in each.items() if page.wants(key[0])
     }
     keys = sorted(key for key in is_detail if page.shows_all or page.patterns or not is_detail[key])
-    first = catalog.headline_metrics(entries, 10)
+    first = lookup.headline_metrics(entries, 10)
     by_importance = sorted(keys, key=lambda key: key[0] not in first)
     shown, more = page.folded(by_importance, 24 // len(entries), "metric", len(is_detail) - len(keys))
     several, length = len(entries) > 1, 24 if layout.width() >= 120 else 12

@@ -1,0 +1,82 @@
+"""Finds the metrics and hparams that a name or a pattern on the command line stands for."""
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import click
+
+from busylog.cli.catalog import Entry
+from busylog.text import did_you_mean, printable
+
+_LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
+_HIGHER_IS_BETTER = (
+    r"acc|accuracy|score|reward|return|f1|r2|auc|auroc|bleu|rouge|m?iou|map|precision|recall|psnr|ssim|top|dice"
+    r"|ndcg|mrr|success"
+)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
+
+
+def union(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for names in groups for name in names))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def matching(pattern: str, names: list[str], what: str) -> list[str]:
+    if found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]:
+        return found
+    raise click.ClickException(
+        printable(f"no run has the {what} {pattern!r}. {did_you_mean(pattern, names)}")
+    )
+
+
+def better(name: str) -> str | None:
+    """Either "min" or "max", if the last telling word of its name says which is best."""
+    for word in reversed(re.findall("f1|r2|[a-z]+", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())):
+        if re.fullmatch(f"({_LOWER_IS_BETTER})(e?s)?", word):
+            return "min"
+        if re.fullmatch(f"({_HIGHER_IS_BETTER})s?", word):
+            return "max"
+    return None
+
+
+def headline_metrics(entries: Sequence[Entry], most: int) -> list[str]:
+    """Scores on held-out data, then other scores, and else whatever came first."""
+    names = union([name for name, series in entry.metrics.items() if not series.detail] for entry in entries)
+    return sorted(filter(better, names), key=lambda name: not _HELD_OUT.search(name))[:most] or names[:most]
+
+
+def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
+    """A dot does for a slash, and the end of a path for the whole."""
+    names, wanted = union(entry.hparams for entry in entries), given.replace(".", "/")
+    if given in names:
+        return [given]
+    exact = [name for name in names if matches(name.replace(".", "/"), [wanted])]
+    return exact or [name for name in names if name.replace(".", "/").endswith(f"/{wanted}")]
+
+
+def metric_keys(given: str, entries: Sequence[Entry]) -> list[str]:
+    """For NAME or NAME:min, and so on. NAME may be a pattern."""
+    curves, results = union(each.metrics for each in entries), union(each.results for each in entries)
+    name, _, kind = given.rpartition(":")
+    if given in curves or kind not in ("last", "min", "max", "final"):
+        name, kind = given, "final" if given in results and given not in curves else "last"
+    return [f"{kind} {each}" for each in matching(name, results if kind == "final" else curves, "metric")]
+
+
+def resolved(given: str, entries: Sequence[Entry]) -> str:
+    """A key for `Entry.value`: its kind, a space and a name."""
+    if given in ("run", "status", "age"):
+        return f"own {given}"
+    is_a_metric = any(given in entry.metrics or given in entry.results for entry in entries)
+    found = [name for name in hparams_called(given, entries) if not is_a_metric or name == given]
+    keys = [f"hparam {name}" for name in found]
+    if not keys and not is_a_metric and ":" not in given:
+        matching(given, union([*each.hparams, *each.metrics, *each.results] for each in entries), "name")
+    if len(keys := keys or metric_keys(given, entries)) > 1:
+        names = ", ".join(key.partition(" ")[2] for key in keys[:8])
+        raise click.ClickException(printable(f"{given!r} could be any of {names}"))
+    return keys[0]
