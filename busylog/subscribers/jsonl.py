@@ -15,9 +15,14 @@ from busylog.subscribers.view import NamedView
 
 
 class Jsonl(NamedView[Extent]):
-    """The lines that `busylog export --format jsonl` gives, in `dir`, by default the run's folder.
+    """Writes every event as a line of JSON, in the same form as `busylog export --format jsonl`.
 
-    Media go by their paths from the run's folder.
+    Media are given as the paths of their files, relative to the run's folder. New events are written once a
+    second, and at a flush. Its name in a config is `jsonl`.
+
+    Args:
+        filename: The file's name, without a folder. The default is `events.jsonl`.
+        dir: The local folder to write to. The default is the run's folder.
     """
 
     _backend, _mark_type = "jsonl", Extent

@@ -6,7 +6,7 @@ from busylog.events import Histogram
 
 
 class Labels:
-    """The first series to use a name keeps it. A later one, on another axis, gets that axis as a suffix."""
+    """Gives each series a unique label. The first to use a name keeps it, and later ones get a suffix."""
 
     def __init__(self, stored: dict[str, dict[str, str]]) -> None:
         self._by_suffix = stored
@@ -28,5 +28,5 @@ def media_suffix(kind: str, axis: str) -> str:
 
 
 def not_finite(event: Histogram) -> dict[str, int]:
-    """A histogram has no bin for these, so they are scalars beside it, when there are any."""
+    """Returns a histogram's counts of NaN and inf, if it has any, as scalars. No bin can hold them."""
     return {f"{event.name}/{what}": count for what in ("nan", "inf") if (count := getattr(event.data, what))}

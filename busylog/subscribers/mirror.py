@@ -19,11 +19,15 @@ class Mirror:
 
         self._remote, self._root = fsspec.core.url_to_fs(url, **options)
         self._parts: defaultdict[str, dict[int, int]] | None = None
-        """By file, the size of the part at each offset."""
+        """For each file's name, the size of the uploaded part at each offset."""
 
     def push(self, folder: Path, *, keeps_last: bool) -> None:
-        """With `keeps_last`, a file that was cut keeps its last part, cut likewise, for a reader on it."""
-        parts, self._parts = self._parts or self._list(), None  # After a failure, it is listed again.
+        """Uploads each file's new bytes, and removes the parts that lie past the end of a shortened file.
+
+        With `keeps_last`, such a file's last part is overwritten instead, as a reader may be following it.
+        """
+        # If this push fails, the next one lists the remote folder again.
+        parts, self._parts = self._parts or self._list(), None
         for path in sorted(
             (path for path in folder.iterdir() if not path.name.startswith(".")), reverse=True
         ):

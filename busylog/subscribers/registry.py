@@ -1,4 +1,4 @@
-"""Subscribers by name, for configs and for `busylog sync`."""
+"""Finds and builds subscribers by name, for configs and for `busylog sync`."""
 
 import inspect
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def defaults(run_dir: object) -> list[Subscriber]:
 
 
 def find(name: object) -> type[Subscriber]:
-    """A plugin is imported only when it is named, so a broken one troubles nobody else."""
+    """Returns the class with this name. Only that plugin is imported, so a broken one affects no other."""
     wanted = str(name).lower().replace("textlog", "text_log")
     if wanted in BUILT_IN:
         return BUILT_IN[wanted]
@@ -77,7 +77,7 @@ def check_options(what: str, options: Mapping[str, Any], function: Any, also: tu
 
 
 def from_config(given: Any) -> list[Subscriber]:
-    """Takes a mapping from names to options, or a list of names and such mappings."""
+    """Builds subscribers from a mapping of names to options, or from a list of names and such mappings."""
     subscribers = []
     for entry in given if isinstance(given, list | tuple) else [given]:
         if isinstance(entry, Subscriber):

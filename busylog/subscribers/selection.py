@@ -1,4 +1,4 @@
-"""Plain functions as subscribers, and subscribers that take only some names."""
+"""Wraps plain functions as subscribers, and filters events by name for `Subscriber.only`."""
 
 import inspect
 import itertools
@@ -20,13 +20,13 @@ from busylog.subscribers.base import Run, Subscriber
 class FunctionSubscriber(Subscriber):
     """Calls a function, which may be async, with each event."""
 
-    catches_up = False  # Nothing tells this function from another of its name in an earlier job.
+    catches_up = False  # An earlier attempt's function of the same name may have been a different one.
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         self.function = function
 
     async def open(self, run: Run) -> None:
-        """Async, so that a loop is ready: only a call can show whether the function needs one."""
+        """This is async so that an event loop is ready, in case the function returns an awaitable."""
 
     def write(self, events: Sequence[Event]) -> Awaitable[None] | None:
         results = (self.function(event) for event in events)
@@ -39,14 +39,14 @@ class FunctionSubscriber(Subscriber):
 
 
 def without_detail(subscriber: Subscriber, events: Sequence[Any]) -> Sequence[Any]:
-    """For output that people read whole, which has a model watcher's many names only if `only` is set."""
+    """Drops a model watcher's many statistics from output that people read, unless `only` is set."""
     if subscriber.only is not None:
         return events
     return [event for event in events if not (type(event) in (Row, Metrics) and event.detail)]
 
 
 def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:
-    """Keeps the values and media whose names match a pattern, and all events that have no such name."""
+    """Returns a filter that keeps the values and media whose names match, and all other kinds of event."""
     wanted = tuple(patterns)
 
     @lru_cache(100_000)

@@ -1,4 +1,4 @@
-"""Checks a subscriber once, at the call, and keeps as plain data what the bus needs to know of it."""
+"""Checks a subscriber when it is given to the bus, and keeps what the bus needs to know as plain data."""
 
 import itertools
 import os
@@ -27,7 +27,7 @@ class Subscription:
     catches_up: bool
     wants_gifs: bool
     first: int | None = None
-    """For a replay: the position to start from, whatever the journal says."""
+    """The position at which a replay starts, in place of the one that the journal has noted."""
 
     @classmethod
     def checked(
@@ -68,7 +68,7 @@ class Subscription:
         return isinstance(self.subscriber, type(companion.subscriber)) or self.name == companion.name
 
     def _output(self, run_dir: Path | None) -> object:
-        """Two subscribers with one output would spoil each other's files."""
+        """Returns a key that is equal for two subscribers if they would write to the same files."""
         place = (self.backend, stored_folder(self.options.get("dir"), run_dir), self.options.get("filename"))
         return place if self.is_in_folder else id(self.subscriber)
 
@@ -83,7 +83,10 @@ def checked_subscriptions(given: object, run_dir: Path | None) -> list[Subscript
 
 
 def stored_folder(folder: object, run_dir: Path | None) -> str:
-    """Relative if it is inside the run's folder, so that this can move, and empty for that folder itself."""
+    """Returns a folder as the journal stores it.
+
+    A folder inside the run's is relative, so that the run can be moved. The run's own folder is "".
+    """
     if folder is not None and run_dir is not None and Path(str(folder)).is_relative_to(run_dir):
         folder = Path(str(folder)).relative_to(run_dir)
     return "" if folder in (None, Path()) else str(folder)

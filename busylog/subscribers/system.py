@@ -23,13 +23,28 @@ def _started_cuda() -> Any:
 
 
 def _names(entry: str, index: int, uuid: str) -> bool:
+    """Whether an entry of `CUDA_VISIBLE_DEVICES` refers to the GPU with this index and UUID."""
     return int(entry) == index if entry.isdecimal() else uuid.startswith(entry)
 
 
 class SystemMetrics(Subscriber):
-    """Emits `system/...` every `every` seconds, on the axis "seconds" since the run first began.
+    """Logs the use of the CPU, memory, disk and GPUs of the writer's machine. It needs the `system` extra.
 
-    It never touches a CUDA context: GPUs are read through NVML, and torch's memory from its own counts.
+    The metrics are on the axis `seconds`, which counts from when the run first began. It samples from its own
+    thread, and never touches a CUDA context. Its name in a config is `system`. These names are logged, each
+    under `system/`:
+
+    - `cpu_percent`, `memory_percent`, `disk_free_gib`, `process_cpu_percent` and `process_memory_gib` come
+      from psutil.
+    - `gpuN/percent`, `gpuN/memory_gib`, `gpuN/watts` and `gpuN/celsius` come from NVML, for each GPU in
+      `CUDA_VISIBLE_DEVICES`. Once torch has started CUDA, N is torch's own index.
+    - `gpuN/torch_allocated_gib` and `gpuN/torch_reserved_gib` come from torch's allocator, once the script
+      uses that GPU.
+    - `bus_lag` is the number of events that the slowest subscriber has yet to get, and `bus_mib` is the
+      memory that the bus holds.
+
+    Args:
+        every: The seconds between samples, which must be at least 1. The default is 10.
     """
 
     accepts = ()
@@ -49,7 +64,7 @@ class SystemMetrics(Subscriber):
 
     def open(self, run: Run) -> None:
         self._run, self._process = run, self._psutil.Process()
-        # The clock says only how long the run has been down, and the axis never goes back with it.
+        # The wall clock covers the time between attempts. If it was set back, the axis still goes on.
         since_first = max(
             time.time() - run.state.setdefault("began", time.time()), run.state.get("seconds", 0)
         )
@@ -59,7 +74,7 @@ class SystemMetrics(Subscriber):
         with suppress(self._nvml.NVMLError):
             self._nvml.nvmlInit()
             self._has_driver = True
-        self._psutil.cpu_percent(), self._process.cpu_percent()  # Each reading is since the last.
+        self._psutil.cpu_percent(), self._process.cpu_percent()  # Each call measures from the last call.
 
     def write(self, events: Sequence[Event]) -> None:
         pass
@@ -67,9 +82,8 @@ class SystemMetrics(Subscriber):
     def tick(self) -> None:
         values = {}
         for name, read in self._readings():
-            with suppress(
-                self._nvml.NVMLError, self._psutil.Error, OSError
-            ):  # Not every card has every sensor.
+            # Not every card has every sensor.
+            with suppress(self._nvml.NVMLError, self._psutil.Error, OSError):
                 values[name] = read()
         self._run.emit(
             Metrics(values, seconds := int(time.monotonic() - self._began), axis=AXIS, prefix="system")
@@ -79,13 +93,13 @@ class SystemMetrics(Subscriber):
             self._run.save_state()
 
     def _visible_gpus(self) -> list[Any]:
-        """In CUDA's order. As for CUDA, the list ends at the first entry that names no one GPU."""
+        """Returns NVML's handles in CUDA's order. Like CUDA, it stops at an entry that names no one GPU."""
         nvml, visible = self._nvml, []
         uuids = [
             nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index))
             for index in range(nvml.nvmlDeviceGetCount())
         ]
-        # CUDA may number GPUs otherwise than NVML does, so torch is believed once it knows.
+        # CUDA and NVML may number the GPUs differently, so use torch's order once it has started CUDA.
         if cuda := _started_cuda():
             known = [f"GPU-{cuda.get_device_properties(index).uuid}" for index in range(cuda.device_count())]
             if set(known) <= set(uuids):

@@ -1,4 +1,4 @@
-"""The bases of the subscribers that write files."""
+"""The base classes of the subscribers that write files."""
 
 import itertools
 import os
@@ -43,6 +43,8 @@ def checked_filename(filename: object) -> str:
 
 
 class InFolder(Subscriber):
+    """A subscriber that writes to a folder. For a URL, it writes locally and uploads the files."""
+
     _backend: ClassVar[str]
     _may_be_remote = False
 
@@ -61,7 +63,7 @@ class InFolder(Subscriber):
                 fsspec.get_filesystem_class(self._url.partition("://")[0])
             except (ImportError, ValueError) as error:
                 raise SubscriberError(f"{error}. For S3, {needs_extra('this', 's3')}") from None
-            # A client's own threads and executors are gone by the time of the last drain.
+            # Use a child process: at exit, an fsspec client's threads stop before the last events go out.
             self.process, self.flush_interval = True, _REMOTE_FLUSH_SECONDS
 
     def open(self, run: Run) -> None:
@@ -79,19 +81,20 @@ class InFolder(Subscriber):
             self._mirror.push(self._folder, keeps_last=keeps_last)
 
     def declare_output(self) -> tuple[str, dict[str, Any]]:
-        url = (
-            self._url and re.sub(r"//[^/]*@", "//", self._url).partition("?")[0]
-        )  # Less any password or token.
+        # The journal stores the URL, so leave out any password or token.
+        url = self._url and re.sub(r"//[^/]*@", "//", self._url).partition("?")[0]
         options = {name: getattr(self, f"_{name}") for name in self.sync_options if name != "dir"}
         return self._backend, {**options, "dir": url or self._given_folder}
 
 
 class View(InFolder, ABC, Generic[M]):
-    """Its files hold each point once.
+    """A subscriber whose files hold each point exactly once, even after a crash or a rewind.
 
-    `flush` notes their sizes beside the cursor. If they differ when the run is reopened, the last job died
-    between flushes, and they are rebuilt. So they are after a rewind. A rebuild keeps their bytes up to the
-    last mark that still holds, and takes only the rest from the journal.
+    `flush` stores the files' sizes with the cursor. If the sizes differ when the run is reopened, the last
+    attempt died between flushes, and the files are rebuilt. They are also rebuilt after a rewind.
+
+    A mark says how far the files had got at a position in the journal. A rebuild copies the files up to the
+    last mark that is still valid, and takes only the rest from the journal.
     """
 
     write_interval = 1.0
@@ -100,7 +103,7 @@ class View(InFolder, ABC, Generic[M]):
     def open(self, run: Run) -> None:
         super().open(run)
         self._marks: list[tuple[int, M]] = []
-        """How far the files had got, at some of the journal's positions."""
+        """Pairs of a position in the journal and the mark that was taken there, oldest first."""
         with suppress(msgspec.ValidationError):
             self._marks = msgspec.convert(run.state.get("marks"), list[tuple[int, self._mark_type]])  # type: ignore[name-defined]
         self._is_built = self._resume()
@@ -126,13 +129,14 @@ class View(InFolder, ABC, Generic[M]):
         self._push(keeps_last=True)
 
     def _repair(self) -> None:
-        """Someone may have removed a file, or saved over it from a spreadsheet."""
+        """Rebuilds the files if they are unfinished, or if someone has removed or saved over one."""
         if not (self._is_built and self._is_intact()):
             self._rebuild()
 
     def _rebuild(self) -> None:
         self._is_built, history = False, self._run.history()
-        marks = self._marks if isinstance(history, History) else []  # A wrapper may give its own.
+        # A subscriber that wraps this one may replace `run.history` with a plain iterator.
+        marks = self._marks if isinstance(history, History) else []
         position, mark = marks[-1] if marks else (0, None)
         try:
             with self._replacing(mark):
@@ -145,9 +149,9 @@ class View(InFolder, ABC, Generic[M]):
         self._is_built, self._marks = True, marks
 
     def _marked(self, marks: list[tuple[int, M]], events: Sequence[Event]) -> list[tuple[int, M]]:
-        """The marks thin out with age, so a rewind's work is in proportion to how far it goes back."""
+        """Adds a mark if one is due. Old marks thin out, so a rewind's work grows with its distance."""
         if (end := getattr(events, "end", None)) is None:
-            return []  # The files now hold more than what came before some position.
+            return []  # Events came out of turn, so the files no longer match any position.
         if end < (marks[-1][0] if marks else 0) + _MARK_SPACING or (mark := self._mark()) is None:
             return marks
         kept: list[tuple[int, M]] = []
@@ -161,21 +165,21 @@ class View(InFolder, ABC, Generic[M]):
 
     @abstractmethod
     def _sync(self) -> None:
-        """Puts the files on disk, and their description in the run's state."""
+        """Syncs the files to the disk, and puts their description in the run's state."""
 
     @abstractmethod
     def _resume(self) -> bool:
-        """Takes up the files' description, and returns whether they are as the last `flush` left them."""
+        """Loads the files' description, and returns whether the files are as the last `flush` left them."""
 
     @abstractmethod
     def _mark(self) -> M | None:
-        """How far the files have got, with a checksum. It is never changed afterwards."""
+        """Returns how far the files have got, with a checksum. The result must never change afterwards."""
 
     @abstractmethod
     def _replacing(self, mark: M | None) -> AbstractContextManager[None]:
-        """Starts new files, which are empty or as at `mark`, and puts them in the old ones' place at the end.
+        """Starts new files, which are empty or as they were at `mark`, and swaps them in when the block ends.
 
-        Raises `files.Changed` if the old ones no longer begin as they did at `mark`.
+        Raises `files.Changed` if the old files no longer begin as they did at `mark`.
         """
 
     @abstractmethod
@@ -184,14 +188,14 @@ class View(InFolder, ABC, Generic[M]):
 
 
 class NamedView(View[M], ABC):
-    """A view whose files have names that someone else's could have too."""
+    """A view whose files have ordinary names, so a file from elsewhere may already be in the way."""
 
     def __init__(self, filename: str, dir: str | os.PathLike[str] | None) -> None:
         super().__init__(dir)
         self._filename = checked_filename(filename)
 
     def _claimed(self) -> list[str]:
-        """The names of the files that are ours."""
+        """Returns the names of the files that this run has claimed in the folder."""
         if self._place and not (self._owner.exists() and self._owner.read_bytes() == self._run.id.encode()):
             return []
         return [
@@ -199,7 +203,7 @@ class NamedView(View[M], ABC):
         ]
 
     def _claim(self, name: str) -> Path:
-        """Notes a file as ours before it exists, so that a crash can't make it look like someone else's."""
+        """Claims a file before it is created, so that a crash can't make it look like someone else's."""
         path = self._folder / name
         if name not in self._claimed():
             if path.exists():
@@ -215,15 +219,15 @@ class NamedView(View[M], ABC):
         return path
 
     def _forget_files(self) -> None:
-        """Before files are replaced: by chance, the new ones could be of the old ones' sizes."""
+        """Drops the stored sizes before the files are replaced, as new files could match them by chance."""
         if self._run.state.pop("files", None) is not None:
             self._run.save_state()
 
     @property
     def _place(self) -> str:
-        return utf8(stored_folder(self._given_folder, self._run.dir))  # Only ever compared.
+        return utf8(stored_folder(self._given_folder, self._run.dir))  # It is a key, never used as a path.
 
     @property
     def _owner(self) -> Path:
-        """Names the run that last wrote to a folder which several may share."""
+        """The file with the id of the run that last wrote here, for a folder that several runs share."""
         return self._folder / f".{self._filename}.owner"

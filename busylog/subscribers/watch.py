@@ -36,7 +36,7 @@ class _Series:
 
 @dataclass(slots=True)
 class _Pace:
-    """A timer's. It goes by the medians of blocks, as one step may wait for a checkpoint or the collector."""
+    """Follows a timer's speed by the medians of blocks of calls, so that one long pause is no alert."""
 
     block: list[float] = field(default_factory=list)
     medians: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_BLOCKS))
@@ -60,16 +60,25 @@ class _Pace:
 
 
 class Watch(Subscriber):
-    """Alerts on NaN or inf in any metric, and on the following.
+    """Watches a run's metrics, and emits an `Alert` when something looks wrong.
+
+    It always alerts on NaN or infinity in a metric. The arguments set its other checks. Alerts go to the
+    console, `log.txt`, W&B and any `Webhook`. Its name in a config is `watch`.
 
     Args:
-        spike: A rise in a loss of this many times its usual deviation. None turns it off.
-        losses: A pattern for the names that are watched for spikes.
-        above: Limits by name or pattern, as in {"grad_norm": 100}.
-        below: The same, from below.
-        slowdown: How many times as slow as it has been a timer may become. None turns it off.
-        silent_minutes: How long there may be no event. None turns it off.
-        repeat_minutes: The least time between two alerts of one kind for one name.
+        spike: Alerts when a loss rises above its running mean by this many mean deviations, and also by a
+            quarter of that mean. The check starts after 20 points. The default is 10, and None turns it off.
+        losses: The pattern for the names that are checked for spikes. The default is `*loss*`.
+        above: Upper limits by name or pattern, as in `{"grad_norm": 100}`. A value above its limit is an
+            alert. By default there are none.
+        below: Lower limits, in the same form. A value below its limit is an alert. By default there are none.
+        slowdown: Alerts when a timer has taken this many times as long as at its best, and at least 1 ms
+            longer, for 30 calls. It goes by medians of ten calls, so one pause is no alert. It must be more
+            than 1. The default is 2, and None turns it off.
+        silent_minutes: Alerts, with the main thread's stack, when no event has come for this many minutes.
+            The default is 30, and None turns it off.
+        repeat_minutes: The least time, in minutes, between two alerts of one kind for one name. The default
+            is 10.
     """
 
     catches_up = False
@@ -106,28 +115,28 @@ class Watch(Subscriber):
     def open(self, run: Run) -> None:
         self._run, self._heard_at = run, time.monotonic()
         self._seconds = self._last_time = 0.0
-        """The time that events have spanned, which goes on if the clock is set back."""
+        """`_seconds` is the time that the metrics have spanned. It never falls if the clock is set back."""
         self._series: dict[tuple[str, str, str | None], _Series] = {}
         self._paces: dict[tuple[str, str, str | None], _Pace] = defaultdict(_Pace)
         self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
 
     def write(self, events: Sequence[Event]) -> None:
-        own = (
-            event for event in events if event.guest is None
-        )  # A guest must not hide a trainer that hangs.
+        # A guest's events must not hide a trainer that hangs.
+        own = (event for event in events if event.guest is None)
         if any(not isinstance(event, Alert) and getattr(event, "axis", None) != AXIS for event in own):
             self._heard_at = time.monotonic()
         for event in events:
             if not isinstance(event, Metrics):
                 continue
-            if event.guest is None:  # Its clock may be another machine's.
+            if event.guest is None:  # A guest may be on another machine, with another clock.
                 self._seconds += max(event.wall_time - (self._last_time or event.wall_time), 0)
                 self._last_time = event.wall_time
             found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
             for name, value in event.values.items():
                 if problem := self._problem(name, event, value) or self._slowed(name, event, value):
                     found.setdefault(problem[:2], {})[name] = problem[2]
-            for (kind, level), details in found.items():  # One NaN spreads to every metric, and is one alert.
+            # A NaN spreads to every metric, so names with the same problem share one alert.
+            for (kind, level), details in found.items():
                 if names := [name for name in details if self._is_due(kind, name, self._seconds)]:
                     source = "" if event.guest is None else f" of {event.guest}"
                     more = f" and {len(names) - 1} more" * (len(names) > 1)
@@ -145,12 +154,13 @@ class Watch(Subscriber):
             self._alert("silence", "", alert, AXIS, int(self._seconds))
 
     def _slowed(self, name: str, event: Metrics, value: float) -> Problem | None:
-        if event.span is None or not self._slowdown or name != next(iter(event.values)):  # Rates follow it.
+        # A timer's first value is its duration. The others are rates.
+        if event.span is None or not self._slowdown or name != next(iter(event.values)):
             return None
         return self._paces[name, event.axis, event.guest].slowdown(value, self._slowdown)
 
     def _problem(self, name: str, event: Metrics, value: float) -> Problem | None:
-        if not math.isfinite(value):  # A model's watcher has an alert of its own, which says more.
+        if not math.isfinite(value):  # A model watcher emits a fuller alert for its own statistics.
             return None if event.detail else ("is not finite", "error", f"it is {value}")
         series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:

@@ -19,12 +19,23 @@ _LONGEST_TEXT = 3000
 
 
 class Webhook(Subscriber):
-    """`url` is `BUSYLOG_WEBHOOK_URL` by default. It is a secret, and is masked in files and messages."""
+    """Posts each `Alert` to a Slack or Discord webhook.
+
+    It posts `{"text": ...}`, as Slack takes it, or Discord's format if the URL looks like Discord's. A post
+    that fails is retried, and `busylog sync RUN --to webhook` posts the alerts that are left. Its name in a
+    config is `webhook`.
+
+    Args:
+        url: The webhook's http or https URL. The default is the variable `BUSYLOG_WEBHOOK_URL`. The URL is a
+            secret, so it is masked in hparams, the config's copy, text, log lines and warnings.
+        timeout: The seconds to wait for the server at each post. The default is 10.
+    """
 
     accepts = (Alert,)
 
     def __init__(self, url: str | None = None, *, timeout: float = 10.0) -> None:
-        import urllib.request  # noqa: F401  On the caller's thread, where a fork can't interrupt it.
+        # Import this now: a fork during an import on the subscriber's thread could hang the child.
+        import urllib.request  # noqa: F401
 
         url = (url or os.environ.get("BUSYLOG_WEBHOOK_URL") or "").strip()
         if not url.startswith(("https://", "http://")):
@@ -40,7 +51,7 @@ class Webhook(Subscriber):
         self._answered: dict[int, Exception | None] = {}
 
     def write(self, events: Sequence[Alert]) -> None:
-        """A batch that failed half-way comes again, and no alert that has had its answer is posted twice."""
+        # A batch that failed half-way comes again, so don't post the alerts that the server has answered.
         for event in events:
             if (key := hash(msgspec.msgpack.encode(event))) not in self._answered:
                 self._answered[key] = self._post(event)

@@ -34,7 +34,7 @@ from busylog.text import counted, printable
 
 
 def _worth_showing(events: Sequence[Any]) -> list[Any]:
-    """Of each layout's rows, the first gives the names their order, and only the last is printed."""
+    """Keeps only each layout's first row, which sets the order of names, and its last, which is printed."""
     places = defaultdict(list)
     for at, event in enumerate(events):
         if type(event) is Row and event.note is None:
@@ -44,10 +44,19 @@ def _worth_showing(events: Sequence[Any]) -> list[Any]:
 
 
 class Console(Subscriber):
-    """Prints the newest values on each axis at most once in `every` seconds, and at a flush.
+    """Prints the newest metrics, progress, trackers' averages, log lines and alerts.
 
-    `names` maps a name to another, or to None to hide it, and `hide` takes patterns such as "time/*".
-    `file` is standard output by default.
+    It prints up to 40 values on each axis. A terminal gets a live bar for `Progress`, unless it has a tqdm
+    bar. A pipe, or the variable `NO_COLOR`, gets no styling. If the bus has a folder, progress, averages, log
+    lines and alerts are also kept in `log.txt` by a `TextLog`. Its name in a config is `console`.
+
+    Args:
+        every: The least time, in seconds, between two printings of the newest values, or of a phase's
+            progress line. A flush also prints the newest values. The default is 2, and 0 prints every event.
+        names: The labels to show in place of names, as in `{"train/loss": "loss"}`, in every kind of line.
+            A label of None hides the value. By default no name is changed.
+        hide: Patterns for the names to leave out, as in `["time/*"]`. By default nothing is hidden.
+        file: The text stream to print to. The default is standard output.
     """
 
     accepts: tuple[type[Event], ...] = (
@@ -65,7 +74,7 @@ class Console(Subscriber):
         Rewind,
     )
     takes_rows = True
-    catches_up = False  # What a killed job never printed is old news.
+    catches_up = False  # What an earlier attempt never printed is no longer worth printing.
 
     def __init__(
         self,
@@ -78,12 +87,11 @@ class Console(Subscriber):
         self.flush_interval = every
         self._wording, self._screen = Wording(every, names, hide), Screen(file)
         self._newest: dict[tuple[str | None, str], tuple[int, dict[str, float | str]]] = {}
-        """By guest and axis."""
+        """For each guest and axis, the newest step and the values that have yet to be printed."""
         self._printed_at = -math.inf
         self._rank = 0
 
     def declare_companion(self) -> Subscriber:
-        """log.txt keeps what the console says."""
         return TextLog(every=self._wording.every, names=self._wording.names, hide=self._wording.hide)
 
     def open(self, run: Run) -> None:

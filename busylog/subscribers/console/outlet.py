@@ -1,7 +1,7 @@
-"""Writes to the process's own standard streams, so that neither its exit code nor its exit is affected.
+"""Writes to the process's standard streams in a way that can't hang its exit or change its exit code.
 
 Text left in Python's buffer would make the exit fail with code 120, and a write that is stuck would hold
-the buffer's lock. So this writes to the descriptor, and only when that won't block.
+the buffer's lock. So this module writes to the descriptor, and only when that won't block.
 """
 
 import fcntl
@@ -16,13 +16,13 @@ from typing import TextIO
 from busylog.text import counted
 
 _MOST_WAIT_SECONDS, _WAIT_SHARE = 1.0, 0.1
-"""It waits for a slow reader for a tenth of the time, and for one second at a stretch."""
+"""An outlet waits for a slow reader for at most one second at a stretch, and a tenth of the time overall."""
 
 
 class Outlet:
     def __init__(self) -> None:
         self.skipped = 0
-        """Lines that the reader had no room for."""
+        """The number of lines that were dropped because the reader had no room for them."""
         self._may_wait, self._written_at = _MOST_WAIT_SECONDS, time.monotonic()
 
     def write(self, file: TextIO, data: bytes) -> None:
@@ -38,7 +38,7 @@ class Outlet:
                 data = data[os.write(file.fileno(), data[: select.PIPE_BUF]) :]
             self.skipped += data.count(b"\n")
         except (BrokenPipeError, ConnectionResetError):
-            # The reader, such as `head`, has had enough of our lines. The script's must not fail for that.
+            # The reader, such as `head`, has gone. Discard all output, so the script's prints don't fail.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), file.fileno())
         self._written_at = time.monotonic()
@@ -56,8 +56,8 @@ class Outlet:
 
 
 def _is_half_empty(descriptor: int) -> bool:
-    """The other half of a pipe is left for what the script prints."""
-    with suppress(OSError, AttributeError):  # It is no pipe, or this is not Linux.
+    """Whether a pipe is less than half full. The other half is left for what the script prints."""
+    with suppress(OSError, AttributeError):  # The descriptor is not a pipe, or this is not Linux.
         size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
         return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder) < size // 2
     return True

@@ -36,7 +36,7 @@ class Screen:
 
     @property
     def is_live(self) -> bool:
-        """A tqdm bar has the same rows, so it wins."""
+        """Whether a live bar can be drawn. None is drawn beside a tqdm bar, which uses the same rows."""
         return (
             self._is_terminal
             and os.environ.get("TERM") != "dumb"
@@ -44,7 +44,7 @@ class Screen:
         )
 
     def show_line(self, line: Line) -> None:
-        """In a terminal, it wraps between fields."""
+        """Prints a line. In a terminal, the line wraps between fields."""
         width = shutil.get_terminal_size().columns if self._is_terminal else math.inf
         indent = min(cell_len(line.heading), 12)
         bold, dim, plain = _STYLES if self._is_terminal and not os.environ.get("NO_COLOR") else ("", "", "")
@@ -61,7 +61,7 @@ class Screen:
     def show(self, text: str) -> None:
         tqdm = _tqdm()
         lifted: AbstractContextManager[None] = nullcontext()
-        if tqdm:  # Lifts its bars, and draws them again below.
+        if tqdm:  # tqdm clears its bars, and draws them again below the text.
             lifted = tqdm.external_write_mode(file=self._file, nolock=terminating.is_set())
         with lifted:
             self._write(_ERASE_BELOW * self._has_bar + text + "\n")

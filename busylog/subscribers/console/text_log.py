@@ -15,9 +15,22 @@ from busylog.subscribers.view import InFolder, checked_filename
 
 
 class TextLog(InFolder):
-    """Appends to `filename` in `dir`, by default the run's folder. The other options are `Console`'s.
+    """Appends log lines, alerts, progress and trackers' averages to a text file.
 
-    A rewind drops nothing from it: it tells what happened.
+    A bus with a folder and a `Console` adds a `TextLog` by itself. Add your own to choose the file, or to
+    have it without a console. A rewind drops nothing from the file. Its name in a config is `text_log`.
+
+    Args:
+        filename: The file's name, without a folder. The default is `log.txt`.
+        dir: The folder to write to. The default is the run's folder. It may be an fsspec URL, such as
+            `s3://bucket/run` with the `s3` extra. New bytes are then uploaded every 30 seconds and at each
+            flush, as numbered parts that `cat log.txt.*` joins.
+        every: The least time, in seconds, between two progress lines of one phase. The default is 2.
+        names: The labels to show in place of names, as in `{"train/loss": "loss"}`. A label of None hides the
+            value. By default no name is changed.
+        hide: Patterns for the names to leave out, as in `["time/*"]`. By default nothing is hidden.
+        storage_options: Options for fsspec, such as credentials, if `dir` is a URL. They are never stored.
+            By default there are none.
     """
 
     accepts = (Log, Alert, Progress, Metrics)
@@ -43,7 +56,7 @@ class TextLog(InFolder):
         super().open(run)
         self._path = self._folder / self._filename
         self._path.touch()
-        # Lines written after the last flush of a job that died are about to come again.
+        # If the last attempt died, the lines after its last flush are about to come again, so cut them.
         flushed = run.state.get("flushed")
         if isinstance(flushed, int) and flushed < self._path.stat().st_size:
             os.truncate(self._path, flushed)

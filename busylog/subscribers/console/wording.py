@@ -87,7 +87,7 @@ class _Phase:
 
 
 class Wording:
-    """Follows the phases in progress. Every line that it gives is safe for a terminal."""
+    """Words the lines for values, averages and progress, and escapes them so they are safe to print."""
 
     def __init__(self, every: float, names: Mapping[str, str | None] | None, hide: Iterable[str]) -> None:
         if not every >= 0:
@@ -117,7 +117,7 @@ class Wording:
         return found if surplus <= 0 else [*found[:_MOST_FIELDS], ("and", f"{surplus:,} more")]
 
     def averages(self, event: Metrics) -> Line:
-        """A tracker's line."""
+        """Returns the line for a tracker's averages."""
         values = dict(event.values)
         prefix = next(
             (
@@ -141,7 +141,7 @@ class Wording:
         return Line(heading, [*self.fields(values, prefix), *timing, *notes])
 
     def progress(self, event: Progress, *, with_steps: bool) -> Iterator[Line]:
-        """The lines that are due: for phases that have ended and, `with_steps`, for this step."""
+        """Yields the lines that are due for phases that have ended and, if `with_steps`, for this step."""
         key = (from_guest(event.guest) + event.phase, event.suffix)
         for other, phase in list(self._phases.items()):
             last = phase.last
@@ -150,7 +150,7 @@ class Wording:
                 if other == key
                 else (phase.first.step, last.step + 1, last.guest) == (0, last.total, event.guest)
             )
-            if is_over:  # A loop that counts from 0 never says `total`.
+            if is_over:  # The phase has started again, or it counted from 0 and so stopped at `total - 1`.
                 yield from self._end(other, with_steps)
         phase = self._phases.pop(key) if key in self._phases else _Phase(event, event)
         self._phases[key], phase.last = phase, event
@@ -167,7 +167,7 @@ class Wording:
             yield from self._end(key, with_steps)
 
     def newest(self) -> tuple[Line, float | None] | None:
-        """The step line of the phase that moved last, and the share of it that is done."""
+        """Returns the step line of the phase that moved last, and the fraction of that phase that is done."""
         for phase in reversed(self._phases.values()):
             return self._step_line(phase), phase.last.step / phase.last.total if phase.last.total else None
         return None

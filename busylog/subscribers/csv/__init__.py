@@ -24,15 +24,28 @@ from busylog.text import spreadsheet_safe
 
 _USUAL_NAME = "metrics.csv"
 _Mark = tuple[dict[str, Progress], Extent]
-"""Of each axis's file, and of the long one."""
+"""How far each axis's file has got, and how far `metrics.long.csv` has."""
 
 
 class Csv(NamedView[_Mark]):
-    """A file for each axis, such as `metrics_epoch.csv`, in `dir`, by default the run's folder.
+    """Writes metrics as CSV, with a file for each axis, a column for each name and a row for each step.
 
-    With `axis`, it writes that axis alone, to `filename`. Without, another `filename` goes to the first
-    axis that is logged. `separator` takes the place of the slash in names. Names that come after a file has
-    `max_columns` of them go to `metrics.long.csv`, which has a row for each value.
+    `metrics.csv` has the step axis, and `metrics_<axis>.csv` has each other axis. A name that appears late
+    gets a new column, whose earlier cells are empty. New values are written once a second, and at a flush.
+    A model watcher's statistics are left out unless `only` matches them. Its name in a config is `csv`.
+
+    Args:
+        filename: The file's name, without a folder. The default is `metrics.csv`. If you give another name
+            and no `axis`, that name goes to the first axis that is logged. An existing file that this run
+            didn't write is moved aside, as to `metrics.1.csv`, with a warning.
+        dir: The local folder to write to. The default is the run's folder.
+        separator: What takes the place of each slash in a column's name: `_` gives `train_loss`. The default
+            is `/`.
+        axis: The only axis to write, such as "epoch". It goes to `filename`. The default, None, writes every
+            axis.
+        max_columns: The most names that a file has columns for. The default is 1,024. Further names go to
+            `metrics.long.csv`, with one warning. That file has a row for each value, with the columns `name`,
+            `axis`, `step` and `value`.
     """
 
     accepts = (Metrics, Rewind)
@@ -42,7 +55,7 @@ class Csv(NamedView[_Mark]):
     _files: dict[str, CsvFile]
     _long: Extent
     _held: dict[str, list[Row]]
-    """By axis, what the disk has not yet taken."""
+    """For each axis, the rows that have not been written yet."""
     _held_long: list[tuple[str, str, int, float]]
 
     def __init__(
@@ -72,9 +85,8 @@ class Csv(NamedView[_Mark]):
         for row in as_rows(without_detail(self, events)):
             if self._axis is None or self._axis == row.layout.axis:
                 self._held[row.layout.axis].append(row)
-        with suppress(
-            OSError
-        ):  # The rows are held, so writing them again would double them. The next call raises.
+        # The rows are held now, so a retry of this batch would double them. The next call raises instead.
+        with suppress(OSError):
             self._write_held()
 
     def _write_held(self) -> None:
@@ -111,7 +123,7 @@ class Csv(NamedView[_Mark]):
         return self._folder / (f".{name}.new" if self._is_replacing else name)
 
     def _sizes(self) -> dict[str, int]:
-        """By each file's name."""
+        """Returns the size that each file should have, by its name."""
         sizes = {self._name(axis): file.sheet.size for axis, file in self._files.items()}
         return sizes | ({self._long_name: self._long.size} if self._long.size else {})
 

@@ -34,7 +34,7 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
 
     columns: int = 0
     settled: Extent = Extent()
-    """The header, and all rows but the open one."""
+    """The size and checksum of the header and of all rows but the open one."""
     open_row: Cells = []
     """The last row, which the next event may belong in. It is written at a flush, and again if it grows."""
     highest_step: int = -1
@@ -42,7 +42,7 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Sheet(msgspec.Struct):
-    """What is known of a file. It is stored with the cursor."""
+    """The description of one CSV file, which is stored with the cursor."""
 
     axis: str
     separator: str
@@ -53,13 +53,14 @@ class Sheet(msgspec.Struct):
 
 
 class _Places(NamedTuple):
-    """Where a layout's values go."""
+    """The cells that a layout's values go to."""
 
     runs: list[tuple[slice, slice]]
-    """Of neighbouring cells, and the values that fill them."""
+    """Pairs of slices: some neighbouring cells, and the values that fill them."""
     bits: int
-    """One for each of those cells."""
+    """A mask with a bit set for each cell that the layout fills."""
     left_over: list[int]
+    """The indices of the values that have no column."""
 
 
 class CsvFile:
@@ -69,7 +70,7 @@ class CsvFile:
         self._places: Memo[Layout, _Places] = Memo()
 
     def append(self, rows: Sequence[Row]) -> list[tuple[str, str, int, float]]:
-        """Adds all of the rows, or none. Returns the name, axis, step and value of what has no column."""
+        """Adds all of the rows, or none. Returns (name, axis, step, value) for values with no column."""
         layouts = dict.fromkeys([row.layout for row in rows])
         self._add_columns(layout for layout in layouts if layout not in self._places)
         places = {layout: self._places.get(layout) or self._place(layout) for layout in layouts}
@@ -135,7 +136,7 @@ class CsvFile:
         )
 
     def copy_as_at(self, progress: Progress, path: Path) -> "CsvFile":
-        """A file that is what this one was then. Raises `files.Changed` if that can't be had from it."""
+        """Copies this file, as it was at `progress`, to `path`. Raises `files.Changed` if it can't."""
         sheet = msgspec.structs.replace(
             self.sheet,
             names=self.sheet.names[: progress.columns],
@@ -167,7 +168,7 @@ class CsvFile:
         moved: Counter[int] = Counter()
         for step, line, is_late in self._classified():
             following = late.get(step, [])
-            if is_late and count:  # It is one of those in `late`.
+            if is_late and count:  # This line is one of those collected in `late`.
                 count -= 1
                 if moved[step]:
                     moved[step] -= 1
@@ -180,6 +181,7 @@ class CsvFile:
             yield line
 
     def _classified(self) -> Iterator[tuple[int, bytes, bool]]:
+        """Yields each row's step, its line, and whether an earlier row has that step or a higher one."""
         highest, open_row = -1, self.sheet.progress.open_row
         for chunk in chain(self._chunks(), [_as_csv([open_row] if open_row else [])]):
             for line in chunk.splitlines(keepends=True):
@@ -188,7 +190,7 @@ class CsvFile:
                 highest = max(highest, step)
 
     def _chunks(self) -> Iterator[bytes]:
-        """Of the settled rows, each ending with a line."""
+        """Yields the settled rows, without the header, in chunks of whole lines."""
         rest, start = b"", len(_header(self.sheet, self.sheet.names))
         for chunk in files.chunks_of(self.path, start, self.sheet.progress.settled.size):
             lines, newline, rest = (rest + chunk).rpartition(b"\n")
@@ -213,7 +215,7 @@ def _header(sheet: Sheet, names: list[str]) -> bytes:
 
 
 def quoted(lines: Iterable[Sequence[object]]) -> bytes:
-    """For lines that hold text."""
+    """Encodes lines that may hold text as CSV, with quotes where they are needed."""
     written: list[str] = []
     # The default line ending makes the writer quote both kinds of line break.
     csv.writer(SimpleNamespace(write=written.append)).writerows(lines)
@@ -228,7 +230,7 @@ def _join(first: bytes, second: bytes) -> bytes | None:
 
 
 def _as_csv(lines: list[Cells]) -> bytes:
-    """Through JSON, whose encoder prints floats exactly and ten times as fast as `repr`."""
+    """Encodes lines of numbers. The JSON encoder prints floats exactly, ten times as fast as `repr`."""
     if not lines:
         return b""
     encoded = msgspec.json.encode(lines)

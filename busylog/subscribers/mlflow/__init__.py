@@ -48,13 +48,29 @@ def _allowed(name: str) -> str:
 
 
 class MLflow(Subscriber):
-    """What no argument says is taken from the script's own calls to mlflow, then from `MLFLOW_*` variables.
+    """Logs metrics, params and media to MLflow, from a child process. It needs the `mlflow` extra.
 
-    It joins an active run, and leaves ending that to its owner. With no tracking URI at all, it uses an
-    SQLite file in the run's folder.
+    Each setting comes from its argument, or else from the script's own calls to `mlflow`, or else from an
+    `MLFLOW_*` variable. The calls and variables are read when the bus takes the subscriber. Its name in a
+    config is `mlflow`.
 
-    In a name, each character that MLflow refuses becomes "_". A param can't change in MLflow, so a later
-    value is kept as the tag `changed.<name>`.
+    It joins the script's active run, or the run in `MLFLOW_RUN_ID`, unless an argument names another store,
+    experiment or run name. It leaves ending an active run to you, so close the bus first. It ends any other
+    run with the bus's status.
+
+    In a name, each character that MLflow refuses becomes `_`. A param can't change in MLflow, so the first
+    value stays and the newest is kept as the tag `changed.<name>`. Text and media become the artifacts
+    `<name>/<axis>-<step>`. MLflow can't drop points, so a rewind only gives a warning.
+
+    Args:
+        tracking_uri: The store to log to. By default it comes from `mlflow.set_tracking_uri`, or else from
+            `MLFLOW_TRACKING_URI`, or else it is `mlflow.db` in the run's folder. It may hold a password, so
+            it is never stored.
+        experiment: The experiment's name. An experiment with a new name is created. By default it comes from
+            `mlflow.set_experiment`, or else from `MLFLOW_EXPERIMENT_ID` or then `MLFLOW_EXPERIMENT_NAME`, or
+            else it is "busylog".
+        run_name: The name for a new MLflow run. The default is the name of the run's folder. If there is no
+            run to join, a folder that has logged to MLflow before continues its earlier run.
     """
 
     accepts = (*CHARTED, File)
@@ -74,19 +90,19 @@ class MLflow(Subscriber):
         self._place = self._given.in_context()
 
     def declare_output(self) -> tuple[str, dict[str, Any]]:
-        # A bus asks this as it takes the subscriber, which may have been built before `start_run`.
+        # The bus calls this when it takes the subscriber. Look again, as `start_run` may have come since.
         self._place = self._given.in_context()
         uri = os.fsdecode(self._place.uri)
         return "mlflow", {"address": masking.fingerprint(uri) if uri else None}
 
     def open(self, run: Run) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # A call that returns has to have arrived.
+        os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # Data must be stored when a call returns.
         from mlflow import MlflowClient
 
         place, folder = self._place, run.dir or self._place.working_folder
         self._run, self._client = run, MlflowClient(place.tracking_uri(folder))
-        is_first = run.group is None or not run.rank  # In one run, the ranks' curves would mix.
+        is_first = run.group is None or not run.rank  # Only rank 0 joins, or the ranks' curves would mix.
         joined = place.run_to_join(self._client) if is_first else None
         self._id: str = joined or run.state.get("id") or place.new_run(self._client, folder)
         run.state["id"] = self._id
@@ -151,7 +167,7 @@ class MLflow(Subscriber):
             self._params |= {param.key: param.value for param in batch}
 
     def _log_media(self, event: Any) -> None:
-        """As the artifacts `<name>/<axis>-<step>`."""
+        """Logs text, media or a file as the artifact `<name>/<axis>-<step>`."""
         folder, stem = _allowed(event.name), f"{_allowed(event.axis).replace('/', '_')}-{event.step}"
         if isinstance(event, File):
             if event.data is None:

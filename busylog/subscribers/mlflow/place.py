@@ -1,4 +1,4 @@
-"""Which store, experiment and run to log to: by the arguments, the script's own calls, then variables."""
+"""Chooses the store, experiment and run from the arguments, then the script's calls, then variables."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from busylog.errors import SubscriberError
 
 
 class _Default(str):
-    """A name that can be told from the same name, given on purpose."""
+    """Marks the default name, so that it can be told from the same name passed as an argument."""
 
 
 DEFAULT_EXPERIMENT = _Default("busylog")
@@ -20,35 +20,38 @@ DEFAULT_EXPERIMENT = _Default("busylog")
 @dataclass(frozen=True)
 class Place:
     uri: bytes
-    """As it was given, or empty. It may be a path, which only bytes keep the same in another process."""
+    """The tracking URI as given, or empty. It is bytes so that a path stays the same in another process."""
     experiment: str | None
     run_name: str | None
     working_folder: Path = field(default_factory=Path.cwd)
     experiment_id: str | None = None
     run_id: str | None = None
     is_active: bool = False
-    """The script has started the run, and will end it."""
+    """Whether the script started the MLflow run itself, and so will end it."""
 
     def in_context(self) -> Self:
-        """In the trainer. It never imports mlflow, which takes seconds."""
+        """Returns a copy that is filled in from the script's calls to mlflow and from `MLFLOW_*` variables.
+
+        This runs in the trainer's process, so it never imports mlflow, which takes seconds.
+        """
         uri, run_id, experiment_id = (
             os.environ.get(f"MLFLOW_{name}") for name in ("TRACKING_URI", "RUN_ID", "EXPERIMENT_ID")
         )
         active = None
         if (fluent := sys.modules.get("mlflow.tracking.fluent")) is not None:
             mlflow, active = sys.modules["mlflow"], fluent.active_run()
-            chosen = getattr(fluent, "_active_experiment_id", None)  # By `set_experiment`.
+            chosen = getattr(fluent, "_active_experiment_id", None)  # `set_experiment` sets this.
             if active or chosen or mlflow.is_tracking_uri_set():
                 uri, experiment_id = mlflow.get_tracking_uri(), chosen or experiment_id
                 run_id = active.info.run_id if active else run_id
         found = os.fsencode(uri or "")
         if self.uri and found and self.uri.rstrip(b"/") != found.rstrip(b"/"):
-            return self  # Those ids are another store's.
+            return self  # The ids that were found belong to another store.
         return replace(
             self, uri=self.uri or found, experiment_id=experiment_id, run_id=run_id, is_active=bool(active)
         )
 
-    # The rest runs in the child.
+    # The methods below run in the child process.
 
     def tracking_uri(self, folder: Path) -> str:
         if not (uri := os.fsdecode(self.uri)):
@@ -75,7 +78,7 @@ class Place:
         return f"{server}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
 
     def run_to_join(self, client: Any) -> str | None:
-        """The run that the context names, unless an argument asks for another."""
+        """Returns the id of the active run or `MLFLOW_RUN_ID`, unless an argument asks for another run."""
         if not self.run_id:
             return None
         run = live_run(client, self.run_id, "start_run()" if self.is_active else "MLFLOW_RUN_ID")

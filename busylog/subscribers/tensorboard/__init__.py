@@ -26,10 +26,22 @@ if TYPE_CHECKING:
 
 
 class TensorBoard(View[Mark]):
-    """Scalars, media and hparams, as one TensorBoard run in `dir`, by default the run's folder.
+    """Writes metrics, media and hparams as one TensorBoard run.
 
-    `dir` may be an fsspec URL. TensorBoard's Python loader drops what it read from earlier files
-    from `purge_step` on; pass None to share a folder. `suffix` ends the file's name.
+    New events are written once a second, and at a flush. Scalars are stored as float32, and the journal keeps
+    the exact values. TensorBoard reads only a run's first hparams, so later ones show once the bus has
+    closed. Its name in a config is `tensorboard`.
+
+    Args:
+        dir: The folder to write to. The default is the run's folder. It may be an fsspec URL, such as
+            `s3://bucket/run` with the `s3` extra. New bytes are then uploaded every 30 seconds and at each
+            flush, as numbered parts that TensorBoard reads as they are.
+        purge_step: The step from which TensorBoard's Python loader drops what it read from earlier files in
+            the folder. The default is 0. Pass None for runs that share a `dir`, or that loader shows only the
+            last of them.
+        suffix: Text to add to the end of the event file's name. By default there is none.
+        storage_options: Options for fsspec, such as credentials, if `dir` is a URL. They are never stored.
+            By default there are none.
     """
 
     accepts: tuple[type[Event], ...] = (*CHARTED, TensorBoardRecord)
@@ -51,7 +63,7 @@ class TensorBoard(View[Mark]):
         except EventError as error:
             raise SubscriberError(f"TensorBoard's purge_step must be a step or None: {error}") from None
         self._purge_step, self._suffix = purge_step, suffix and checked_filename(f"_{suffix}")[1:]
-        # Imported now and not on the subscriber's thread: a fork during that import could hang the child.
+        # Import this now: a fork during an import on the subscriber's thread could hang the child.
         import busylog.subscribers.tensorboard.event_file  # noqa: F401
 
     def _sync(self) -> None:
@@ -63,7 +75,7 @@ class TensorBoard(View[Mark]):
         self._repair()
         if self._file.hparams_changed:
             try:
-                with self._replacing(self._mark()):  # The copy has all of them in its one record.
+                with self._replacing(self._mark()):  # The new file has all the hparams in one record.
                     self._is_built = False
                 self._is_built = True
             except files.Changed:

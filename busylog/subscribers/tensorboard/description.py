@@ -1,4 +1,4 @@
-"""What is known of the current event file. It is stored with the cursor."""
+"""The description of the current event file, which is stored with the cursor."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -14,8 +14,9 @@ from busylog.files import Extent
 class Mark(msgspec.Struct, frozen=True, array_like=True):
     body: Extent
     labels: dict[str, int]
-    """How many there were with each suffix."""
+    """For each suffix, how many labels had been given out."""
     hparams: int
+    """The number of the version of the hparams that was current."""
 
 
 class EventFile(msgspec.Struct):
@@ -23,12 +24,12 @@ class EventFile(msgspec.Struct):
     size: int = 0
     body_at: int = 0
     body: Extent = Extent()
-    """All after the header, but for the hparams' record."""
+    """The size and checksum of everything after the header, except the hparams record."""
     labels: dict[str, dict[str, str]] = {}
     versions: list[tuple[int, dict[str, Any]]] = msgspec.field(default_factory=lambda: [(0, {})])
-    """Of the merged hparams, each with a number. The last holds now."""
+    """The numbered versions of the merged hparams. The last version is the current one."""
     hparams_at: tuple[int, int] | None = None
-    """Where its one hparams record starts and ends: TensorBoard shows only the first."""
+    """Where the file's hparams record starts and ends. It has only one, as TensorBoard ignores later ones."""
     hparams_changed: bool = False
 
     @property

@@ -36,20 +36,25 @@ class EventFileWriter:
         self._labels = Labels(file.labels)
         self._templates: Memo[Layout, ScalarTemplate] = Memo()
         self._at_step: dict[str, tuple[int, list[Layout]]] | None = {}
-        """On each axis, the newest step and the layouts of its rows. None after a warning."""
+        """For each axis, the newest step and its rows' layouts. It is None once a repeat was warned of."""
         self._of_guests: Memo[Layout, Row] | None = Memo()
-        """The newest row of each layout that a guest gave. None after a warning."""
+        """For each layout, the newest row from a guest. It is None once a shared name was warned of."""
         self._without_repeats: Memo[tuple[Layout, ...], bool] = Memo()
 
     def append(self, events: Sequence[Any], write: Callable[[Iterable[bytes]], int]) -> None:
-        """`write` returns the file's new size. The file's description changes only if that succeeds."""
+        """Passes the events' records to `write`, which returns the file's new size.
+
+        The file's description changes only if `write` succeeds.
+        """
         file, merged, body = self._file, self._file.hparams, self._file.body
-        parts: list[Any] = []  # What may fail is made first, as cutting the file would freeze a reader.
+        # Encode whatever may fail before writing: to undo a write would cut the file, and freeze a reader.
+        parts: list[Any] = []
         for kind, group in groupby(events, type):
-            if (alike := list(group)) and kind is Row:
+            alike = list(group)
+            if kind is Row:
                 parts.append(alike)
                 for layout in dict.fromkeys(map(_layout_of, alike)):
-                    self._template(layout)  # Labels go to the first that asks.
+                    self._template(layout)  # Take the labels now, so that they go out in the events' order.
                 continue
             for event in alike:
                 if isinstance(event, HParams):
@@ -85,8 +90,8 @@ class EventFileWriter:
                 self._look_for_repeats(part)
 
     def _chunks_of(self, rows: list[Row]) -> Iterator[bytes]:
-        """Small ones, since fresh megabytes cost more in page faults than all the rest of the work."""
-        sizes = [len(row.layout.declaration) + 50 for row in rows[::7]]  # About those of their records.
+        """Yields the rows' records in small chunks, as a large buffer's page faults would cost the most."""
+        sizes = [len(row.layout.declaration) + 50 for row in rows[::7]]  # This estimates records' sizes.
         count = max(_CHUNK_BYTES * len(sizes) // sum(sizes), 1)
         for start in range(0, len(rows), count):
             some = rows[start : start + count]
@@ -177,7 +182,7 @@ class EventFileWriter:
             and len({row.step for row in rows}) == len(rows)
             and len(set(map(_layout_of, rows))) == 1
         ):
-            rows = [rows[0], rows[-1]]  # Only the ends of the usual batch can hold a repeat.
+            rows = [rows[0], rows[-1]]  # Each row has its own step, so only the ends can hold a repeat.
         crowded = {}
         for row in rows:
             found = at_step.get(axis := row.layout.axis)

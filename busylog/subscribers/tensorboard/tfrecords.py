@@ -23,10 +23,13 @@ from busylog.journal.records import Row
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
 _pack_time = struct.Struct("<d").pack
-_WORTH_AN_ARRAY, _OVERHEAD_IN_VALUES = 200, 12
-"""NumPy's calls take as long as so many values do one by one, and a record by itself as long as so many."""
+_WORTH_AN_ARRAY = 200
+"""NumPy's calls take as long as packing this many values one by one."""
+_OVERHEAD_IN_VALUES = 12
+"""Packing a record by itself has a fixed cost that equals this many values."""
 _SIMPLE_VALUE = b"\x15" + bytes(4)
-_SHIFTS, _CONTINUES = np.arange(0, 63, 7), np.array([0x80] * 8 + [0])  # Of a varint's digits.
+_SHIFTS, _CONTINUES = np.arange(0, 63, 7), np.array([0x80] * 8 + [0])
+"""The shift and the continuation bit of each byte of a varint."""
 
 
 def _masked(crc: Any) -> Any:
@@ -74,7 +77,7 @@ class ScalarTemplate:
         """Where each value is, counted back from the summary's end."""
 
     def records(self, rows: Sequence[Row]) -> list[bytes]:
-        """The rows have one layout, whose names these tags stand for."""
+        """Returns a record for each row. All rows must have the layout whose names the tags stand for."""
         if len(rows) * (len(self._from_the_end) + _OVERHEAD_IN_VALUES) < _WORTH_AN_ARRAY:
             return list(map(self._record, rows))
         steps = [row.step for row in rows]
@@ -84,7 +87,7 @@ class ScalarTemplate:
         buffer, count, size = bytearray(blank) * len(rows), len(rows), len(blank)
 
         def field(dtype: str, start: int, places: int = 1) -> NDArray[Any]:
-            """A number of that type at each of these bytes of each record."""
+            """Returns a view of every record, with an item at each of `places` byte offsets from `start`."""
             return np.ndarray((count, places), dtype, buffer, start, (size, 1))
 
         field("<f8", 13)[:, 0] = [row.time for row in rows]
@@ -155,7 +158,7 @@ def histogram_record(wall_time: float, step: int, tag: str, bins: Bins) -> bytes
 
 
 def markdown_table(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """Every mark in a cell is written as an entity, so that none is read as Markdown or HTML."""
+    """Builds a table whose cells' punctuation is escaped, so that none is read as Markdown or HTML."""
 
     def cell(value: object) -> str:
         text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
