@@ -1,1 +1,1 @@
-"""Configs: YAML files, merged over defaults."""
+"""Loads YAML configs, and merges them over defaults."""

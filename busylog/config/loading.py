@@ -1,4 +1,4 @@
-"""`load_config`: defaults, then a file, then overrides."""
+"""Builds a config from defaults, then a file, then overrides."""
 
 import dataclasses
 import os
@@ -20,13 +20,29 @@ def load_config(
     overrides: Iterable[str] = (),
     share: Mapping[str, Sequence[str]] | None = None,
 ) -> Config:
-    """Loads a YAML file, merged deeply over `defaults`. Raises `ConfigError`, naming the file and line.
+    """Loads a YAML file, merges it deeply over `defaults`, and then applies `overrides`.
+
+    Lists are replaced whole. An empty file gives the defaults, and an empty section keeps its own defaults.
+    Numbers follow YAML 1.2, so `1e-4` is a float.
 
     Args:
-        path: The file, or None for the defaults alone.
-        defaults: A mapping; or a dataclass or msgspec struct, or its class, which also checks keys and types.
-        overrides: Strings such as "model.depth=12", whose values are YAML.
-        share: `{"common": ["gen", "dis"]}` copies the section `common` to `gen.common` and `dis.common`.
+        path: The YAML file, or None to use only the defaults and overrides.
+        defaults: The values to start from. By default there are none. It may be a mapping, or a dataclass or
+            msgspec struct, or the class of one. With a dataclass or struct, types are checked and an unknown
+            key is an error, though `1e5` will do for an integer and `"0.1"` for a float.
+        overrides: Strings such as `model.layers.0.width=8`, whose values are read as YAML. A value that was
+            text or a path stays text, unless it is given as `null`, a list or a `{...}` mapping. By default
+            there are none.
+        share: Sections to copy into other sections. `{"common": ["gen", "dis"]}` copies the section `common`,
+            if there is one, to `gen.common` and `dis.common`. Values that the file or an override gives for
+            those copies win. By default nothing is copied.
+
+    Returns:
+        The merged `Config`.
+
+    Raises:
+        ConfigError: The config has a mistake, or can't be read. The message names the file and line, or the
+            override.
     """
     kind = defaults if isinstance(defaults, type) else type(defaults)
     is_typed = dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct)
@@ -51,7 +67,7 @@ def load_config(
             place, given = f"{target}.{name}", Config(from_file)
             copied = _merged(plain(config.get(place)), plain(config[name]))
             _set(config, place, _merged(copied, plain(given[place])) if place in given else copied, "share")
-    _apply(changes, config, places)  # Again, so that they win over what was shared.
+    _apply(changes, config, places)  # Apply the overrides again, so that they win over shared values.
     if not is_typed:
         return config
     return Config(schema.checked(config.to_dict(), kind, places, str(path or "the config"), set(shared)))
@@ -88,7 +104,7 @@ def _parsed(override: str) -> tuple[str, str, str]:
 
 
 def _value_of(text: str, earlier: Any, source: str) -> Any:
-    """`name=007` and `out=@a: b` are text where the value was text or a path."""
+    """Reads an override's value as YAML. Where the earlier value was text or a path, `007` stays text."""
     from busylog.config import yaml_text
 
     stays_text = (type(earlier) is str or isinstance(earlier, PurePath)) and text[:1] not in "'\""
@@ -117,7 +133,7 @@ def _set(config: Config, path: str, value: Any, source: str) -> None:
 
 
 def _merged(earlier: Any, later: Any) -> Any:
-    """Sections merge, and all else is replaced."""
+    """Merges `later` over `earlier`. Sections are merged key by key, and any other value is replaced."""
     from busylog.config.yaml_text import EMPTY
 
     if later is EMPTY:
@@ -127,7 +143,7 @@ def _merged(earlier: Any, later: Any) -> Any:
         for key, value in later.items():
             section, dot, rest = str(key).partition(".")
             if dot and key not in result and isinstance(result.get(section, later.get(section)), dict):
-                key, value = section, {rest: value}  # `model.depth: 8`, where there is a section `model`.
+                key, value = section, {rest: value}  # `model.depth: 8` goes into the section `model`.
             result[key] = _merged(result.get(key), value)
         return result
     return [_merged(None, item) for item in later] if isinstance(later, list) else later

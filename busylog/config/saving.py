@@ -1,4 +1,4 @@
-"""The copy of a logged config that the run's folder keeps."""
+"""Saves a copy of a logged config in the run's folder."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +19,8 @@ def saver_for(data: Any, name: str | None) -> Callable[[Path], None]:
 
     def save(folder: Path) -> None:
         path = folder / f"{stem}.yaml"
-        if path.exists() and not path.read_bytes().startswith(
-            _MARK
-        ):  # It may be the very file that was loaded.
+        # Never overwrite a file of the user's, which may be the very config that was loaded.
+        if path.exists() and not path.read_bytes().startswith(_MARK):
             path = folder / f"{stem}.busylog.yaml"
         with files.replacing(path) as scratch:
             scratch.write_bytes(_MARK + text.encode())

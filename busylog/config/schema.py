@@ -64,7 +64,7 @@ def _fitting(union: inspect.UnionType, value: Any) -> list[inspect.Type]:
 
 
 def _by_value(value: Any) -> Any:
-    """msgspec takes an enum's value but not its member, and none of NumPy's numbers."""
+    """Replaces enum members and NumPy's numbers with plain values, as msgspec accepts neither."""
     if isinstance(value, dict):
         return {_by_value(key): _by_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -75,7 +75,7 @@ def _by_value(value: Any) -> Any:
 
 
 def _as_given(converted: Any, given: Any) -> Any:
-    """Undoes a `__post_init__`, which has run once already on the defaults."""
+    """Undoes what the conversion's `__post_init__` changed, as it has already run once on the defaults."""
     if isinstance(converted, dict) and isinstance(given, dict):
         return {
             key: _as_given(value, given[key]) if key in given else value for key, value in converted.items()
@@ -87,13 +87,13 @@ def _as_given(converted: Any, given: Any) -> Any:
 def _decode_other(wanted: type, value: Any) -> Any:
     if issubclass(wanted, PurePath) and isinstance(value, str):
         return wanted(value)
-    return value  # msgspec checks that it is of the type.
+    return value  # msgspec then checks that the value has the wanted type.
 
 
 def checked(
     data: dict[str, Any], kind: type, places: dict[str, str], source: str, shared: set[str]
 ) -> dict[str, Any]:
-    """A shared section need not be in the schema."""
+    """Returns `data`, checked against `kind` and converted. Keys in `shared` need not be fields of `kind`."""
 
     def place_of(path: str) -> str:
         under = (place for key, place in reversed(places.items()) if key.startswith(path + "."))
@@ -107,7 +107,7 @@ def checked(
             )
         extras.append((path, key))
     try:
-        # Not strict, so that `steps: 1e5` is an integer and `lr: "0.1"` a float.
+        # This is not strict, so that `steps: 1e5` is an integer and `lr: "0.1"` a float.
         converted = plain(msgspec.convert(_by_value(data), kind, strict=False, dec_hook=_decode_other))
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$")

@@ -15,7 +15,7 @@ from busylog.text import utf8
 
 
 def resolved(value: Any) -> Any:
-    """An OmegaConf node as plain data, with its interpolations filled in. Anything else is left as it is."""
+    """Turns an OmegaConf node into plain data, with interpolations filled in. Other values pass through."""
     if not type(value).__module__.startswith("omegaconf."):
         return value
     omegaconf = sys.modules["omegaconf"]
@@ -26,7 +26,7 @@ def resolved(value: Any) -> Any:
 
 
 def resolved_where_possible(value: Any, within: tuple[Any, ...] = ()) -> Any:
-    """As `resolved`, but an interpolation that fails, or leads back to its own section, stays as typed."""
+    """Like `resolved`, but an interpolation that fails, or leads back to its own section, stays as typed."""
     if not type(value).__module__.startswith("omegaconf."):
         return value
     data, within = sys.modules["omegaconf"].OmegaConf.to_container(value), (*within, value)
@@ -39,7 +39,7 @@ def resolved_where_possible(value: Any, within: tuple[Any, ...] = ()) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A deep copy, in which every kind of section is a dict."""
+    """Returns a deep copy in which every mapping, dataclass and struct is a dict."""
     value = resolved(value)
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
@@ -57,7 +57,7 @@ def _wrapped(value: Any) -> Any:
 
 
 def for_yaml(value: Any, other: Callable[[Any], Any]) -> Any:
-    """`other` is given whatever YAML has no form for."""
+    """Converts a value to types that YAML can hold, and calls `other` to convert any that it can't."""
     if isinstance(value, dict | Config):
         return {_key_for_yaml(key): for_yaml(item, other) for key, item in value.items()}
     if type(value) in (list, tuple, set, frozenset):
@@ -83,7 +83,7 @@ def _listed_or_text(value: Any) -> Any:
 
 
 def _key_in(section: Any, part: str) -> Any:
-    """A path's part is text, but may mean a list's index or a whole-number key."""
+    """Returns the key that one part of a dotted path means: the text, a list's index or an integer key."""
     is_number = part.removeprefix("-").isdecimal()
     return (
         int(part)
@@ -93,9 +93,16 @@ def _key_in(section: Any, part: str) -> Any:
 
 
 class Config(MutableMapping[str, Any]):
-    """`config.model.depth`, `config["model"]["depth"]` and `config["model.depth"]` are one value.
+    """A nested mapping whose values can be read and set as attributes, as items or by dotted paths.
 
-    A key that is named like a method, such as `items`, can be read only as an item.
+    `config.model.depth`, `config["model"]["depth"]`, `config["model.depth"]` and `config.get("model.depth")`
+    are the same value. A key that is named like a method, such as `items`, can be read only as an item.
+    `**config`, copying and pickling all work, and `print(config)` shows YAML.
+
+    Args:
+        values: A mapping or an OmegaConf config to copy. Each mapping inside it becomes a `Config` too. By
+            default the config is empty.
+        **more: Further keys and their values, which win over those in `values`.
     """
 
     __slots__ = ("_data",)
@@ -106,7 +113,7 @@ class Config(MutableMapping[str, Any]):
         object.__setattr__(self, "_data", {key: _wrapped(value) for key, value in given.items()})
 
     def _locate(self, path: Any, create: bool = False) -> tuple[Any, Any]:
-        """The dict or list that holds the path's last part, and the key in it."""
+        """Returns the dict or list that holds the path's last part, and that part's key in it."""
         if not isinstance(path, str) or path in self._data or "." not in path:
             return self._data, path
         head, rest = path.split(".", 1)
@@ -184,14 +191,21 @@ class Config(MutableMapping[str, Any]):
         return self.to_yaml().rstrip("\n")
 
     def set(self, path: str, value: Any) -> None:
-        """Makes any sections on the way that are missing."""
+        """Sets a value, and creates any sections on its path that are missing.
+
+        Args:
+            path: A key, or a dotted path such as `model.layers.0.width`, where a number indexes a list.
+            value: The new value. A mapping becomes a `Config`.
+        """
         self[path] = value
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns a deep copy of the config, in which every section is a plain dict."""
         copied: dict[str, Any] = plain(self)
         return copied
 
     def to_yaml(self) -> str:
+        """Returns the config as YAML text. Secrets are not masked in it."""
         from busylog.config import yaml_text
 
         return yaml_text.dump(for_yaml(self, _listed_or_text))

@@ -1,4 +1,4 @@
-"""YAML to plain data and back, through subclasses of PyYAML's safe classes, which stay as they are."""
+"""Converts YAML to plain data and back. It subclasses PyYAML's safe classes, so those stay unchanged."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from busylog.errors import ConfigError
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
 
 EMPTY: Any = type("Empty", (), {})()
-"""A key with nothing after it, as when all of a section's lines are commented out."""
+"""The value of a key with nothing after it, as when all of a section's lines are commented out."""
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = "[0-9][0-9_]*"
@@ -25,7 +25,7 @@ _FLOAT = re.compile(
 )
 _LINE_BREAK = re.compile(r"\r\n|[\r\n\x85\u2028\u2029]")
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
-# An odd space anywhere but between two words, or a full-width colon after a key.
+# This matches an odd space anywhere but between two words, or a full-width colon after a key.
 _LOOKALIKE = re.compile(
     rf"(?<![^\s:,\[{{]){_ODD_SPACE}|^ *-{_ODD_SPACE}|{_ODD_SPACE}(?![^ \t:,#\]}}])|^ *[\w.]+\uff1a(?!.*:)"
 )
@@ -36,7 +36,7 @@ _CANNOT_START = {
 
 
 class _Loader(yaml.CSafeLoader):
-    """Numbers are YAML 1.2's: `1e-4` is a float, `010` is ten, and times and dates stay text."""
+    """Reads numbers as YAML 1.2 does: `1e-4` is a float, `010` is ten, and times and dates stay text."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [
@@ -99,7 +99,7 @@ def dump(data: Any) -> str:
 
 
 def load(given: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
-    """The data, and the line of each dotted path."""
+    """Returns the data, and the line number of each dotted path in it."""
     if len(given) > MAX_BYTES:
         raise ConfigError(f"{source} is over the limit of {MAX_BYTES:,} bytes")
     try:
@@ -130,7 +130,7 @@ def _message(error: yaml.MarkedYAMLError, lines: list[str], source: str) -> str:
 
 
 def _refuse_lookalikes(text: str) -> None:
-    """YAML takes these for letters. So it would misread the line, or blame a later one."""
+    """Refuses characters that look like a space or a colon, which YAML would misread as letters."""
     lines = [] if text.isascii() else _LINE_BREAK.split(text)
     suspects = [
         (number, found.end() - 1)

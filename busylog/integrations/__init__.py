@@ -1,1 +1,1 @@
-"""Ways in from other frameworks. Each is optional, and uses only the public surface."""
+"""Adapters through which other frameworks log to busylog. Each one is optional."""

@@ -1,4 +1,4 @@
-"""Turns a missing framework into the command that installs it."""
+"""Raises an error with the command to install a framework, if the framework is missing."""
 
 from importlib.util import find_spec
 

@@ -1,8 +1,9 @@
-"""Where a run goes back to when a Lightning checkpoint is resumed.
+"""Finds the point that a run goes back to when a Lightning checkpoint is resumed.
 
-Lightning goes on logging a step after it has saved it, and logs none of that again on a resume. So the bus's
-mark is taken later, when the next step begins. The checkpoint holds a name for it, and a file in the run's
-folder the mark itself. If there is none, no step has followed the checkpoint, and nothing has to be dropped.
+Lightning goes on logging a step after it has saved it, and logs none of that again on a resume. So the mark,
+which is the bus's `state_dict`, is taken later, when the next step begins. The checkpoint holds only a name
+for the mark, and a file in the run's folder holds the mark itself. If a name has no mark, no step has
+followed the checkpoint, and nothing has to be dropped.
 """
 
 import json
@@ -25,12 +26,12 @@ class Marks:
         """The names of checkpoints that no step has followed yet."""
 
     def begin(self, attempt: str, slot: int) -> None:
-        """`attempt` is the same on all ranks. `slot` tells a Trainer's loggers apart."""
+        """Sets the attempt's token, which all ranks share, and this logger's index among the Trainer's."""
         self._attempt, self._slot = attempt, slot
 
     @property
     def exist(self) -> bool:
-        """Whether a checkpoint was ever saved in this run. It doesn't open the run."""
+        """Whether a checkpoint was ever saved in this run. Asking doesn't open the run."""
         return (folder := self._run.folder) is not None and (
             self._run.own_part(folder, 0) / _FILE_NAME
         ).exists()
@@ -52,7 +53,7 @@ class Marks:
     def go_back_to(self, checkpoint: dict[str, Any], path: str) -> None:
         saved = checkpoint.get(_KEY, {}).get(self._slot) or {"name": f"{checkpoint['global_step']} {path}"}
         if (name := saved["name"]) in self._awaited and name.startswith(self._attempt):
-            return  # The Tuner saves and loads in passing.
+            return  # No step has followed the save, as when the Tuner saves and loads a checkpoint.
         marks = self._load()
         if mark := marks.get(name):
             self._awaited.clear()
@@ -61,13 +62,13 @@ class Marks:
         self._awaited = {name}
         if name in marks:  # The job may have died before it logged the step that it saved.
             self._log_if_missing(saved["due"], saved["due_at"])
-        elif mark := checkpoint.get(_KEY_OF_FIRST_RELEASE):  # It was taken too early for its own step.
+        elif mark := checkpoint.get(_KEY_OF_FIRST_RELEASE):  # Such a mark precedes its step's values.
             values = self._values_at(step := mark["steps"].get("step", 0))
             self._go_back(mark)
             self._log_if_missing(values, step)
 
     def _go_back(self, mark: dict[str, Any]) -> None:
-        """Hparams stay, as some may come from this script's calls before `fit`."""
+        """Rewinds the run to `mark`, but keeps the hparams, which may have been logged before `fit`."""
         flush_journal(bus := self._run.bus)
         hparams = read(self._path.parent).hparams if self._run.writes else {}
         bus.load_state_dict(mark)
@@ -93,7 +94,7 @@ class Marks:
 
     def _store(self, name: str, mark: dict[str, Any] | None) -> None:
         if self._run.writes:
-            # Without its mark, a resume drops nothing and warns that steps go back.
+            # If the mark can't be stored, a resume drops nothing, and warns that steps go back.
             with suppress(OSError), self._path.open("a") as file:
                 print("\n" + json.dumps({name: mark}), end="", file=file, flush=True)
                 os.fsync(file.fileno())
@@ -101,6 +102,6 @@ class Marks:
     def _load(self) -> dict[str, Any]:
         marks: dict[str, Any] = {}
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(ValueError):  # A kill can tear one.
+            with suppress(ValueError):  # A process that was killed may have left half a line.
                 marks |= json.loads(line)
         return marks

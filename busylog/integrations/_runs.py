@@ -1,4 +1,4 @@
-"""The run that a framework's hooks log to. No framework says when the last of them has come."""
+"""Opens and ends the run that a framework's hooks log to. No framework says which hook is its last."""
 
 import glob
 import itertools
@@ -28,7 +28,7 @@ _open: "dict[Bus, ref[FrameworkRun]]" = {}
 
 
 class FrameworkRun:
-    """Takes `Bus`'s arguments. The bus opens at first use, and on the same folder again after `close`."""
+    """Holds a bus that opens at first use, and opens again on the same folder if used after `close`."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class FrameworkRun:
         options: dict[str, Any],
         kind: type[Bus] = Bus,
     ) -> None:
-        self.base = _disabled(run_dir, options).run_dir  # This checks the arguments.
+        self.base = _disabled(run_dir, options).run_dir  # Building a disabled bus checks the arguments.
         self._subscribers = None if subscribers is None else list(subscribers)
         self._unused_subscribers: bytes | None = None
         self._options, self._kind = dict(options), kind
@@ -55,31 +55,31 @@ class FrameworkRun:
 
     @property
     def writes(self) -> bool:
-        """Whether this rank writes the run, once that is open."""
+        """Whether this rank is the writer. Asking opens the run."""
         return self.bus.enabled and self._options.get("writer", 0) in ("all", self.bus.rank)
 
     @property
     def folder(self) -> Path | None:
-        """Without opening the run. With `writer="all"`, it holds the ranks' folders."""
+        """The run's folder, found without opening it. With `writer="all"`, it holds the ranks' folders."""
         if self._folder is None and self.base is not None:
             self._folder = next(each for each in _numbered(self.base) if not self._holds_a_run(each))
         return self._folder
 
     def use(self, folder: Path | None) -> None:
-        """From now on, it continues the run that is there."""
+        """Continues the run in `folder` from now on, and closes the bus if it is open elsewhere."""
         if folder != self._folder:
             self.close()
-        self._folder, self._if_exists = folder, "resume"
+        self.learn_folder(folder)
 
     def learn_folder(self, folder: Path | None) -> None:
-        """The one that the writing rank has taken."""
+        """Notes the folder that the writer has taken, without closing the bus."""
         self._folder, self._if_exists = folder, "resume"
 
     def hand_over(self) -> None:
         """Lets go of the run, so that a child process can open it."""
         self.close()
         if self._if_exists == "error" and self.folder and self._holds_a_run(self.folder):
-            self.open()  # This raises.
+            self.open()  # This raises the bus's own error for a folder that holds a run.
         self.use(self.folder)
 
     def use_another(self) -> None:
@@ -87,7 +87,7 @@ class FrameworkRun:
         self._folder, self._if_exists, self.status = None, "new", None
 
     def earlier_folders(self) -> list[Path]:
-        """`name`, `name-2` and so on, as far as they hold runs."""
+        """Returns those of the folders `name`, `name-2` and so on that hold runs, in that order."""
         if self.base is None:
             return []
         others = self.base.parent.glob(f"{glob.escape(self.base.name)}-[0-9]*")
@@ -96,7 +96,7 @@ class FrameworkRun:
         return list(filter(self._holds_a_run, [self.base, *numbered]))
 
     def folder_of(self, run_id: object) -> Path | None:
-        """For the id in rank 0's `state_dict`."""
+        """Returns the earlier folder whose run has this id, which comes from rank 0's `state_dict`."""
         for folder in self.earlier_folders():
             with suppress(JournalError):
                 if read(self.own_part(folder, 0)).id == run_id:
@@ -104,7 +104,7 @@ class FrameworkRun:
         return None
 
     def status_on_disk(self) -> Status | None:
-        """How the run that it is about to continue ended. None once it is open."""
+        """Returns how the run that is about to be continued ended, or None if the bus is already open."""
         if self.is_open or self._if_exists != "resume" or self._folder is None:
             return None
         _close_runs_in(self._folder)
@@ -135,7 +135,8 @@ class FrameworkRun:
         if self._bus is None and self._unused_subscribers is None:
             with suppress(Exception):  # An open subscriber can't be pickled, and some never can.
                 self._unused_subscribers = pickle.dumps(self._subscribers)
-        bus = self._bus or self._kind.__new__(self._kind)  # Whoever holds the old bus has the new one.
+        # The same object is opened again, so that references to the old bus go on working.
+        bus = self._bus or self._kind.__new__(self._kind)
         try:
             options = self._options | overrides | {"if_exists": self._if_exists}
             self._kind.__init__(bus, folder, self._subscribers, **options)
@@ -145,7 +146,7 @@ class FrameworkRun:
             bus = self._kind.attach(folder)
         self._bus, _open[bus] = bus, ref(self)
         bus.set_status(self.status)
-        if self.writes:  # Another rank doesn't learn which new folder was taken.
+        if self.writes:  # Only the writer's bus knows which new folder was taken.
             self._folder, self._if_exists = folder if has_parts else bus.run_dir, "resume"
         return bus
 
@@ -155,12 +156,12 @@ class FrameworkRun:
             self._bus.set_status(status)
 
     def begin(self) -> None:
-        """It counts as failed until `end`, as an exception may never reach a hook or the script's end."""
+        """Starts a training. It counts as failed until `end`, as an exception may be caught out of sight."""
         self.set_status("failed")
         self.is_training, self.has_ended = True, False
 
     def watch(self, model: Any, optimizers: Any, options: dict[str, Any] | None) -> None:
-        """Until the training ends."""
+        """Watches the model until the training ends. If `options` is None, nothing is watched."""
         self._stop_watching()
         if options is not None:
             self.watcher = self.bus.watch(model, optimizers, **options)
@@ -171,7 +172,7 @@ class FrameworkRun:
         self.watcher = None
 
     def end(self, status: Status) -> None:
-        """The bus stays open for an evaluation, until another training begins or the script ends."""
+        """Ends a training. The bus stays open for an evaluation, until another training or the exit."""
         self._stop_watching()
         self.set_status(status)
         self.is_training, self.has_ended = False, True
@@ -195,7 +196,7 @@ def _disabled(run_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -
 
 
 def watch_options(given: bool | Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """Checked now, and not once a model has been loaded."""
+    """Returns the options for `Bus.watch`, or None. It checks them now, before a model is loaded."""
     if given is None or isinstance(given, bool):
         return {} if given else None
     if not isinstance(given, Mapping):
@@ -220,22 +221,23 @@ def _close_runs_in(folder: Path) -> None:
 
 
 def close_ended_runs() -> None:
-    """So that a loop of trials gathers no threads. A run opens again if it is used again."""
+    """Closes the runs that have ended, so that a loop of trials gathers no threads. They reopen if used."""
     for bus, held in list(_open.items()):
         is_over = (run := held()) is None or (run.has_ended and run._thread == threading.get_ident())
         if is_over and _open.pop(bus, None) is not None:
-            with suppress(DeliveryError):  # It has been warned of, and is not the next training's fault.
+            # The user has been warned of this error, and it must not stop the next training.
+            with suppress(DeliveryError):
                 bus.close()
 
 
 def flush_journal(bus: Bus) -> None:
-    """A strict bus's complaint must not cost a checkpoint. Its next `flush` or `close` makes it again."""
+    """Flushes only the journal. A strict bus's error waits for its next `flush`, to spare a checkpoint."""
     with suppress(DeliveryError):
         bus.flush(subscribers=False)
 
 
 def status_of_present_error() -> Status | None:
-    """For a hook that is called from an `except` or `finally` block."""
+    """Returns the status for the exception that is being handled, or None if nothing has gone wrong."""
     if (error := sys.exception()) is None or (isinstance(error, SystemExit) and not error.code):
         return None
     return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

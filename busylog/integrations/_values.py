@@ -1,4 +1,4 @@
-"""Frameworks log numbers and text in one mapping."""
+"""Splits the one mapping that a framework logs into numbers and text."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def emit_mixed(bus: Bus, values: Mapping[str, Any], step: int | None, **options: Any) -> None:
-    """Strings become `Text`. The options are those of `Metrics`."""
+    """Emits the strings as `Text`, and the other values as `Metrics` with the given options."""
     texts = {name: value for name, value in leaves(values) if isinstance(value, str)}
     numbers = {name: value for name, value in leaves(values) if name not in texts} if texts else values
     bus.emit(Metrics(numbers, step, **options))

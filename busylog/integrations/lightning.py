@@ -1,4 +1,4 @@
-"""A Lightning logger: `Trainer(logger=BusLogger("runs/a"))`. Also for Fabric and `pytorch_lightning`."""
+"""A logger for Lightning, Fabric and `pytorch_lightning`: `Trainer(logger=BusLogger("runs/a"))`."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ class _Experiment(Bus):
     """A bus that also takes `SummaryWriter`'s `add_*` calls, as Lightning code makes them."""
 
     step: int | None = None
-    """The Trainer's, to which it goes back after such a call."""
+    """The Trainer's step, to which the bus goes back after each `add_*` call."""
 
     @cached_property
     def _writer(self) -> Any:
@@ -48,7 +48,7 @@ class _Experiment(Bus):
     def _without_moving(self, method: Callable[..., None]) -> Callable[..., None]:
         @wraps(method)
         def call(*arguments: Any, **options: Any) -> None:
-            if self.enabled and self._ranks.writes:  # Some of them write files of their own.
+            if self.enabled and self._ranks.writes:  # Some `add_*` methods write files of their own.
                 method(*arguments, **options)
                 if self.step is not None:
                     self.set_step(self.step)
@@ -57,17 +57,27 @@ class _Experiment(Bus):
 
     @property
     def missed_the_launch(self) -> bool:
-        """Lightning's own launcher sets no rank, so a bus from before it thinks that it is alone."""
+        """Whether the bus opened before Lightning launched the other ranks, and so thinks it is alone."""
         world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
         return self.enabled and self._ranks.world == 1 < world
 
 
 class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
-    """Takes `Bus`'s arguments. It keeps its place in checkpoints, and rewinds the run when one is resumed.
+    """A Lightning logger that logs to a bus. Pass it as `Trainer(logger=BusLogger("runs/a"))`.
 
-    Lightning calls `.item()` on all that `self.log` is given. `self.logger.log(...)` goes round that.
-    `log_graph` sends the model's graph to TensorBoard, if it has an `example_input_array`.
-    `watch`, which is True or the options of `Bus.watch`, logs each layer's statistics in a Trainer's `fit`.
+    It works wherever `TensorBoardLogger` does, including Fabric and the `pytorch_lightning` package.
+    `fit(ckpt_path=...)` drops what was logged after that checkpoint. Lightning calls `.item()` on everything
+    that `self.log` is given, so use `self.logger.log(...)` to log without waiting for the device.
+
+    Args:
+        run_dir: The run's folder, which is also `log_dir`. Checkpoints go to `checkpoints` inside it. There
+            is no `version_0`: the same folder continues its run, unless you pass `if_exists="new"`.
+        subscribers: The subscribers to log to. The default is TensorBoard, CSV and the console.
+        log_graph: If True, the model's graph is sent to TensorBoard. The model needs an
+            `example_input_array`. The default is False.
+        watch: True, or a mapping of options for `Bus.watch` such as `{"every": 50}`, logs each layer's
+            statistics during a Trainer's `fit`. The default is False.
+        **options: Any other arguments of `Bus`, such as `if_exists` or `strict`.
     """
 
     def __init__(
@@ -85,13 +95,17 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         self._logs_graph, self._writer_rank = log_graph, options.get("writer", 0)
         self._marks, self._watch_options = Marks(self._run), watch_options(watch)
         self._status_of_fit: Status | None = None
-        """A later `test` leaves it as it is, however that ends."""
+        """How the last `fit` ended. A later `test` leaves the run with this status, however it ends."""
         self._is_evaluating = False
         self._last_epoch: tuple[int | None, float | None] | None = None
 
     @property
     def experiment(self) -> Bus:
-        """Built at first use. It also takes the `add_*` calls of a `SummaryWriter`."""
+        """The logger's `Bus`, which also takes the `add_*` calls of a `SummaryWriter`.
+
+        The bus opens at first use, and stays open until `close`, another training or the end of the script.
+        Its `add_scalars` logs the curves `main/tag` in this run.
+        """
         # A Trainer asks for this as it sets up, and tells its loggers nothing else about itself.
         if sys._getframe(1).f_globals["__name__"].startswith(_PACKAGES):
             self._join_caller()
@@ -109,6 +123,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         return run.open(enabled=False) if would_write_too else run.bus
 
     def _join_caller(self) -> None:
+        """If a Trainer's setup is the caller, adds this logger's hooks to that Trainer and begins the run."""
         frame = next(_lightning_frames())
         if frame.f_code.co_name == "_call_setup_hook":
             trainer = frame.f_locals["trainer"]
@@ -120,7 +135,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
                 self._status_of_fit = None
             elif follows_a_fit:
                 self._status_of_fit = run.status
-            elif self._status_of_fit is None and self._marks.exist:  # Another logger or script fitted it.
+            elif self._status_of_fit is None and self._marks.exist:  # Another logger or script ran `fit`.
                 self._status_of_fit = run.status_on_disk()
             run.begin()
             run.set_status(self._status_of_fit or run.status)
@@ -146,13 +161,20 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         return ""
 
     def log(self, values: Mapping[str, Any], **options: Any) -> None:
-        """Logs tensors as they are, at the present step. The options are those of `Metrics`."""
+        """Logs values at the Trainer's present step, without waiting for a device.
+
+        Every call is logged. Callbacks don't see these values, so keep `self.log` for any that they monitor.
+
+        Args:
+            values: Names mapped to numbers, or to tensors of one element on any device.
+            **options: Options of `Metrics`, such as `step`, `prefix` or `reduce`.
+        """
         self._bus.emit(Metrics(values, **options))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values, step = dict(metrics), None if step is None else int(step)
         if isinstance(epoch := values.get("epoch"), int | float):
-            # Lightning adds it to every call, even for a test in a Trainer that has taken no step.
+            # Lightning adds `epoch` to every call, even for a test in a Trainer that has taken no step.
             if self._last_epoch == (step, epoch) or (self._is_evaluating and not step):
                 del values["epoch"]
             else:
@@ -160,7 +182,14 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         emit_mixed(self._bus, values, step)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
-        """`metrics` are points at `step`, as for `TensorBoardLogger`. Outside a training they are results."""
+        """Logs hyperparameters, with the same arguments as `TensorBoardLogger.log_hyperparams`.
+
+        Args:
+            params: The hyperparameters.
+            *args: `metrics` and then `step`, if they are given by position.
+            **kwargs: `metrics` are logged as points at `step`. Outside `fit`, they are also the run's
+                results. Once a training has ended, they are logged as points only if `step` is given.
+        """
         given = dict(zip(("metrics", "step"), args, strict=False)) | kwargs
         if not isinstance(metrics := given.get("metrics"), Mapping | None):
             metrics = {"hp_metric": metrics}
@@ -178,11 +207,11 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
             )
             return
         place = next((parameter.device for parameter in model.parameters()), "cpu")
-        with _lightning.core.module._jit_is_scripting():  # Else tracing asks the module for its trainer.
+        with _lightning.core.module._jit_is_scripting():  # Otherwise tracing asks for `model.trainer`.
             self._bus.add_graph(model, _lightning.utilities.move_data_to_device(inputs, place))
 
     def finalize(self, status: str) -> None:
-        """The bus stays open for a later `test` or `fit`, until `close`, another training or the exit."""
+        # The bus stays open for a later `test` or `fit`, until `close`, another training or the exit.
         if status == "failed":
             is_stopped = type(sys.exception()).__name__ == "SIGTERMException"
             ending: Status = "interrupted" if is_stopped else status_of_present_error() or "failed"
@@ -190,10 +219,12 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         elif status == "success":
             self._run.end(self._status_of_fit or "finished")
         if self._run.is_open:
-            with suppress(*[DeliveryError] * (status == "failed")):  # It would hide the training's own error.
+            # After a failure, a strict bus's error would hide the training's own error.
+            with suppress(*[DeliveryError] * (status == "failed")):
                 self._run.bus.flush()
 
     def close(self) -> None:
+        """Delivers what is left and closes the bus. If the logger is used again, the run is reopened."""
         self._run.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -245,12 +276,12 @@ class _Hooks(_lightning.Callback):  # type: ignore[misc]
 
 
 def _step_of(trainer: Any) -> int:
-    """The one at which Lightning logs. `global_step` runs ahead of it if there are several optimizers."""
+    """Returns the step that Lightning logs at. With several optimizers, `global_step` runs ahead of it."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def _values_due(trainer: Any) -> tuple[dict[str, float], int]:
-    """Lightning logs a step or an epoch only after saving it. These are its values, and its step."""
+    """Returns the values that Lightning will log only after it has saved a checkpoint, and their step."""
     connector = trainer._logger_connector
     is_in_epoch = connector._first_loop_iter is not None
     if not trainer.training or trainer._results is None or (is_in_epoch and not connector.should_update_logs):
@@ -262,13 +293,13 @@ def _values_due(trainer: Any) -> tuple[dict[str, float], int]:
 
 
 def _lightning_frames() -> Iterator[FrameType]:
-    """Of the calls that led here, from the innermost out."""
+    """Returns Lightning's own frames on the present stack, from the innermost out."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(_PACKAGES))
 
 
 def _hand_over_if_launching() -> None:
-    """Before `ddp_spawn` or `ddp_fork` starts the ranks, as one of them has to own the run."""
+    """Lets go of the run if `ddp_spawn` or `ddp_fork` is starting the ranks, so the writer can own it."""
     frames = _lightning_frames()
     if (innermost := next(frames, None)) and innermost.f_code.co_name == "launch":
         drivers = (getattr(frame.f_locals.get("self"), "loggers", ()) for frame in frames)

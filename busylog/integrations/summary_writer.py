@@ -1,4 +1,4 @@
-"""A drop-in for torch's `SummaryWriter`. docs/moving-over.md lists where it differs."""
+"""A drop-in replacement for torch's `SummaryWriter`."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class _Board(TensorBoard):
 
 
 class _IntoBus(theirs.FileWriter):
-    """Takes what torch's own methods make, so that it lands in the same file, in order."""
+    """Sends the records from torch's own methods through the bus, so they reach the same file in order."""
 
     def __init__(self, bus: Bus, folder: str) -> None:
         self._bus, self._folder = bus, folder
@@ -88,7 +88,7 @@ def _number(value: Any) -> Any:
 
 
 def _time(walltime: float | None) -> float:
-    """An event's 0.0 means now."""
+    """Converts torch's `walltime`. In an event, 0.0 means now, so a real time of zero becomes -0.0."""
     return 0.0 if walltime is None else walltime or -0.0
 
 
@@ -97,7 +97,24 @@ def _range_of(data: Any) -> tuple[int, int]:
 
 
 class SummaryWriter(theirs.SummaryWriter):
-    """As torch's, but its common methods never wait. `subscribers` adds other backends, such as W&B."""
+    """A drop-in replacement for torch's `SummaryWriter`, whose common methods never wait for a device.
+
+    It has every method of torch's writer. Scalars, text, images, video, audio, histograms and hparams go
+    through a bus. The other methods go through torch, and into the same file. It writes on every rank, and
+    writers may share a folder: each keeps its journal there in `.busylog/writer`, `writer-2` and so on.
+
+    Args:
+        log_dir: The folder to write to. A leading `~` is your home. As in torch, the default is
+            `runs/<date and time>_<host name>`.
+        comment: Text to add to the name of the default folder. It has no effect if `log_dir` is given.
+        purge_step: The step from which TensorBoard hides what earlier writers logged in the folder. It has no
+            effect on the other `subscribers`. The default, None, hides nothing.
+        max_queue: Has no effect. It is accepted because torch's writer takes it.
+        flush_secs: Has no effect. It is accepted because torch's writer takes it.
+        filename_suffix: Text to add to the end of each event file's name. By default there is none.
+        subscribers: Subscribers to log to as well as TensorBoard, as in `[WandB()]`. For them, each writer is
+            a new run. By default there are none.
+    """
 
     file_writer: Any
     all_writers: Any
@@ -122,7 +139,7 @@ class SummaryWriter(theirs.SummaryWriter):
 
     @property
     def bus(self) -> Bus:
-        """Like torch's writer, it opens again if it is used after `close`."""
+        """The writer's `Bus`. As with torch's writer, using it after `close` opens a new one."""
         if self.file_writer is None:
             self._get_file_writer()
         return self._bus
@@ -192,7 +209,8 @@ class SummaryWriter(theirs.SummaryWriter):
         dataformats: str = "CHW",
     ) -> None:
         layout = dataformats.upper()
-        if "C" in layout and len(layout) == 3 and img_tensor.shape[layout.index("C")] == 2:  # Grey and alpha
+        # Two channels are grey and alpha, which are left to torch.
+        if "C" in layout and len(layout) == 3 and img_tensor.shape[layout.index("C")] == 2:
             super().add_image(tag, img_tensor, global_step, walltime, dataformats)
             return
         if len(layout) == 4:
@@ -261,13 +279,13 @@ class SummaryWriter(theirs.SummaryWriter):
         run_name: str | None = None,
         global_step: Any = None,
     ) -> None:
-        """As in torch, each call makes a run of its own, in a subfolder."""
         results = {name: _number(value) for name, value in metric_dict.items()}
         hparam_dict = {
             name: value.squeeze() if isinstance(value, torch.Tensor) else value
             for name, value in hparam_dict.items()
         }
         self.bus.emit(HParams(hparam_dict, metrics=results))
+        # As in torch, each call makes a run of its own, in a subfolder.
         if self._trial is not None:
             self._trial.close()
         self._trial = _Trial(os.path.join(self._folder, run_name or str(time.time())))
@@ -298,7 +316,7 @@ class _Trial(SummaryWriter):
 
 
 class _OnBus(SummaryWriter):
-    """Makes the calls on a bus that someone else owns."""
+    """A writer that logs to an existing bus, for the `add_*` calls of `BusLogger.experiment`."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus

@@ -34,11 +34,21 @@ _by_model: "WeakKeyDictionary[Any, dict[Path | None, _Training]]" = WeakKeyDicti
 
 
 class BusCallback(TrainerCallback):  # type: ignore[misc]
-    """Takes `Bus`'s arguments. The folder is `busylog` in the output folder by default.
+    """A Transformers callback that logs to a bus. Pass it as `Trainer(..., callbacks=[BusCallback()])`.
 
-    Unless `if_exists` is given, each training that starts afresh gets a folder of its own: `busylog-2` and so
-    on. One that resumes from a checkpoint continues that checkpoint's run, less the steps after it.
-    `watch`, which is True or the options of `Bus.watch`, logs each layer's statistics.
+    It logs the training arguments, the model's config, and the Trainer's values under `train/`, `eval/` and
+    `test/`. The training's totals are the run's results. `evaluate` and `predict` log to the run of that
+    model's last training in this process, or else to a new run.
+
+    Args:
+        run_dir: The run's folder. The default is `busylog` in the Trainer's output folder. Unless `if_exists`
+            is given, each training that starts afresh gets a folder of its own, such as `busylog-2`, and a
+            training that resumes from a checkpoint continues that checkpoint's run, without the later steps.
+        subscribers: The subscribers to log to. The default is TensorBoard, CSV, and a console that leaves
+            printing the Trainer's values to the Trainer.
+        watch: True, or a mapping of options for `Bus.watch` such as `{"every": 50}`, logs each layer's
+            statistics. The default is False.
+        **options: Any other arguments of `Bus`. `if_exists="resume"` keeps everything in one folder.
     """
 
     def __init__(
@@ -58,7 +68,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def bus(self) -> Bus | None:
-        """That of the latest training or evaluation."""
+        """The `Bus` of the latest training or evaluation, or None before the first has begun."""
         return self._training.run.bus if self._training else None
 
     def _new_training(self, args: TrainingArguments) -> _Training:
@@ -86,12 +96,13 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         last, model = self._training, kwargs.get("model")
-        if last and last.run.is_training:  # An exception ended it.
+        if last and last.run.is_training:  # An exception ended the last training.
             last.run.is_training, last.run.has_ended = False, True
         training = self._find(args, model)
         if training.run.is_training:
             training.run.close()
-        if training.run.is_training or training.run.has_ended:  # Else it has only a first evaluation.
+        # A run that holds at most an evaluation from before the training is kept. Any other is replaced.
+        if training.run.is_training or training.run.has_ended:
             self._training = self._trainings_of(model)[self._base(args)] = training = self._new_training(args)
         run, kept = training.run, state.stateful_callbacks
         close_ended_runs()
@@ -103,7 +114,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         if state.global_step:  # The Trainer logs a step before it saves it.
             run.bus.rewind(state.global_step + 1)
         kept["busylog"] = {"run_id": run.bus.state_dict().get("run_id")}  # This goes into each checkpoint.
-        run.bus.emit(HParams(args.to_dict()))  # It masks tokens.
+        run.bus.emit(HParams(args.to_dict()))  # `to_dict` masks tokens.
         if config := getattr(getattr(model, "config", None), "to_dict", None):
             run.bus.emit(HParams(config(), name="model"))
         if state.trial_params:
@@ -150,7 +161,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._is_evaluating = False
-        flush_journal(self._find(args, kwargs.get("model")).run.bus)  # A best score is saved next.
+        flush_journal(self._find(args, kwargs.get("model")).run.bus)  # A new best score leads to a save.
 
     def on_predict(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -161,7 +172,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """The bus stays open for a later evaluation, until another training begins or the script ends."""
+        # The bus stays open for a later evaluation, until another training begins or the script ends.
         (run := self._find(args, kwargs.get("model")).run).end("finished")
         run.bus.flush()
 
@@ -183,7 +194,7 @@ def _log(training: _Training, state: TrainerState, logs: Mapping[str, Any], defa
 
 
 def _charted(value: Any) -> Any:
-    """`compute_metrics` may return anything. Each number in it becomes a curve, and the rest text."""
+    """Converts any value from `compute_metrics`, so that each number becomes a curve and the rest text."""
     if isinstance(value, Mapping):
         return {key: _charted(item) for key, item in value.items()}
     is_list = isinstance(value, list | tuple)
@@ -192,5 +203,5 @@ def _charted(value: Any) -> Any:
         is_flat = getattr(value, "ndim", 1) == 1 and not any(isinstance(item, str | list) for item in value)
         return _charted(dict(enumerate(value))) if is_flat and size <= _MOST_CURVES_OF_A_LIST else str(value)
     is_real = hasattr(value, "__float__") and not isinstance(value, str | complex)
-    is_real &= getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"  # NumPy's may hold anything.
+    is_real &= getattr(getattr(value, "dtype", None), "kind", "f") in "biuf"  # An array may hold non-numbers.
     return value if is_real or value is None else str(value)
