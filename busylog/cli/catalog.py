@@ -42,7 +42,7 @@ class Entry:
     problem: str | None = None
     changed_at: float = 0.0
     hparams: dict[str, Any] = field(default_factory=dict)
-    """Flattened."""
+    """By their paths, such as optim/lr."""
     results: dict[str, float | str] = field(default_factory=dict)
     metrics: dict[str, Series] = field(default_factory=dict)
 
@@ -53,7 +53,7 @@ class Entry:
         return [axis for other, axis in self.found.series if other == name] if self.found else []
 
     def value(self, key: str) -> Any:
-        """Of a key as `resolved` gives it."""
+        """The run's value for a key from `lookup.resolved`, or `MISSING`."""
         kind, _, name = key.partition(" ")
         if kind in ("last", "min", "max"):
             return getattr(self.metrics[name], kind) if name in self.metrics else MISSING
@@ -68,7 +68,7 @@ def text_of(value: Any) -> str:
 
 
 def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = False) -> dict[str, Path]:
-    """By label. A path that is a run stands for itself alone, unless `nested`."""
+    """The runs' folders under the paths, by label. Runs inside another run count only with `nested`."""
     found: dict[str, Path] = {}
     empty = []
     for path in paths:
@@ -98,7 +98,7 @@ def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = Fal
 def load(
     paths: Sequence[Path], *, nested: bool = False, with_detail: bool = False, with_course: bool = False
 ) -> list[Entry]:
-    """One that can't be read has only a `problem`, unless it is the only one."""
+    """Loads each run. One that can't be read gets only a `problem`, or raises if it is the only run."""
     entries = [Entry(label, folder) for label, folder in folders(paths, nested=nested).items()]
     for entry in entries:
         try:

@@ -25,13 +25,14 @@ WHERE = click.option(
     "--where",
     multiple=True,
     metavar="TEST",
-    help="Keep runs such as optim.lr=0.1, status!=failed, run='wide-*' or 'val/loss:min<0.5'.",
+    help="Keep the runs that pass a test, such as optim.lr=0.1, status!=failed, run='wide-*' or "
+    "'val/loss:min<0.5'.",
 )
 GROUP_OVER = click.option(
     "--group-over",
     multiple=True,
     metavar="HPARAM",
-    help="Join the runs that differ only in this, as in seed.",
+    help="Average the runs that differ only in this hparam, such as seed.",
 )
 
 
@@ -80,7 +81,7 @@ def differing(entries: Sequence[Entry]) -> list[str]:
 
 
 def groups(entries: Sequence[Entry], over: Sequence[str]) -> tuple[list[str], list[list[Entry]]]:
-    """The hparams that tell the groups apart, and the groups."""
+    """Groups the runs that differ only in `over`. Returns the hparams that differ, and the groups."""
     ignored: set[str] = set()
     for given in over:
         ignored.update(
@@ -106,5 +107,5 @@ def groups(entries: Sequence[Entry], over: Sequence[str]) -> tuple[list[str], li
 
 
 def _comparable(value: Any) -> str:
-    """The same for 0 and 0.0, and for two NaNs."""
+    """A text to compare values by, which is equal for 0 and 0.0, and for two NaNs."""
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -13,11 +13,14 @@ from busylog.errors import needs_extra
 
 @click.command()
 @click.argument("run_dir", default="runs/demo", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--epochs", default=30, show_default=True, type=click.IntRange(1, 500))
+@click.option(
+    "--epochs", default=30, show_default=True, type=click.IntRange(1, 500), help="How long to train."
+)
 def demo(run_dir: Path, epochs: int) -> None:
     """Train a small digit classifier, logging to every backend.
 
-    The run goes in RUN_DIR (runs/demo), or in a numbered folder beside it. W&B stays offline.
+    The run goes in RUN_DIR, by default runs/demo, or in a numbered folder beside it if that holds a run.
+    W&B stays offline.
     """
     if importlib.util.find_spec("sklearn") is None:
         raise click.ClickException(needs_extra("the demo", "demo"))

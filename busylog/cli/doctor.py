@@ -108,7 +108,7 @@ def _ranks() -> Finding:
 
 
 def _scratch_file(folder: Path) -> Any:
-    """In the folder or, as a bus would make that, in the nearest one above it."""
+    """Opens a temporary file in the folder or, if that doesn't exist yet, in the nearest one above it."""
     nearest = next(each for each in (folder, *folder.parents) if each.exists())
     try:
         return tempfile.NamedTemporaryFile(dir=nearest, prefix=".busylog-doctor-", buffering=0)
@@ -144,7 +144,7 @@ def _sync(folder: Path) -> Finding:
 
 
 def _wandb_key() -> Finding:
-    """Looks where the SDK does. Importing it would take seconds."""
+    """Looks for a key in the places that W&B's SDK does, as importing the SDK would take seconds."""
     settings = configparser.ConfigParser(interpolation=None)
     with suppress(configparser.Error, UnicodeError):
         config = located(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"))

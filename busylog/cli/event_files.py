@@ -26,7 +26,7 @@ class Importer:
         self.notes: list[str] = []
         self._bus, self._scratch, self._pictures = bus, scratch, itertools.count()
         self._plugins: dict[str, str] = {}
-        """By tag, as a writer may name it only the first time."""
+        """Each tag's plugin, as an event file may name the plugin only with the tag's first value."""
         self._row, self._highest_step = Metrics({}, 0), -1
 
     def add_file(self, path: Path) -> None:

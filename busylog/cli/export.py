@@ -24,7 +24,7 @@ _ROWS_A_GROUP = 200_000
 
 
 Runs = dict[str, RunReader]
-"""By label. One that was asked for by itself has the label ""."""
+"""Runs by label. A run that is exported alone has the label "", so that its rows don't name it."""
 
 
 def _scalars(runs: Runs, columns: Collection[str]) -> Iterator[tuple[Any, ...]]:
@@ -86,14 +86,17 @@ _WRITERS: dict[str, Callable[[Runs, BinaryIO], None]] = {
 @click.command()
 @click.argument("run", **catalog.RUNS)
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="By default, standard output."
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write. By default, standard output.",
 )
 @click.option(
     "-f",
     "--format",
     "chosen",
     type=click.Choice(list(_WRITERS)),
-    help="By default, the output's suffix, or csv.",
+    help="The format. By default, it follows the output's suffix, and is csv for standard output.",
 )
 def export(run: tuple[Path, ...], output: Path | None, chosen: str | None) -> None:
     """Write runs as CSV, JSON Lines, Parquet or a timeline.

@@ -22,12 +22,12 @@ _MOST_SHOWN = 20
 
 
 class _SpyOnceTorchIsImported:
-    """The script imports torch itself, as it may first set variables such as `CUDA_VISIBLE_DEVICES`."""
+    """Waits for the script to import torch, as the script may first set `CUDA_VISIBLE_DEVICES`."""
 
     def __init__(self) -> None:
         self.spy: Spy | None = None
         self._is_looking = False
-        if "torch" in sys.modules:  # As by a site's start-up file.
+        if "torch" in sys.modules:  # A site's start-up file may have imported it.
             self._start()
 
     def _start(self) -> None:
@@ -76,9 +76,7 @@ def find_syncs(script: Path, arguments: tuple[str, ...], as_json: bool) -> None:
     try:
         exec(compile(script.read_bytes(), path, "exec"), vars(main))
     except (Exception, KeyboardInterrupt) as error:
-        sys.last_value = (
-            error  # As Python does, so that a bus that is still open learns how the script ended.
-        )
+        sys.last_value = error  # Python sets this too. A bus that is still open reads it at exit.
         if isinstance(error, KeyboardInterrupt):
             raise SystemExit(130) from None
         trace = error.__traceback__

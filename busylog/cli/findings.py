@@ -16,7 +16,7 @@ class Finding(msgspec.Struct):
     text: str
     ok: bool = True
     advice: str = ""
-    """For something that works, but not at its best."""
+    """Given when a check passes, but something is slower than it could be."""
     figures: dict[str, Any] = {}
 
     def __post_init__(self) -> None:

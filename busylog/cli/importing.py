@@ -18,16 +18,17 @@ from busylog.reading.run import has_guests
 from busylog.text import counted, printable
 
 IMPORT_MARK = "imported.json"
-"""By the id of each run that an import has made here, the names and sizes of the files that it came from."""
+"""A file that maps the id of each run imported into its folder to the names and sizes of its source files."""
 
 
 @click.command("import")
 @click.argument("source", type=click.Path(exists=True, path_type=Path))
 @click.argument("run", type=click.Path(file_okay=False, path_type=Path))
 def import_(source: Path, run: Path) -> None:
-    """Make runs of TensorBoard's folders, with their scalars, hparams, text and images.
+    """Import TensorBoard logs as runs, with their scalars, hparams, text and images.
 
-    SOURCE is one run's folder, a tree of them, or an event file. RUN gets the same tree.
+    SOURCE is one run's folder, a tree of such folders, or an event file. The runs are written under RUN,
+    in the same tree.
     """
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It would say that TensorFlow is missing.
     if not (found := _event_files(source)):
@@ -46,7 +47,7 @@ def import_(source: Path, run: Path) -> None:
 
 
 def _event_files(source: Path) -> dict[Path, list[Path]]:
-    """By folder, each in the order of their names, which begin with their times."""
+    """The event files in each folder, sorted by name, which puts the oldest first."""
     if source.is_file():
         return {Path(): [source]} if "tfevents" in source.name else {}
     found = {}

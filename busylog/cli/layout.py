@@ -47,7 +47,7 @@ def note(text: str) -> None:
 
 
 def shortened(text: str, room: float) -> str:
-    """From the middle, as names differ at both ends."""
+    """Cuts the middle out of a text that doesn't fit, as names differ at both ends."""
     if cell_len(text) <= room:
         return text
     mark, kept = "…" if is_unicode() else "~", min(int(room), len(text)) - 1
@@ -86,7 +86,7 @@ def table(
 
 
 def number(value: float | str) -> str:
-    """A result may be text."""
+    """Formats a number briefly. A result may be text, which is returned as it is."""
     return value if isinstance(value, str) else short_number(value if abs(value) < 1e13 else float(value))
 
 

@@ -34,7 +34,7 @@ def matching(pattern: str, names: list[str], what: str) -> list[str]:
 
 
 def better(name: str) -> str | None:
-    """Either "min" or "max", if the last telling word of its name says which is best."""
+    """Whether a metric's "min" or "max" is best, judged by the last known word in its name. Else None."""
     for word in reversed(re.findall("f1|r2|[a-z]+", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())):
         if re.fullmatch(f"({_LOWER_IS_BETTER})(e?s)?", word):
             return "min"
@@ -44,13 +44,13 @@ def better(name: str) -> str | None:
 
 
 def headline_metrics(entries: Sequence[Entry], most: int) -> list[str]:
-    """Scores on held-out data, then other scores, and else whatever came first."""
+    """The main metrics: held-out scores, then other scores. With no scores, the first metrics logged."""
     names = union([name for name, series in entry.metrics.items() if not series.detail] for entry in entries)
     return sorted(filter(better, names), key=lambda name: not _HELD_OUT.search(name))[:most] or names[:most]
 
 
 def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
-    """A dot does for a slash, and the end of a path for the whole."""
+    """The hparams that `given` names. A dot may stand for a slash, and a path's end for the whole path."""
     names, wanted = union(entry.hparams for entry in entries), given.replace(".", "/")
     if given in names:
         return [given]
@@ -59,7 +59,7 @@ def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
 
 
 def metric_keys(given: str, entries: Sequence[Entry]) -> list[str]:
-    """For NAME or NAME:min, and so on. NAME may be a pattern."""
+    """The keys for NAME, or for NAME:min, :max, :last or :final. NAME may be a pattern."""
     curves, results = union(each.metrics for each in entries), union(each.results for each in entries)
     name, _, kind = given.rpartition(":")
     if given in curves or kind not in ("last", "min", "max", "final"):
@@ -68,7 +68,7 @@ def metric_keys(given: str, entries: Sequence[Entry]) -> list[str]:
 
 
 def resolved(given: str, entries: Sequence[Entry]) -> str:
-    """A key for `Entry.value`: its kind, a space and a name."""
+    """The one key that `given` names, for `Entry.value`. A key is a kind and a name, as in "min loss"."""
     if given in ("run", "status", "age"):
         return f"own {given}"
     is_a_metric = any(given in entry.metrics or given in entry.results for entry in entries)

@@ -25,12 +25,19 @@ Group = Sequence[Entry]
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[ROOT]...")
 @click.option(
-    "-m", "--metric", "metrics", multiple=True, metavar="NAME[:min|max|last|final]", help="A column."
+    "-m",
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME[:min|max|last|final]",
+    help="Show this metric as a column. NAME may be a pattern.",
 )
 @click.option(
-    "--sort", metavar="KEY", help="Best first, as in val/loss:min. Also an hparam, run, status or age."
+    "--sort",
+    metavar="KEY",
+    help="Sort by a metric such as val/loss:min, best first, or by an hparam, run, status or age.",
 )
-@click.option("-r", "--reverse", is_flag=True, help="Worst first. NaN stays last.")
+@click.option("-r", "--reverse", is_flag=True, help="Reverse the order. NaN stays last.")
 @comparing.WHERE
 @comparing.GROUP_OVER
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with an object for each row.")
@@ -96,7 +103,7 @@ def _heading(key: str) -> str:
 
 
 def _figures(group: Group, key: str) -> tuple[Any, float | None, int]:
-    """The mean, the sample's deviation and the count, of the runs that have it."""
+    """The mean, sample standard deviation and count of a key's values, over the runs that have one."""
     values = [value for entry in group if (value := entry.value(key)) is not MISSING]
     if len(values) < 2:
         return values[0] if values else MISSING, None, len(values)
@@ -104,7 +111,7 @@ def _figures(group: Group, key: str) -> tuple[Any, float | None, int]:
         return ", ".join(dict.fromkeys(map(layout.number, values))), None, len(values)
     if not all(map(math.isfinite, values)):
         return sum(values), None, len(values)
-    deviation = 2 * statistics.stdev([each / 2 for each in values])  # Else it may raise for the very largest.
+    deviation = 2 * statistics.stdev([each / 2 for each in values])  # Halved, or huge values could overflow.
     return float(statistics.mean(values)), deviation, len(values)
 
 
@@ -140,7 +147,7 @@ def _score(group: Group, key: str) -> str:
 
 
 def _has_gone_bad(group: Group, key: str) -> bool:
-    """A best value says nothing of a NaN that came after it."""
+    """Whether the metric was ever NaN or infinite in these runs, which its best value would hide."""
     curves = (entry.metrics.get(key.partition(" ")[2]) for entry in group)
     return any(each and each.bad_step is not None for each in curves)
 
@@ -156,7 +163,7 @@ def _lead(group: Group, is_grouped: bool) -> list[str]:
 
 
 def listing(rows: Sequence[Group], settings: list[str], keys: list[str], *, is_grouped: bool) -> list[str]:
-    """In a narrow terminal, the first score comes before the hparams, and they before the other scores."""
+    """The table's lines. A narrow terminal gives room to the first score, then hparams, then other scores."""
     lead = ["runs"] if is_grouped else ["run", "status", "step", "age"]
     cells = [[*lead, *settings, *map(_heading, keys)]]
     for row in rows:

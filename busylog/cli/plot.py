@@ -36,18 +36,37 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 @click.command()
 @click.argument("paths", **catalog.RUNS)
 @click.option(
-    "-m", "--metric", "patterns", multiple=True, metavar="PATTERN", help="A chart for each that matches."
+    "-m",
+    "--metric",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="Draw a chart for each metric that matches.",
 )
-@click.option("-x", "x_name", metavar="time|METRIC", help="In place of the step.")
-@click.option("--steps", callback=_step_range, metavar="FIRST:LAST", help="Either may be left out.")
-@click.option("--log", "is_log", is_flag=True, help="A logarithmic y axis.")
-@click.option("--smooth", type=click.IntRange(1), default=1, metavar="N", help="A moving mean of N points.")
+@click.option(
+    "-x", "x_name", metavar="time|METRIC", help="Plot against time or another metric, in place of the step."
+)
+@click.option(
+    "--steps",
+    callback=_step_range,
+    metavar="FIRST:LAST",
+    help="Draw only these steps. Either end may be left out.",
+)
+@click.option("--log", "is_log", is_flag=True, help="Use a logarithmic y axis.")
+@click.option(
+    "--smooth", type=click.IntRange(1), default=1, metavar="N", help="Draw a moving mean of N points."
+)
 @comparing.WHERE
 @comparing.GROUP_OVER
 @click.option("--follow", is_flag=True, help="Draw again as the runs grow, until all have ended.")
-@click.option("--height", type=click.IntRange(4, 200), help="Of each chart in the terminal, in rows.")
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="A .pdf, .png or .svg file."
+    "--height", type=click.IntRange(4, 200), help="The height of each chart in the terminal, in rows."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save a figure to this .pdf, .png or .svg file.",
 )
 def plot(
     paths: tuple[Path, ...],
@@ -57,7 +76,10 @@ def plot(
     output: Path | None,
     **options: Any,
 ) -> None:
-    """Draw metrics in the terminal, or as a figure. By default, the main scores."""
+    """Draw metrics in the terminal, or save them as a figure.
+
+    Without -m, it draws the main scores.
+    """
     import numpy as np
 
     from busylog.cli.charts.request import Request
@@ -82,9 +104,8 @@ def plot(
                 layout.note(f"Waiting, as {error.message}")
         if not is_live:
             return catalog.note_problems(everything)
-        time.sleep(
-            max(_FOLLOW_SECONDS, 3 * (time.monotonic() - began))
-        )  # The trainer may share this machine.
+        # Sleeps at least three times as long as it worked, as the trainer may share this machine.
+        time.sleep(max(_FOLLOW_SECONDS, 3 * (time.monotonic() - began)))
 
 
 def _chosen(entries: list[Entry], where: Sequence[str]) -> list[Entry]:

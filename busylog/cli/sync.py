@@ -29,7 +29,7 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
     "--to",
     "backend",
     metavar="BACKEND",
-    help=f"Replay the whole run into {', '.join(REPLAYABLE)}, mlflow or a plugin.",
+    help=f"Replay the whole run into {', '.join(REPLAYABLE)}, mlflow, webhook or a plugin.",
 )
 @click.option(
     "-o",
@@ -37,7 +37,7 @@ _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")
     "pairs",
     multiple=True,
     metavar="NAME=VALUE",
-    help="For --to. "
+    help="An option for the backend of --to: "
     + "; ".join(f"{backend} takes {', '.join(names)}" for backend, names in REPLAYABLE.items()),
 )
 def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:

@@ -68,7 +68,7 @@ class Finding(msgspec.Struct):
 class Spy:
     def __init__(self) -> None:
         self._found: dict[bool, dict[tuple[str, int, str], Finding]] = {True: {}, False: {}}
-        """Under True, those on a device."""
+        """The calls on device tensors are under True, and those that would wait on a GPU under False."""
         self._thread = threading.local()
         self._on_host = WeakIdKeyDictionary()
 
@@ -88,7 +88,7 @@ class Spy:
                 self._note(sys._getframe(1), _OTHER, True, None)
 
         warnings.showwarning = show_or_note
-        if torch.version.cuda or torch.version.hip:  # Once the script starts CUDA, and no sooner.
+        if torch.version.cuda or torch.version.hip:  # Deferred, so that the spy doesn't start CUDA.
             torch.cuda._lazy_call(lambda: torch._C._cuda_set_sync_debug_mode(1))  # type: ignore[no-untyped-call]
 
     def results(self) -> tuple[bool, list[Finding]]:
@@ -130,7 +130,7 @@ class Spy:
         elif tensor in self._on_host or getattr(self._thread, "copied_at", None) == place:
             return False
         if frame.f_code.co_filename.startswith(_TORCH):
-            return False  # Its optimisers' step counters and its loaders' seeds stay on the host.
+            return False  # torch keeps optimizers' step counters and loaders' seeds on the host.
         caller: FrameType | None = frame
         while caller is not None:
             is_sample = caller.f_code.co_name == "__getitem__" and hasattr(

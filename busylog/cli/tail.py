@@ -49,7 +49,12 @@ Select = Callable[[list[Any]], list[Any]]
     help="Seconds between lines. 0 shows every event.",
 )
 @click.option(
-    "-m", "--match", "patterns", multiple=True, metavar="PATTERN", help="Only these metrics and texts."
+    "-m",
+    "--match",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="Show only the metrics and texts that match, and alerts.",
 )
 def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None:
     """Follow a live run until it ends."""
@@ -64,7 +69,7 @@ def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None
         reader.run_dir, Index(path).outline, lambda *span: warn(damage_message(*span))
     )
     earlier, last = _last(path, outline, lines, select)
-    last = [*last, *([] if reader.status == "running" else select(untaken))]  # Else they are about to come.
+    last = [*last, *([] if reader.status == "running" else select(untaken))]  # A live run will add them.
     printer = _Printer(patterns, _events(earlier, media))
     printer.write(_events(last[-lines:] if lines else [], media))
     printer.set_pace(every)
@@ -92,7 +97,7 @@ def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None
 
 
 class _Printer(Console):
-    """Shows texts whole. `earlier` has progress that isn't shown, from which it knows when phases began."""
+    """A console that shows texts whole. It learns when phases began from the unshown `earlier` progress."""
 
     def __init__(self, patterns: Sequence[str], earlier: list[Event]) -> None:
         super().__init__(every=0)
@@ -122,7 +127,7 @@ def _events(records: Iterable[Any], media: Path) -> list[Event]:
 
 
 def _selector(patterns: Sequence[str]) -> Select:
-    """With patterns it keeps what they name, and alerts. Without, all but a model watcher's rows."""
+    """Returns a filter that keeps alerts and what matches. With no patterns, it drops only watchers' rows."""
     if not patterns:
         return lambda records: [each for each in records if not getattr(each, "detail", False)]
     narrowed = selector(patterns)
@@ -138,7 +143,7 @@ def _selector(patterns: Sequence[str]) -> Select:
 
 
 def _last(path: Path, outline: Outline, count: int, select: Select) -> tuple[list[Record], list[Record]]:
-    """The progress before the last records, and those. It reads back as far as their phases' starts."""
+    """Returns earlier progress, back to where the shown phases began, and the last `count` records."""
     back = _RECENT_BYTES
     while True:
         last, earlier = deque[Record](), list[Record]()

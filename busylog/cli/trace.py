@@ -43,7 +43,7 @@ class _Timeline:
                 details = {"ph": "X", "name": name, "args": {event.axis: event.step, **dict(rates)}}
                 self.has_timers = True
                 yield from self._placed(process, name, span.start - zero, span.host_seconds, details)
-                if span.device_seconds is not None:  # Its start isn't known, so this is the earliest.
+                if span.device_seconds is not None:  # The device's start is unknown, so use the earliest.
                     track = f"{name} (device)"
                     yield from self._placed(
                         process, track, span.start - zero, span.device_seconds, details, queues=True

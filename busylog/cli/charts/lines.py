@@ -15,7 +15,7 @@ _MOST_BUCKETS = 5000
 class Line:
     label: str
     number: int
-    """It picks the colour, which is the same in every chart."""
+    """Picks the line's colour, so that a run has the same colour in every chart."""
     x: Array
     y: Array
     """A NaN breaks the line."""
@@ -34,14 +34,14 @@ class Chart:
 
 
 def smoothed(values: Array, count: int) -> Array:
-    """The mean of the finite ones among each value's `count` nearest. The rest stay as they are."""
+    """A centred moving mean over `count` points, which skips NaN and infinity and leaves them in place."""
     is_finite, count = np.isfinite(values), min(count, 2 * len(values))
     sums, counts = (_window_sums(each, count) for each in (np.where(is_finite, values / count, 0), is_finite))
     return np.where(is_finite, sums / np.maximum(counts, 1) * count, values)
 
 
 def _window_sums(values: Array, count: int) -> Array:
-    """As the end of one block and the start of the next. After a huge spike, a running sum would be noise."""
+    """Sums each window from two partial blocks, as a running sum would be noise after a huge spike."""
     size = len(values)
     blocks = np.zeros((size // count + 2, count))
     blocks.reshape(-1)[count // 2 :][:size] = values
@@ -52,7 +52,7 @@ def _window_sums(values: Array, count: int) -> Array:
 
 
 def mean_of(lines: Sequence[Line], label: str, number: int) -> Line:
-    """At each x that any has, over those whose finite values reach that far on both sides."""
+    """The lines' mean and deviation at every x. Each line counts from its first finite value to its last."""
     grid = np.unique(np.concatenate([line.x[np.isfinite(line.y)] for line in lines]))
     count, mean, squares = np.zeros((3, len(grid)))
     for line in lines:
@@ -68,7 +68,7 @@ def mean_of(lines: Sequence[Line], label: str, number: int) -> Line:
 
 
 def thinned(line: Line, low: float, high: float, columns: int) -> Line:
-    """Of the points in a row that fall in one column, it keeps the ends, the extremes and a NaN."""
+    """Where consecutive points fall in one column, keeps only the first, the last, the extremes and a NaN."""
     scale = columns / (high - low) if high > low else 0
     bad_x = line.bad_x[np.unique(((line.bad_x - low) * scale).round(), return_index=True)[1]]
     size, y = len(line.x), line.y

@@ -17,13 +17,13 @@ from busylog.text import counted, printable
 
 _MOST_CHARTS = 12
 _LARGEST = 1e300
-"""Beyond it a value counts as infinite, as an axis needs room to spare."""
+"""A larger value counts as infinite, as an axis needs room to spare."""
 Key = tuple[str, str]
 """A name and an axis."""
 
 
 class _Source(NamedTuple):
-    """A run's own process, or one of its guests."""
+    """The curves of a run's owner, or of one of its guests."""
 
     label: str
     entry: Entry
@@ -106,7 +106,7 @@ class Request:
             chart.lines.append(Line(source.label, number, x, np.where(is_bad, np.nan, y), x[is_bad]))
 
     def _x(self, key: Key, x_keys: list[Key], source: _Source) -> Array | None:
-        """Another metric is interpolated: by step if it is on the same axis, and else by time."""
+        """The x values. Another metric is interpolated by step if it shares the axis, and else by time."""
         curve, curves = source.curves[key], source.owners | source.curves
         if self.x_name == "time":
             start = source.entry.found.started_at() if source.entry.found else math.inf

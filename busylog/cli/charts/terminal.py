@@ -26,7 +26,7 @@ def _colour(line: Line) -> str:
 
 
 def _letter(line: Line) -> str:
-    """It tells lines apart where there is no colour."""
+    """The letter that tells a line from the others where there is no colour."""
     return _LETTERS[line.number % len(_LETTERS)]
 
 
@@ -41,7 +41,7 @@ def _round_numbers(low: float, high: float, most: int) -> list[float]:
 
 
 def _labels(values: list[float]) -> list[str]:
-    """With as many digits as it takes to tell them apart."""
+    """Formats the ticks with as many digits as it takes to tell them apart."""
     labels = [short_number(round(each) if 1000 <= abs(each) < 1e9 else float(each)) for each in values]
     for digits in range(5, 16):
         labels = labels if len(set(labels)) == len(labels) else [f"{each:.{digits}g}" for each in values]
@@ -64,7 +64,7 @@ def _y_ticks(low: float, high: float, most: int, is_log: bool) -> dict[float, st
 
 
 def _dots(values: Any, low: float, high: float, count: int) -> Any:
-    """From 0 to `count` less one. Halved, so that the range is finite."""
+    """Scales values to dots from 0 to `count - 1`. They are halved first, so that the range is finite."""
     shares = (values / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else values * 0 + 0.5
     return np.round(shares * (count - 1))
 
@@ -123,7 +123,7 @@ def drawn(chart: Chart, width: int, height: int) -> Iterator[str]:
 
 
 def _draw_band(canvas: Any, x: Array, edges: list[Array], line: Line) -> None:
-    """A dot in each character, from one deviation below to one above."""
+    """Shades one deviation on each side of the line, with a dot in each character."""
     for column in range(int(x.min()) // 2 * 2, int(x.max()) + 1, 2):
         low, high = (
             np.interp(column, x, np.clip(np.nan_to_num(edge), 0, 4 * canvas.height)) for edge in edges

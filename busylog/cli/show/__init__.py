@@ -20,9 +20,16 @@ _MOST_SIDE_BY_SIDE = 4
 @click.command()
 @click.argument("runs", **catalog.RUNS)
 @click.option(
-    "-m", "--match", "patterns", multiple=True, metavar="PATTERN", help="Only these metrics and hparams."
+    "-m",
+    "--match",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="Show only the metrics and hparams that match.",
 )
-@click.option("--all", "shows_all", is_flag=True, help="Fold nothing, and list each layer's statistics too.")
+@click.option(
+    "--all", "shows_all", is_flag=True, help="Show every list in full, with each layer's statistics."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with one object for each run.")
 def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_json: bool) -> None:
     """Say how a run went, or how a few differ. More than four are listed, as by ls."""

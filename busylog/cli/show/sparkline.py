@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
 _SPIKE = 4
-"""A stretch shows its extreme and not its mean, if the two are this many times as far apart as is usual."""
+"""A stretch shows its extreme in place of its mean if they differ by this many times the usual gap."""
 
 
 def sparkline(series: Series, length: int) -> str:

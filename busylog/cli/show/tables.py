@@ -74,7 +74,7 @@ def differences(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def metrics(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
-    """Several runs go one under another for each metric, where their figures line up."""
+    """The table of metrics. Each metric has a row for each run, so that the runs' figures line up."""
     all_series = [entry.found.series if entry.found else {} for entry in entries]
     is_detail = {
         key: series.detail for each in all_series for key, series in each.items() if page.wants(key[0])
