@@ -32,7 +32,7 @@ def _letter_for(dtype: Any) -> str:
 
 
 def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """As `readable`, and with each value in its place."""
+    """Returns the tensor as `readable` does, and converts one that is sparse or quantized."""
     tensor = readable(name, tensor)
     if tensor.is_nested:
         raise EventError(f"{name!r} is a nested tensor: log its .values(), or pad it")
@@ -62,7 +62,7 @@ class Array:
         self.length = math.prod(self.shape)
         self.size, self._dtype = 8 * self.length, self._data.dtype
         self.letter = _letter_for(self._dtype)
-        """The narrowest of a layout's types that holds its values."""
+        """The `struct` letter of the narrowest layout type that holds these values."""
 
     @property
     def is_on_host(self) -> bool:
@@ -74,7 +74,7 @@ class Array:
 
     @property
     def full_scale(self) -> float:
-        """As audio: the loudest sample."""
+        """The value of the loudest possible sample, if the array is audio."""
         return {"int16": 2.0**15, "int32": 2.0**31}.get(_name_of(self._dtype), 1.0)
 
     def as_tensor(self) -> torch.Tensor:
@@ -103,7 +103,7 @@ class Array:
         self._data = np.frombuffer(array.tobytes(), array.dtype)  # Unlike NumPy's copies, this keeps the GIL.
 
     def flat(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        """Its values, once the snapshot has landed."""
+        """The values, once the snapshot has landed. `copy` is there for NumPy's `__array__` protocol."""
         return np.asarray(self._data, dtype)
 
     __array__ = flat

@@ -32,7 +32,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def real(value: Any) -> Any:
-    """A finite number of any type, or the one in a tensor or array on the host. Otherwise None."""
+    """Returns a finite number of any type, also from a one-element host tensor or array. Otherwise None."""
     if type(value) is float:
         return value if math.isfinite(value) else None
     if hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1:
@@ -43,7 +43,7 @@ def real(value: Any) -> Any:
 
 
 def whole(value: Any) -> int | None:
-    """As `real`, for a number with no fraction."""
+    """Returns an int if the value is a whole number of any type that `real` takes. Otherwise None."""
     if isinstance(value, numbers.Integral):
         return int(value)
     if (number := real(value)) is not None:

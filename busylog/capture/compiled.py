@@ -14,7 +14,7 @@ def is_compiling() -> bool:
 
 
 def quickest_is_compiling() -> Callable[[], bool]:
-    """torch's own test, which saves a call, if torch is loaded by now."""
+    """Returns torch's own function if torch is loaded, which saves a call, and otherwise `is_compiling`."""
     return getattr(_modules.get("torch.compiler"), "is_dynamo_compiling", is_compiling)
 
 

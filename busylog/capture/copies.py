@@ -1,4 +1,4 @@
-"""The one way to say that a record waits for a device."""
+"""Tracks the device copies and time stamps that a record waits for."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class Copies(Struct, gc=False):
     """Collects what a record needs copied. The queue starts the copies, once it has room for them."""
 
     optional: bool = False
-    """If the device never answers, the record is still worth logging without them."""
+    """Whether the record is still logged, without these values, if the device never answers."""
     size: int = 0
     _stamps: Sequence[Stamp] = ()
     seconds: float | None = None
-    """Once it has landed: the time between the stamps, by the device's clock."""
+    """The time between the stamps by the device's clock, once they have landed."""
     _scalars: dict[tuple[Device, torch.dtype, int], tuple[Any, list[Any], list[torch.Tensor]]] = {}
     _sources: Sequence[Source] = ()
     _slots: Sequence[Slot] = ()
@@ -45,7 +45,7 @@ class Copies(Struct, gc=False):
         return cls(optional, DEVICE_VALUE_BYTES, [start, start.device.stamp()]) if start else cls(optional)
 
     def add_scalar(self, device: Device, tensor: torch.Tensor, into: Any, key: str | int) -> None:
-        """`into[key]` is set when it lands. Those of one dtype are copied in one launch."""
+        """`into[key]` is set when the value lands. Scalars of one dtype are copied in one launch."""
         _, keys, tensors = self._scalars.setdefault((device, tensor.dtype, id(into)), (into, [], []))
         keys.append(key)
         tensors.append(tensor)
@@ -71,7 +71,7 @@ class Copies(Struct, gc=False):
         return bool(self._slots or self._stamps)
 
     def start_array(self, device: Device, tensor: torch.Tensor) -> NDArray[Any]:
-        """For a source. The flat array that it returns holds the values from landing until `release`."""
+        """Starts a source's copy. Returns a flat array that holds the values from landing until `release`."""
         self._slots = (*self._slots, slot := device.snapshot_array(tensor))
         self._array_length += tensor.numel()
         return slot.read(tensor.numel())
@@ -79,7 +79,7 @@ class Copies(Struct, gc=False):
     # On the bus's thread.
 
     def land(self) -> bool:
-        """Puts each scalar in its place, unless something has yet to arrive."""
+        """Returns whether all copies and stamps have arrived, and if so puts each scalar in its place."""
         if not (all(slot.passed() for slot in self._slots) and all(each.passed() for each in self._stamps)):
             return False
         for slot, (into, keys, _) in zip(self._slots, self._scalars.values(), strict=False):

@@ -22,7 +22,7 @@ class Destination(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Media:
-    """A record, and the call that writes its files on the media thread. That call holds the snapshot."""
+    """A record, and `store`, which holds the snapshot and writes its files on the media thread."""
 
     record: Data | None
     what: str
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 Item = Record | Update | WindowEnd | Part | Media | Line
 LateItem = Callable[[], Item | None]
-"""Called on the bus's thread, once its copies have landed."""
+"""Makes an item on the bus's thread, once the entry's copies have landed."""
 
 
 class Pending(Struct, gc=False):
@@ -56,7 +56,7 @@ class Order(Struct):
     """A call for the bus's thread to make in its turn, such as a rewind or a flush. It is never shed."""
 
     call: Callable[[], bool | None]
-    """For as long as it returns True, it keeps its turn and is made again."""
+    """While this returns True, the order stays at the head of the queue and is called again."""
 
 
 Entry = Row | Update | Pending | Order

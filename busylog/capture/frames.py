@@ -26,7 +26,7 @@ _CHUNK_VALUES = 1 << 24
 
 
 def _infer_layout(name: str, shape: tuple[int, ...], is_video: bool) -> str:
-    """Three dimensions are a grey clip, or one picture in colour."""
+    """Guesses the order of dimensions. Three can be a grey clip, or one picture in colour."""
     if len(shape) == 4 or (len(shape) == 3 and not is_video):
         first, last = shape[-3] in _CHANNEL_COUNTS, shape[-1] in _CHANNEL_COUNTS
         if first != last:
@@ -93,10 +93,10 @@ class Frames:
         self._is_bytes = dtype.endswith("uint8") and (self._low, self._high) == (0, 255)
         self._is_watched = value_range is None and not self._is_bytes
         self._extremes: Any = []
-        """If it is watched: each part's lowest and highest value, as levels from 0 to 255."""
+        """Each part's lowest and highest level (0 is black, 255 white), kept only if the range is guessed."""
 
     def _white(self, dtype: str) -> float:
-        """Two types are used on two scales, which only their values tell apart."""
+        """The value that means white. For uint16 and Pillow's floats, it depends on the values."""
         if dtype.endswith("uint16"):
             return 65535.0 if self._has_any_above(255) else 255.0
         return 255.0 if "int" in dtype or (self._is_pillows_float and self._has_any_above(1.5)) else 1.0
@@ -107,7 +107,7 @@ class Frames:
         )
 
     def warn_of_lost_levels(self, warn: Callable[[str, object], None]) -> None:
-        """Once the snapshot has landed. A little overshoot, as from resizing, is usual."""
+        """Warns, after landing, if the values fit the range badly. Resizing's small overshoot is allowed."""
         levels = np.asarray(self._extremes, np.float64)
         if not (levels := levels[~np.isnan(levels)]).size:
             return
@@ -122,7 +122,7 @@ class Frames:
     def _array(self, data: Any) -> Any:
         if is_tensor(data):
             return dense(self._name, data)
-        if hasattr(data, "getbands"):  # PIL's. As an array, one with a palette would give its indices.
+        if hasattr(data, "getbands"):  # A Pillow image. With a palette, its array would hold indices.
             self._is_pillows_float = data.mode == "F"
             data = data if is_wide(data) or data.mode in ("1", "L") else pixels_of(data)
         if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):

@@ -24,12 +24,12 @@ class Binned:
 
     def __init__(self, name: str, data: Any, bins: int) -> None:
         self._zeros = 0
-        """Those that a sparse tensor leaves out, as it may not fit in memory with them."""
+        """How many zeros a sparse tensor leaves out. They are only counted, as they may not fit in memory."""
         if is_sparse(data):
             stored = (data.detach().coalesce() if data.is_sparse else data.detach()).values().reshape(-1)
             has_gaps = len(stored) < data.numel()
             self._zeros = data.numel() - len(stored) - has_gaps
-            data = torch.cat([stored, stored.new_zeros(int(has_gaps))])  # One, so that the range holds 0.
+            data = torch.cat([stored, stored.new_zeros(int(has_gaps))])  # One zero puts 0 in the range.
         elif isinstance(data, np.ma.MaskedArray):
             data = data.compressed()
         self._array, self._bins, self._scale = Array(name, data), bins, 0.0
@@ -51,10 +51,10 @@ def scale_of(tensor: torch.Tensor) -> float:
 
 
 def pack(tensor: torch.Tensor, bins: int) -> torch.Tensor:
-    """One int64 vector, so that it takes one fill and one copy.
+    """Bins the tensor into one int64 vector, which takes only one fill and one copy.
 
-    It holds a 1; then the counts, each one too high, of the bins, the highest value, NaN and infinity; and
-    then for each chunk the bits of four floats: its lowest and highest value, its sum and that of squares.
+    The vector starts with a 1. Next come the counts, each plus one, of the bins, the highest value, NaN and
+    infinity. Last come the bits of four floats for each chunk: minimum, maximum, sum and sum of squares.
     """
     chunks = torch.split(tensor.reshape(-1), _CHUNK) if tensor.numel() else ()
     packed = tensor.new_ones(bins + 4 + 4 * len(chunks), dtype=torch.int64)
@@ -91,7 +91,7 @@ def unpack(packed: NDArray[Any], bins: int, scale: float, zeros: int = 0) -> dic
     low, high = (min(lows) / scale, max(highs) / scale) if any(counts) else (0.0, 0.0)
     shares = (index / bins for index in range(bins + 1))
     edges = [low * (1 - share) + high * share for share in shares]
-    if low == high:  # As TensorBoard has a constant: bins of no width, with all in the last.
+    if low == high:  # TensorBoard shows a constant as bins of no width, with every value in the last.
         edges, counts = [low] * (bins + 1), [0] * (bins - 1) + [counts[0] + zeros]
     elif zeros:
         counts[min(int(-low * scale / (high * scale - low * scale) * bins), bins - 1)] += zeros

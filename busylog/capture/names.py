@@ -10,7 +10,7 @@ from busylog.errors import EventError
 from busylog.journal.layouts import Layout
 from busylog.memo import Memo
 
-EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates, for the budget, of what Python spends on each.
+EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates of Python's memory for each, for the queue's budget.
 
 
 class Names:
@@ -28,24 +28,24 @@ class Names:
         self.values_of: Callable[[Any], tuple[Any, ...]] = (
             itemgetter(*keys) if self.count > 1 else lambda source: (source[keys[0]],) if keys else ()
         )
-        """Takes a dict. In one call into C, it both finds each key and gathers the values."""
+        """Returns a dict's values for these keys in one call into C. A missing key raises `KeyError`."""
         self.size = EVENT_BYTES + VALUE_BYTES * self.count + sum(map(len, self.full))
-        """Of an event that has them, until it is packed."""
+        """The estimated bytes that an event with these names takes before it is packed."""
         self.had_tensors = False
-        """If so, they are read before the types are compared. That saves time, and changes nothing else."""
+        """Whether the last values included tensors. If so, `snapshot` skips a comparison, to save time."""
         self.usual: tuple[object, Layout | None] = (None, None)
-        """The values' types last time, or a `Vector`'s letter, with the layout. Any thread replaces it."""
+        """The last values' types, or a `Vector`'s letter, and their layout. Any thread may replace it."""
 
 
 class KnownNames:
-    """One producer's."""
+    """The `Names` that one producer has used."""
 
     __slots__ = ("_all", "by_first")
 
     def __init__(self) -> None:
         self._all: Memo[tuple[Any, ...], Names] = Memo()
         self.by_first: dict[object, Names] = {}
-        """The newest to begin with each key, which are the ones to try first."""
+        """For each first key, the `Names` last found with it. `snapshot` tries these before `find`."""
 
     def find(self, keys: list[Any], prefix: object, axis: str) -> Names:
         try:

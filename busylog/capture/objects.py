@@ -21,12 +21,12 @@ def name_of(thing: Any) -> str:
 
 
 def is_torchs(kind: type) -> bool:
-    """Whether it is a module or a dataset, even if it is also a dataclass or a sequence."""
+    """Whether the class is a torch module or dataset, even if it is also a dataclass or a sequence."""
     return not _TORCHS.isdisjoint(map(name_of, kind.__mro__))
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """What it declares or says that it holds, or else its public attributes. None if it is not settings."""
+    """An object's declared fields, `to_dict()` or public attributes. None if it doesn't hold settings."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, argparse.Namespace | SimpleNamespace):
@@ -43,7 +43,7 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         base.__module__.partition(".")[0] in _OPAQUE_MODULES for base in kind.__mro__[:-1]
     ):
         return None
-    if is_class:  # One that is never built is a namespace.
+    if is_class:  # A class with no constructor is used as a namespace.
         is_built = (kind.__init__, kind.__new__) != (object.__init__, object.__new__)
         return None if is_built else attributes_of(*kind.__mro__) or None
     if all(_has(kind, method) for method in ("keys", "items", "__getitem__")):
@@ -84,19 +84,19 @@ def _declared(value: Any) -> Iterable[str] | None:
         return [field.name for field in dataclasses.fields(kind)]
     if hasattr(kind, "__attrs_attrs__"):
         return [field.name for field in kind.__attrs_attrs__]
-    if hasattr(kind, "__fields_set__"):  # pydantic's, with any extra fields.
+    if hasattr(kind, "__fields_set__"):  # A pydantic model, which may have extra fields.
         return [*vars(value), *(getattr(value, "__pydantic_extra__", None) or ())]
     return getattr(kind, "_fields" if isinstance(value, tuple) else "__struct_fields__", None)
 
 
 def _own_account(value: Any) -> dict[Any, Any] | None:
-    with suppress(Exception):  # Its attributes will do.
+    with suppress(Exception):  # If `to_dict` fails, the caller falls back on the fields or attributes.
         return dict(value.to_dict()) if _has(type(value), "to_dict") else None
     return None
 
 
 def _stored(value: Any) -> dict[str, Any]:
-    """No property is run, as it might load data or draw random numbers. One over `_name` gives that."""
+    """The public attributes. A property is not run, as it may have effects: its `_name` is read instead."""
     kind, state = type(value), object.__getstate__(value)
     parts: Any = state if isinstance(state, tuple) else [state]  # The `__dict__`, and any slots.
     held = {name: item for part in parts for name, item in (part or {}).items()}
@@ -111,7 +111,7 @@ def _stored(value: Any) -> dict[str, Any]:
 
 
 def _arguments(call: partial[Any]) -> dict[str, Any]:
-    """By name where possible, which is how a secret among them is known."""
+    """A partial's positional arguments, by name where possible, since secrets are masked by name."""
     with suppress(TypeError, ValueError):
         return inspect.signature(call.func).bind_partial(*call.args).arguments
     return {"args": call.args} if call.args else {}
@@ -128,5 +128,5 @@ def _read(names: Iterable[Any], get: Callable[[Any], Any]) -> dict[Any, Any]:
 
 
 def unreadable(error: Exception) -> str:
-    """Without the message, which may quote a secret."""
+    """A placeholder that names only the error's type, as its message may quote a secret."""
     return f"<unreadable: {type(error).__name__}>"

@@ -42,10 +42,10 @@ class PlainCopier:
         self._landed: Values = {}
         self._device_scalars = 0
         self._waiting: deque[tuple[Any, Any, Keys, tuple[Any, ...]]] = deque()
-        """Each empty copy, with what is to fill it, its place, and the objects that it lies in."""
+        """The containers still to fill, each with its contents, its path and the objects that enclose it."""
         self.past_limits: list[Keys] = []
         self.shortened: list[Keys] = []
-        """The places of descriptions that don't give the whole value."""
+        """The paths of values that were replaced by an incomplete description."""
 
     def mapping(self, values: object) -> dict[str, Any]:
         copied = self.copy(attributes_of(values) if isinstance(values, ModuleType) else values)
@@ -65,13 +65,13 @@ class PlainCopier:
                 continue
             for key, item in source:
                 name = utf8(key) if type(key) is str else _as_key(key)
-                while name in copied:  # 1 beside "1"
+                while name in copied:  # Keys such as 1 and "1" would collide.
                     name += "_"
                 copied[name] = self._started(item, (*path, name), within)
         return result
 
     def _started(self, value: Any, path: Keys, within: tuple[Any, ...]) -> Any:
-        """A mapping or a list is empty until its turn comes."""
+        """Returns the value's copy. A mapping or a list comes back empty, and `copy` fills it later."""
         try:
             return self._plain(value, path, within)
         except Exception as error:

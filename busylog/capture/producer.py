@@ -31,15 +31,15 @@ class Producer:
     state: Literal["open", "closed", "invited", "disabled"] = "open"
     """It is "invited" in a process that has a copy of another's bus, and has logged nothing yet."""
     attach: Callable[[], None] = lambda: None
-    """Opens or disables one that is invited."""
+    """Turns an invited producer into an open one, or a disabled one if it can't attach."""
     is_guest: bool = False
     names: KnownNames = field(default_factory=KnownNames)
     lowest_level_sent: int = logging.WARNING
-    """Of the log lines that a rank sends to the writer."""
+    """The lowest level of log line that another rank sends to the writer."""
     last_steps: defaultdict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
-    """Of each sort of value that is written late, so that a resume can tell if any are missing."""
+    """By axis, the last steps of reduced and tracked values. A resume uses them to tell if any were lost."""
     peaks: dict[str, int] = field(default_factory=dict)
-    """Where steps stood before they went back."""
+    """The highest step of each axis whose step has gone back."""
 
     def put(
         self, item: Item | LateItem | None, size: int, copies: Copies | None = None, what: str = ""
@@ -47,17 +47,17 @@ class Producer:
         return self.queue.put(Pending(size, self.name, item, copies), what)
 
     def beside(self, name: str) -> "Producer":
-        """Another producer. On an axis where it has given no step, it reads this one's."""
+        """Returns a subscriber's producer, which follows this one's steps on axes where it has given none."""
         return Producer(self.queue, self.ranks, self.session, ChainMap({}, self.steps), self.on_line, name)
 
     def is_open(self) -> bool:
-        """Asked just before logging, and so the moment for a child process to attach."""
+        """Call this only when about to log, because it makes an invited process attach."""
         if self.state == "invited":
             self.attach()
         return self.state == "open"
 
     def admits(self) -> bool:
-        """Asked before each event. One that comes too late is counted, and warned of."""
+        """Whether an event may be logged. An event after the close is counted as shed, with a warning."""
         if self.state == "closed":
             self.queue.shed += 1
             self.queue.warn("an event was emitted after the bus closed, and was not logged")
@@ -92,7 +92,7 @@ class Producer:
 
 
 GetProducer = Callable[[], Producer]
-"""Gives the calling thread's: a subscriber's own on its threads, and the trainer's on all others."""
+"""Gives the calling thread's producer: a subscriber's own on its threads, and the trainer's elsewhere."""
 
 
 def unconnected(state: Literal["invited", "disabled"]) -> Producer:

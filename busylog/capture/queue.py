@@ -33,7 +33,7 @@ class Queue:
         self._limit, self._media_limit = max_bytes * 3 // 4, max_bytes * 5 // 8
         self._longest_record = max(max_bytes // 16, _LARGE_RECORD_BYTES)
         self._high_water = min(_HIGH_WATER_BYTES, self._limit // 4)
-        self._attention = self._high_water  # Up to here, adding needs no thought.
+        self._attention = self._high_water  # Until `_added` passes this, no check for room is needed.
         self._added = self._freed = self._media_added = self._media_freed = self._progress = 0
         self._stalled_at = -1
         self._entries: deque[Entry] = deque()
@@ -43,7 +43,7 @@ class Queue:
     # For producers.
 
     def offer(self, entry: Row | Update, size: int) -> bool:
-        """Takes the entry only if that needs no thought."""
+        """The fast path: appends the entry, or returns False if the queue is filling and `put` is needed."""
         if (added := self._added + size) > self._attention:
             return False
         self._added = added
@@ -80,7 +80,7 @@ class Queue:
             )
 
     def size_of_record(self, length: int, what: str) -> int:
-        """Unlike media, a record is copied some ten times on its way, and a large one pays for that."""
+        """The bytes to budget for a record. A large one costs extra, as it is copied some ten times."""
         if length > self._longest_record:
             raise EventError(
                 f"{what} takes {length:,} bytes or more, and its kind may take {self._longest_record:,}, "
@@ -143,12 +143,12 @@ class Queue:
             entries.popleft()
 
     def lines(self, *, out_of_turn: bool) -> Iterator[Pending]:
-        """Those that wait in the queue, if `out_of_turn`. Whoever takes a line sets its item to None."""
+        """Yields lines already taken, whose item is None, and with `out_of_turn` those still waiting too."""
         while self._lines and (out_of_turn or self._lines[0].item is None):
             yield self._lines.popleft()
 
     def claim(self, media: Media) -> bool:
-        """Settles whether media is written or shed: only the first to ask gets it."""
+        """True only for the first caller, so that media is either written or shed, and never both."""
         return self._unclaimed.pop(media, False)
 
     def free(self, size: int, *, media: bool = False) -> None:

@@ -27,7 +27,7 @@ MAX_DEPTH = 32
 SMALLEST_INT, LARGEST_INT = -(2**63), 2**64 - 1
 
 _LETTERS: dict[type, str] = {float: "d", int: "q", bool: "q"}
-"""How each type of number that can't change is stored. NumPy's are added as they are met."""
+"""The `struct` letter for each immutable type of number. NumPy's types are added as they are met."""
 _NUMPY_LETTERS = {"float16": "f", "float32": "f", "float64": "d", "uint64": "Q"} | dict.fromkeys(
     ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"), "q"
 )
@@ -37,9 +37,9 @@ _tensor_types: set[type] = set()
 def snapshot(
     known: KnownNames, source: Any, prefix: object, axis: str, takes_vectors: bool = False
 ) -> tuple[Names, Sequence[Any], Layout | None, Copies | None]:
-    """The mapping's names and its values as they are now, with their layout if they are as last time.
+    """Returns the names, the current values, the layout if their types are as last time, and any copies.
 
-    A value on a device is None until the copies land. So is one that was given as None.
+    A value on a device is None until the copies land. A value that was given as None stays None.
     """
     if type(source) is not dict:
         _check_mapping(source)
@@ -95,7 +95,7 @@ def _note_types(names: Names, values: Sequence[Any]) -> Layout | None:
 def packed(
     names: Names, values: Sequence[Any], time: float, step: int, span: Span | None = None
 ) -> Row | None:
-    """For any values that `snapshot` gave, once they have landed. None if there are none."""
+    """Makes a row of the values that `snapshot` gave, once they have landed. None if there is no value."""
     if layout := _note_types(names, values):
         with suppress(struct.error):  # An integer has 64 bits or more.
             return Row(time, layout, step, layout.pack(*values), span)
@@ -105,7 +105,7 @@ def packed(
 
 
 def gather(source: object, values: Values, copies: Copies, takes_text: bool = False) -> None:
-    """As `snapshot`, for the few scalars that another kind of event holds by name."""
+    """Snapshots a few named scalars into `values`, for events such as `HParams` and `Progress`."""
     for name, value in flattened(source, "", {}).items():
         if takes_text and isinstance(value, str):
             values[name] = utf8(value)
@@ -114,7 +114,7 @@ def gather(source: object, values: Values, copies: Copies, takes_text: bool = Fa
 
 
 def flattened(source: Any, prefix: str, flat: Values, depth: int = 0) -> Values:
-    """Adds the values to `flat` by their checked, full names, but for None."""
+    """Adds the values to `flat` by their checked, full names, and skips any that is None."""
     if depth > MAX_DEPTH:
         raise EventError(f"{prefix[:80]!r} is nested over {MAX_DEPTH} deep, or holds itself")
     if type(source) is not dict:
@@ -164,7 +164,7 @@ def tensor_value(
 
 
 def host_number(name: str, value: Any) -> int | float:
-    """As a float of Python's own, or an integer of up to 64 bits."""
+    """Returns the value as a plain float, or as an int of up to 64 bits."""
     if type(value) not in (int, float) and hasattr(value, "__array__") and hasattr(value, "shape"):
         if prod(value.shape) != 1:
             raise _not_a_scalar(name, tuple(value.shape))

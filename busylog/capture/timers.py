@@ -26,7 +26,15 @@ T = TypeVar("T")
 
 
 class Timer:
-    """What `Bus.timer` returns. Add to `rates` inside the block for a count that isn't known before it."""
+    """A context manager that logs the seconds that its block takes, without waiting for the device.
+
+    Get one from `Bus.timer` or `Tracker.timer`. Timers can be nested and used again. A block that raises
+    logs nothing.
+
+    Attributes:
+        rates: Counts by name, each of which is logged divided by the block's seconds. A count may be a
+            tensor on any device. Set one inside the block if it isn't known before.
+    """
 
     __slots__ = ("_axis", "_device", "_name", "_producer", "_running", "_step", "_window", "rates")
 
@@ -86,7 +94,11 @@ class Timer:
 
 
 class Timed(Generic[T]):
-    """What `Bus.timed` returns: the same items, with the iterable's length if it has one."""
+    """An iterable that gives another's items, and logs the seconds spent waiting for each.
+
+    Get one from `Bus.timed`. Each wait is logged when the loop's body ends, so it lands on the step that the
+    body gave. `len` works if it does on the wrapped iterable.
+    """
 
     def __init__(self, producer: GetProducer, iterable: Iterable[T], name: str, axis: str) -> None:
         self._producer, self._iterable, self._axis = producer, iterable, axis
@@ -106,7 +118,7 @@ class Timed(Generic[T]):
             was_admitted = self._producer().admits()
             try:
                 yield item
-            finally:  # Only now has the loop's body given its step. It may also have left long ago.
+            finally:  # The loop's body has now given its step. After a `break`, the bus may have closed.
                 if was_admitted and (producer := self._producer()).state == "open":
                     step, names = producer.step_for(None, self._axis), self._names
                     producer.put(packed(names, [span.host_seconds], time(), step, span), names.size)

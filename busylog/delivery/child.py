@@ -28,7 +28,7 @@ from busylog.subscribers.base import Subscriber
 
 _ORPHAN_SECONDS = 5.0
 _FAMILY = "BUSYLOG_CHILD"
-"""A variable that all of a child's descendants inherit, wherever they go."""
+"""An environment variable that marks a child's descendants, even those that leave its process group."""
 
 
 class InChild(Endpoint):
@@ -159,7 +159,7 @@ def _listen(pipe: Connection, requests: SimpleQueue[Any]) -> None:
 
 
 def _kill_descendants(family: str, parent: int) -> None:
-    """W&B's service, for one, leaves the process group, and retries a failed upload for days."""
+    """Reaches processes that left the group, such as W&B's service, which retries an upload for days."""
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if (

@@ -18,13 +18,13 @@ class Endpoint(ABC):
         """Calls a method of the `Host`, from the worker's thread. It never raises."""
 
     def release(self) -> object:
-        """After the last call, from the worker's thread."""
+        """Frees what the endpoint holds. The worker's thread calls this after its last `call`."""
 
     def abandon(self) -> None:
-        """From any thread, even in the middle of a call."""
+        """Gives up on the subscriber. Any thread may call this, even in the middle of a `call`."""
 
     def disown(self) -> None:
-        """In a forked copy of the process."""
+        """In a forked child, lets go of what belongs to the parent."""
 
 
 class InThread(Endpoint):

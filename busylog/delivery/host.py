@@ -79,7 +79,7 @@ class Outcome(NamedTuple):
 
 
 def _takes_rows(subscriber: Subscriber) -> bool:
-    """A `write` that is nearer than `takes_rows` was not written for rows."""
+    """False if a subclass overrides `write` without setting `takes_rows` again, as it expects `Metrics`."""
     owners = map(vars, (subscriber, *type(subscriber).__mro__))
     return bool(next(own for own in owners if "write" in own or "takes_rows" in own).get("takes_rows"))
 
@@ -140,7 +140,7 @@ class Host:
         return outcome._replace(position=end, events=count, missing=missing)
 
     def flush(self, position: int, set_aside: list[int] | None = None) -> Outcome:
-        """The outcome's position is the stored cursor, which may trail."""
+        """The outcome's position is the stored cursor, which trails `position` by any `cursor_delay`."""
         self.position = self._history_end = position
         self._is_rewinding, self._set_aside = False, self._set_aside if set_aside is None else set_aside
         if (outcome := self._call(self._subscriber.flush)).failure is None:
@@ -152,7 +152,7 @@ class Host:
         return outcome._replace(position=self._stored)
 
     def close(self, status: Status, flushed: int) -> Outcome:
-        """Stores no cursor unless all was flushed, as the state would be ahead of it."""
+        """Stores the cursor only if all was flushed. Otherwise `run.state` would be ahead of it."""
         if (
             outcome := self._call(self._subscriber.close, status)
         ).failure is None and flushed == self.position:
@@ -167,7 +167,7 @@ class Host:
         return Outcome(self.position, url=self._run.url)
 
     def abandon(self) -> None:
-        """Called from another thread. A call that is stuck may yet return, into a folder that is not ours."""
+        """From any thread. No cursor is stored after this, as the folder may soon have another owner."""
         self._is_abandoned = True
         if self._loop is not None:
             self._loop.stop()
@@ -185,13 +185,13 @@ class Host:
     def _batch(
         self, frames: Sequence[Frame], start: int, stop: int, limit: int
     ) -> tuple[list[Any], int, int]:
-        """The events, the position after them, and how many could not be had.
+        """Returns the events, the position after them, and how many were missing or unreadable.
 
         A rewind is always alone, and a batch of one always begins at `start`, so a failure has a position.
         """
         events: list[Any] = []
         cuts = self._setting.cuts
-        # Who has seen nothing before a replay has nothing to rewind, and who is past a rewind must not.
+        # A replay sends no rewinds to a subscriber that starts empty, or while resending set-aside events.
         skips_rewinds = self._opened_at == self._setting.first or start < self._opened_at
         end, missing = start, 0
         for frame in frames:
@@ -233,7 +233,7 @@ class Host:
         return self._takes_metrics if type(event) is Row else isinstance(event, self._subscriber.accepts)
 
     def _as_wanted(self, events: list[Any], end: int | None, as_rows: bool = True) -> Batch:
-        """Only here does a row become a dict."""
+        """Applies the subscriber's `only`, and turns rows into `Metrics` unless it takes rows."""
         events = self._select(events)
         batch = Batch(events if self._takes_rows and as_rows else as_metrics(events))
         batch.end = end

@@ -42,7 +42,7 @@ class LiveJournal:
         self.retries = Retries()
         self.displacement: str | None = None
         self.unstored = 0
-        """Events that fell off before the disk took them."""
+        """How many events were dropped from a full buffer before they reached the disk."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
         self._lane = Lane("journal") if writer else None
         self._wakeup = Wakeup()
@@ -77,7 +77,7 @@ class LiveJournal:
 
     @property
     def released(self) -> int:
-        """Subscribers may read this far. They stay behind a working disk, so none holds what it doesn't."""
+        """How far subscribers may read. While the disk works, they get only what the journal's file has."""
         self._released = max(self._released, self._written if self._disk_works else self.end)
         return self._released
 
@@ -110,7 +110,7 @@ class LiveJournal:
                 break
             self._recent_bytes -= _weight(self._recent.popleft())
         notes = []
-        # The oldest frames may be out for a retry. They come back, and newer ones must not go in their place.
+        # Frames being written still count as unwritten. Newer ones must not be dropped on their account.
         room = self._max_bytes + self._writing_bytes
         while self._unwritten and self._unwritten_bytes > room and not self._disk_works:
             frame = self._unwritten.popleft()
@@ -123,7 +123,7 @@ class LiveJournal:
         self._unwritten.extendleft(reversed(notes))
 
     def reader(self, start: int, stop: int) -> Callable[[], tuple[list[Frame], int]]:
-        """A call for another thread. It gives frames from `start` on, and the position that they reach."""
+        """Returns a function for another thread, which gives frames from `start` on and where they end."""
         in_memory = self._recent[0].first if self._recent else self.end
         if start >= in_memory:
             frames = [frame for frame in self._recent if frame.end > start]

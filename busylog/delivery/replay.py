@@ -1,4 +1,4 @@
-"""Chooses the subscribers that finish or replay a run. Its folder may be a stranger's."""
+"""Chooses the subscribers that finish or replay a run, without trusting what its folder says."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ from busylog.subscribers.registry import BUILT_IN, build, find
 from busylog.subscribers.subscription import Subscription
 
 REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind.sync_options}
-"""The backends that a journal alone may call for, with their options. A plugin has to be asked for."""
+"""The backends that may be built from a journal's notes, with their options. Others need `--to`."""
 
 
 def sync_command(run_dir: Path | None, backend: str | None) -> str | None:
@@ -24,7 +24,7 @@ def sync_command(run_dir: Path | None, backend: str | None) -> str | None:
 
 
 def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscription], dict[str, str]]:
-    """Those that the journal alone may call for; and for each other, why not, and how to ask for it."""
+    """Returns the subscribers that are safe to build from the notes, and why each other one is skipped."""
     found, skipped = [], {}
     for note in known.values():
         if note.backend not in REPLAYABLE:
@@ -46,7 +46,7 @@ def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscr
 
 
 def console_without_a_log(run_dir: Path, known: dict[str, Subscribed]) -> Subscription | None:
-    """If a guest has the run's first line of text, this one's companion should get it."""
+    """The run's console if it has no text log yet, so that a guest's first line can start one."""
     has_log = any(note.backend == "text_log" for note in known.values())
     return _built(run_dir, "console", {}) if "Console" in known and not has_log else None
 
@@ -54,7 +54,7 @@ def console_without_a_log(run_dir: Path, known: dict[str, Subscribed]) -> Subscr
 def from_the_start(
     run_dir: Path, known: dict[str, Subscribed], backend: str, options: dict[str, Any]
 ) -> Subscription:
-    """Carries on with the run's own subscriber if that writes to the same place, so that nothing doubles."""
+    """The subscription for `--to`. It continues the run's own for the same place, so nothing doubles."""
     new = replace(_built(run_dir, backend, options), first=0)
     wanted = new.stored_options(run_dir)
     if not new.subscriber.sync_options:  # Its options may be secret, so only a hash is kept.

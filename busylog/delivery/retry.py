@@ -14,7 +14,7 @@ from collections.abc import Callable
 from busylog.failures import Failure
 
 PATIENCE_SECONDS = 3.0
-"""How long `flush` and `close` wait for an outage. For any other error they add the time to blame it."""
+"""How long `flush` and `close` wait for an outage. For any other error they wait `BLAME_SECONDS` more."""
 BLAME_SECONDS, _TRIES_TO_BLAME = 5.0, 10
 MAX_BATCH, TRIES = 4096, 3
 _FIRST_DELAY, _LONGEST_DELAY, _LONGEST_DELAY_IF_AWAITED = 0.02, 30.0, 0.25
@@ -46,7 +46,7 @@ class Retries:
 
     @property
     def is_hopeless(self) -> bool:
-        """Then `flush` and `close` stop waiting, though the retries go on while the bus is open."""
+        """Whether `flush` and `close` should stop waiting. The retries still go on while the bus is open."""
         if (failure := self.failure) is None or (
             0 < failure.retry_after <= _LONGEST_DELAY and self.in_a_row < TRIES
         ):
@@ -56,13 +56,13 @@ class Retries:
 
 
 class WriteRetries(Retries):
-    """Also sizes batches: to find the event at fault, one that keeps failing is cut to one event."""
+    """Also sizes batches. A batch that keeps failing is cut to one event, to find the event at fault."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(clock)
         self.batch = MAX_BATCH
         self.strikes: Counter[int] = Counter()
-        """By position. A death on that event alone is one, a refusal is three, and three set it aside."""
+        """By position. A lone event gets one for a death and three for a refusal. Three set it aside."""
         self._last_try: tuple[int, int, str] = (-1, 0, "")
         self._passing: set[str] = set()
         self._poisonous: set[str] = set()
@@ -71,7 +71,7 @@ class WriteRetries(Retries):
 
     def wrote(self, position: int) -> None:
         if self._last_try[:2] == (position, self.batch) and len(self._passing) < 1000:
-            self._passing.add(self._last_try[2])  # The very batch that had failed.
+            self._passing.add(self._last_try[2])  # The batch that failed now works, so the error passes.
             self.batch = MAX_BATCH
         self.batch, self._probes = min(2 * self.batch, MAX_BATCH), 0
         self.succeeded()

@@ -1,4 +1,4 @@
-"""One task for each subscriber: read after my cursor, write, advance."""
+"""One task for each subscriber, which reads the journal after its cursor, writes, and retries."""
 
 import math
 import sys
@@ -25,7 +25,7 @@ _FEW = 1000
 
 
 class Worker:
-    """Built on the caller's thread, with its own threads. From `run` on, it belongs to the bus's."""
+    """The caller's thread builds a worker and starts its threads. From `run` on, the bus's thread owns it."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Worker:
         self.subscription, self.name, subscriber = wanted, wanted.name, wanted.subscriber
         self.endpoint: Endpoint = (InChild if subscriber.process else InThread)(subscriber, services)
         self.position = sys.maxsize
-        """The first event that the subscriber has not had. It lags by nothing until it is started."""
+        """The first event that the subscriber has not had. It is huge until the start, so there is no lag."""
         self.had_all = False
         """Whether it had been given all that there was when it was told to close."""
         self.wakeup = Wakeup()
@@ -52,9 +52,9 @@ class Worker:
         self._delivered = self._shed = self._probed = 0
         self._failed: set[int] = set()
         self.cursor, self._earlier = cursor, cursor.set_aside if cursor else []
-        """As it was stored. A replay sends again what earlier sessions set aside."""
+        """The stored cursor, and the events that earlier attempts set aside, which a replay sends again."""
         self._early: tuple[int, int] | None = None
-        """The positions of an event that was taken out of turn, while those before it are still to come."""
+        """The start and end of an event that a probe delivered ahead of its turn, so it is not sent twice."""
         self._url: str | None = None
         self._is_open, self._flushed, self._flush_due, self._write_due = False, 0, math.inf, 0.0
         self._barriers: list[tuple[int, anyio.Event]] = []
@@ -73,7 +73,7 @@ class Worker:
         )
 
     def wake_if_due(self) -> None:
-        """When there are new events. Only those that a journal holds can wait."""
+        """Called when there are new events. A few may wait for `write_interval`, if a journal keeps them."""
         may_wait = self._journal.writer and not self._barriers and self._journal.end < self.position + _FEW
         if not may_wait or time.monotonic() >= self._write_due:
             self.wakeup.set()
@@ -221,7 +221,7 @@ class Worker:
         return None
 
     async def _probe(self, count: int) -> bool:
-        """Tries later events. Once one works, each before it gets a last try, and is else set aside."""
+        """Tries later events. Once one works, each earlier one gets a last try before it is set aside."""
         self._probed = max(self._probed, self.position + 1)
         while count and not self._early and self._probed < self._available:
             probe = await self._write(start := self._probed, 1)
@@ -266,7 +266,7 @@ class Worker:
     async def _back_off(self, failure: Failure, barriers: list[anyio.Event]) -> None:
         retries = self._retries
         retries.failed(failure)
-        # Until then it may prove to be a blip, or one bad event.
+        # Other failures get no warning yet, as they may prove to be a blip or one bad event.
         if failure != DISPLACED and (retries.is_hopeless or failure.is_outage or not self._is_open):
             self._warn(
                 f"{self.name} is failing ({failure.message}). Training goes on, and it will be retried",

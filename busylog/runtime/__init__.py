@@ -1,1 +1,1 @@
-"""The cold side: the life of a session, the bus's loop, and exits, signals and forks."""
+"""Runs an attempt from open to close: its session, the bus's loop, and exits, signals and forks."""

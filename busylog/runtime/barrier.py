@@ -14,7 +14,7 @@ class Barrier:
     def __init__(
         self, timeout: float | None, status: Status | None = None, to_subscribers: bool = True
     ) -> None:
-        """With a `status`, it closes the run."""
+        """A barrier with a `status` is a close, and one without is a flush."""
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, or None, not {timeout!r}")
         self.status, self.timeout = status, math.inf if timeout is None else float(timeout)
@@ -24,11 +24,11 @@ class Barrier:
         self.deadline = began + seconds
         self.halfway = began + seconds / 2
         self.error: tuple[str, str | None] | tuple[()] = ()
-        """What ended the run, and its traceback."""
+        """The error that ended the run and its traceback, or () if there was none."""
         self.to_subscribers = to_subscribers
         self.is_sent = self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()
-        # A bare lock, as a signal handler may interrupt one wait with another.
+        # Not an Event, which could deadlock if a signal handler interrupted one wait with another.
         self._gate = threading.Lock()
         self._gate.acquire()
 

@@ -12,7 +12,7 @@ class Checkpoint(msgspec.Struct):
     time: float
     steps: dict[str, int]
     session_start: int | None = None
-    """The journal's end when the session began."""
+    """The journal's end when the attempt began."""
     last_steps: dict[str, dict[str, int]] = {}
     """For reduced values and for trackers' averages, the last step given on each axis."""
     run_dir: str | None = None

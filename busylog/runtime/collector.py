@@ -1,7 +1,7 @@
 """Moves guests' events from their journals into the run's, exactly once.
 
-Each frame of them also holds how far each guest has been read, so a kill can't part the two. A guest's
-journal is removed only after the run's has reached the disk.
+Each frame of guests' events also holds the guests' cursors, so a kill keeps both or neither. A guest's
+journal is removed only after the run's journal has reached the disk.
 """
 
 import fcntl
@@ -32,7 +32,7 @@ from busylog.warner import Warner
 
 LOOK_SECONDS = 0.25
 SILENT_SECONDS = 120.0
-"""After this long without a touch, a guest whose lock says nothing is taken for dead."""
+"""A guest counts as dead once its journal has not changed for this long, unless it is seen to be locked."""
 _PROBE_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
 _LINGER_SECONDS = 0.3
@@ -81,7 +81,7 @@ class _Guest:
 
 
 class Collector:
-    """Its thread looks and reads, and the loop appends. Only one of the two runs at a time."""
+    """Its own thread reads guests' journals, and the loop appends what was read. The two take turns."""
 
     def __init__(
         self,
@@ -100,21 +100,21 @@ class Collector:
         self._is_owner, self._look_seconds = is_owner, threading.TIMEOUT_MAX
         self._lane, self._nudge = Lane("guests"), threading.Event()
         self.is_closing = False
-        """Once set, nothing more is taken, as the subscribers would miss it."""
+        """Once this is set, no more events are collected, as the subscribers would miss them."""
         self._asked = self._answered = 0
         self._progress_at, self._lingers, self._is_stopped = 0.0, False, False
 
     # On the loop.
 
     def start(self) -> None:
-        """Until then it looks only when a gate asks."""
+        """Starts looking for guests on a timer. Before this call, the thread looks only when a gate asks."""
         self._look_seconds = LOOK_SECONDS
         self._nudge.set()
 
     def gate(self, until: float = math.inf, *, lingers: bool = False) -> Callable[[], bool]:
-        """An order that holds the queue until all that guests had written when its turn came is taken.
+        """Returns an order that holds the queue until what guests wrote before its turn is collected.
 
-        If it `lingers`, guests that are still attached get a moment more to write what they have emitted.
+        With `lingers`, guests that are still attached get a moment more to write what they have emitted.
         """
         question = 0
 
@@ -171,7 +171,7 @@ class Collector:
     # On its own thread.
 
     def _wait_for_news(self) -> tuple[int, list[_Guest]]:
-        """Without waking the loop, as most runs have no guests."""
+        """Polls until a guest has news or a gate asks, so that a run with no guests never wakes the loop."""
         while True:
             self._nudge.wait(self._look_seconds)
             self._nudge.clear()
@@ -189,7 +189,7 @@ class Collector:
     def _list(self) -> None:
         names = guests.names_in(folder) if (folder := self._writer.folder_now()) else None
         if folder is None or names is None or self._writer.folder_now() != folder:
-            self._guests = {}  # If the run is being moved, the cursors must outlast that.
+            self._guests = {}  # The cursors are kept, as the run's folder may only be moving.
             return
         known, self._folder = self._guests if folder == self._folder else {}, folder
         self._guests = {
@@ -235,7 +235,7 @@ class Collector:
             with self._noting_trouble(guest.reader.file.path.name):
                 guest.reader.file.path.unlink()
                 del self._guests[guest.reader.file.path.name]
-        if self._folder:  # Else a file could come back after a power cut, once its cursor is forgotten.
+        if self._folder:  # Without a sync, a power cut could bring back a file whose cursor is forgotten.
             files.sync_folder(self._folder / GUESTS_FOLDER)
 
     def _on_damage(self, path: Path, start: int, stop: int) -> None:
@@ -244,7 +244,7 @@ class Collector:
 
     @contextmanager
     def _noting_trouble(self, name: str) -> Iterator[None]:
-        """It is tried again at the next look."""
+        """Records an error as a problem, and goes on. The work is tried again at the next look."""
         try:
             yield
             self.problems.pop(name, None)

@@ -20,12 +20,12 @@ register_at_fork(after_in_child=_accepting._at_fork_reinit)  # type: ignore[attr
 
 
 class Connection:
-    """With no invitation, it is a disabled bus's."""
+    """A connection with neither a session nor an invitation belongs to a disabled bus."""
 
     def __init__(self, bus: object, invitation: Invitation | None = None) -> None:
         self.invitation, self._bus = invitation, bus
         self.is_inherited = False
-        """Its session is a guest's, which it opened for a child process or a pickle."""
+        """True once it has accepted an invitation, and so logs as a guest for a child or an unpickled bus."""
         self._session: Session | None = None
         trainer = DISABLED if invitation is None else unconnected("invited")
         self.producer: GetProducer = lambda: trainer
@@ -34,7 +34,7 @@ class Connection:
 
     @property
     def session(self) -> Session | None:
-        """A forked copy has none until it has attached."""
+        """None in a forked child, until the child has attached as a guest."""
         return self._session if self._session and self._session.state != "forked" else None
 
     def futures(self) -> Futures | None:
@@ -43,7 +43,7 @@ class Connection:
     def open(
         self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, terms: Invitation
     ) -> Session:
-        """`terms` is the invitation for others, less what only the session knows."""
+        """Opens the session, and issues `terms` as its invitation, with its ids and journal filled in."""
         session = self._open(folder, ranks, max_bytes, role, None)
         loop, writer = session.loop, session.loop.journal.writer
         journal, run_id = str(writer.path) if writer else None, loop.run_id if session.run_dir else None
@@ -56,14 +56,14 @@ class Connection:
     ) -> Session:
         self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
         self.producer = session.producer.get
-        # A loader's worker has torch's own handler, without which its parent takes SIGTERM for a crash.
+        # A loader's worker keeps torch's SIGTERM handler. Without it, its parent would report a crash.
         on_sigterm = invitations.loader_worker() is None
         endings.add(session, self._bus, on_sigterm=on_sigterm, on_os_exit=self.is_inherited)
         session.trainer.attach, session.trainer.state = self._accept, "open"
         return session
 
     def _accept(self) -> None:
-        """At the first event of a process that has a copy of the bus."""
+        """Opens a guest's session, at the first event of a process that has a copy of the bus."""
         with _accepting:
             if (trainer := self.producer()).state != "invited" or (invitation := self.invitation) is None:
                 return

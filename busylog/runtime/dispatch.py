@@ -29,7 +29,7 @@ from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
-_FRAME_BYTES = 1 << 19  # As the queue counts them. Encoding a frame holds the GIL for under a millisecond.
+_FRAME_BYTES = 1 << 19  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
 _TICK_BYTES = 32 << 20
 _LINE_PATIENCE_SECONDS = 1.0
 _REPEATS_AT_STEP_ZERO = 10
@@ -51,7 +51,7 @@ class Dispatcher:
         self._batch: list[Record] = []
         self._recorders = Recorders(self._timeline, self._batch.append)
         self._at_step_zero: Counter[Layout] | None = Counter()
-        """How often each set of the trainer's names has come. None once there has been a later step."""
+        """How often the trainer has logged each layout at step 0. None once the check is over."""
         self._stuck_since = math.inf
         self._paused_at: dict[str, int] = {}
 
@@ -93,7 +93,7 @@ class Dispatcher:
             self._queue.free(taken)
 
     def _has_landed(self, entry: Pending, abandon_devices: bool) -> bool:
-        """True too if the device is given up on. Then the entry is dropped, unless it can do without."""
+        """Also True if the device is given up on, which drops the entry unless its copies are optional."""
         assert entry.copies is not None
         self._stuck_since, stuck_since = math.inf, min(self._stuck_since, time.monotonic())
         try:
@@ -131,7 +131,7 @@ class Dispatcher:
             elif type(item) is Line:
                 entry.item = None
                 self.reducer.add_line(item.record)
-        except Exception as error:  # A kind has let something through. That must cost only this event.
+        except Exception as error:  # A kind's checks missed something. Only this event may be lost.
             self.dropped += 1
             self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
         if entry.source != TRAINER:
@@ -141,8 +141,8 @@ class Dispatcher:
 
     def _item_of(self, entry: Pending) -> Item | None:
         item: Item | None = entry.item() if callable(entry.item) else entry.item
-        if type(item) is Media and item.store is not None:  # Else it was shed while it waited.
-            # A file with no record belongs to the one before, or a barrier just behind it wouldn't wait.
+        if type(item) is Media and item.store is not None:  # `store` is None if the media was shed.
+            # A file with no record takes the previous record's position, so that the next barrier waits.
             self._media.add(self._journal.end + len(self._batch) - (item.record is None), item)
             item, entry.copies = item.record, None  # The media writer releases them.
         return item
@@ -159,7 +159,7 @@ class Dispatcher:
         self._batch.append(record)
 
     def log_held_steps(self) -> bool:
-        """Those that watchers' recorders hold back. Returns whether there were any."""
+        """Logs the due steps that watchers' recorders are holding back. Returns whether there were any."""
         before = self.emitted
         for recorder in self._recorders.each.values():
             recorder.log_due()
@@ -189,7 +189,7 @@ class Dispatcher:
         self._at_step_zero = None
 
     def add_guests(self, records: list[Record], taken: Taken) -> None:
-        """They need no turn in the queue, so a device that has hung doesn't hold them up."""
+        """Guests' events bypass the queue, so a device that has hung doesn't hold them up."""
         self._end_frame()
         self._append(records, taken)
 
@@ -200,7 +200,7 @@ class Dispatcher:
             self._latest.update(records[at].values)
 
     def latest(self, name: str) -> int | float | None:
-        """From any thread."""
+        """The newest value of `name` that has left the queue. Any thread may call this."""
         rows = (record for record in reversed(self._batch.copy()) if type(record) is Row)
         row = next((row for row in rows if name in row.layout.names), None)
         return self._latest.get(name) if row is None else row.values[name]
@@ -212,7 +212,7 @@ class Dispatcher:
             self.reducer.steps[TRAINER].reach(axis, step)
 
     def pause(self, steps: dict[str, int], why: Pause | None) -> None:
-        """Completes the steps that are being reduced. None is for a rewind or the end."""
+        """Completes the steps that are being reduced. `why` is None for a rewind or a close."""
         self.reach(steps)
         self._paused_at, sums = steps, self.reducer.steps[TRAINER]
         sums.pause(why, steps) if why else sums.leave_all()
@@ -251,7 +251,7 @@ class Dispatcher:
             self._note_rewind(rewind)
             return
         self.rewind(rewind)
-        # A restarted script logs its settings and then loads its checkpoint. They describe what comes next.
+        # A restarted script logs its hparams before it loads its checkpoint, so they must survive the rewind.
         again = [] if is_from_this_session else [record for _, record in self._hparams]
         self._hparams = [(at, record) for at, record in self._hparams if at < position]
         for record in again:

@@ -35,7 +35,7 @@ class Closable(Protocol):
 
 
 sessions: dict[Closable, Any] = {}
-"""Each with its bus, oldest first. A session stays here until it has finished closing."""
+"""Maps each session to its bus, oldest first. A session stays here until it has finished closing."""
 
 requests_to_stop = 0
 """How often Ctrl-C or SIGTERM has come, whoever handled it."""
@@ -45,7 +45,7 @@ _watcher: "_Watcher | None" = None
 _blocked = threading.local()
 _exit = os._exit
 _inherited: list[object] = []
-"""A forked child keeps these for good, as collecting an event loop could disturb the parent's."""
+"""The parent's sessions, kept alive in a forked child: collecting their loops could disturb the parent."""
 
 
 def add(session: Closable, bus: object, *, on_sigterm: bool = True, on_os_exit: bool = False) -> None:
@@ -53,7 +53,7 @@ def add(session: Closable, bus: object, *, on_sigterm: bool = True, on_os_exit: 
     sessions[session] = bus
     _error_before = getattr(sys, "last_value", None)
     close_first_at_exit()
-    if on_os_exit:  # Children often end that way, and so run no exit handler.
+    if on_os_exit:  # Child processes often end with `os._exit`, which runs no exit handler.
         os._exit = _close_and_exit  # type: ignore[assignment]
     elif "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
         # A process forked by multiprocessing ends without `atexit`.
@@ -64,7 +64,7 @@ def add(session: Closable, bus: object, *, on_sigterm: bool = True, on_os_exit: 
 
 
 def remove(session: Closable) -> bool:
-    """True for only one of the threads that close it."""
+    """Forgets the session. If several threads close it at once, at most one of them gets True."""
     was_open = sessions.pop(session, None) is not None
     if not sessions and _watcher is not None and threading.current_thread() is threading.main_thread():
         _watcher.uninstall()
@@ -121,7 +121,7 @@ def _close_at_exit() -> None:
 
 
 def cause() -> tuple[str, str | None] | tuple[()]:
-    """What is ending the process or the block that this is called in, with its traceback."""
+    """The error or signal that is ending the process or the caller's block, with its traceback."""
     if terminating.is_set():
         return "SIGTERM", None
     if (error := sys.exception() or _uncaught_error()) is None:
@@ -149,7 +149,7 @@ class _Watcher:
         self._was_ours = self._is_ours()
         previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         if previous != self._writer:
-            self._forward_to = previous  # An event loop's, which still needs its signals.
+            self._forward_to = previous  # It is an event loop's descriptor, which still needs its signals.
         self._is_installed = True
         with suppress(OSError):
             os.write(self._writer, b"\0")
@@ -166,7 +166,7 @@ class _Watcher:
         self._forward_to = -1
 
     def forget(self) -> None:
-        """In a forked child, whose signals must not show up in the parent."""
+        """Lets go of the pipe in a forked child, so that the child's signals don't reach the parent."""
         self._is_terminating = False
         self.uninstall()
         os.close(self._reader)
@@ -196,7 +196,7 @@ class _Watcher:
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
         while not self._is_terminating:
-            # A handler that the user puts back while handling the signal must not pass for ours.
+            # Who handles SIGTERM is noted beforehand, as a user's handler may put ours back while it runs.
             if not poller.poll(_LOOK_SECONDS * 1000 if self._is_installed else None):
                 self._was_ours = self._is_ours()
                 continue
@@ -230,7 +230,7 @@ def _die() -> None:
 
 
 def _before_fork() -> None:
-    # Held back until the child has its own handling, as a pool may end a worker at once.
+    # SIGTERM is blocked until the child has reset its handler, as a pool may end a worker at once.
     _blocked.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 

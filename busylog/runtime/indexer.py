@@ -1,4 +1,4 @@
-"""Keeps the journal's index near its end, on a thread of its own, so that no write waits for it."""
+"""Keeps the index close to the journal's end, on a thread of its own, so that no write waits for it."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ from busylog.threads import Lane
 
 _LOOK_SECONDS = 2.0
 _GROWTH_OVER_INDEX = 8
-"""The index is written whole, so the journal has to grow by this many times its size."""
+"""The index is rewritten whole, so an update waits until the journal grows by this many times its size."""
 _WORTH_STORING_AT_CLOSE_BYTES = 1 << 15
 _CLOSE_SECONDS = 2.0
 
@@ -29,8 +29,8 @@ class Indexer:
             await self._update_after(max(WORTH_STORING_BYTES, _GROWTH_OVER_INDEX * self._size))
 
     async def finish(self) -> None:
-        with anyio.move_on_after(_CLOSE_SECONDS):  # Readers can do the rest.
-            # One that is behind can't tell a changed journal from one that has only grown.
+        with anyio.move_on_after(_CLOSE_SECONDS):  # Readers index whatever is left.
+            # An index that exists is always updated: one that is behind can't tell an edit from growth.
             await self._update_after(1 if self._covered else _WORTH_STORING_AT_CLOSE_BYTES)
 
     async def _update_after(self, growth: int) -> None:
@@ -42,9 +42,7 @@ class Indexer:
         with spawning:  # It may bring in NumPy, and a fork during that import could hang the child.
             import busylog.journal.summary  # noqa: F401
 
-        with suppress(
-            OSError, JournalError
-        ):  # The journal's own writes report what is wrong with the folder.
+        with suppress(OSError, JournalError):  # The journal's writes report trouble with the folder.
             if folder := self._writer.folder_now():
                 index = Index(folder / FILE_NAME)
                 self._size = index.update(

@@ -21,7 +21,7 @@ from busylog.warner import logger
 
 MAX_NAME_BYTES = 64
 _last_warning = mmap.mmap(-1, 4)
-"""Its checksum is shared with forked children, so that between them they give it once."""
+"""The last warning's checksum. Forked children share this memory, so only one of them gives the warning."""
 
 
 class Invitation(NamedTuple):
@@ -35,21 +35,21 @@ class Invitation(NamedTuple):
     rank: int = 0
     session: str = ""
     journal: str | None = None
-    """The one that the inviting bus writes."""
+    """The path of the journal that the inviting bus writes."""
     run_id: str | None = None
 
 
 def _inherited_settings() -> dict[str, Any]:
-    """multiprocessing gives each child a copy of these.
+    """The settings that multiprocessing copies to each child.
 
-    Unlike a variable, they pass through a fork server, and don't reach a job that the script submits.
+    Unlike environment variables, they pass through a fork server, and don't reach jobs that are submitted.
     """
     settings: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     return settings
 
 
 def standing() -> list[Invitation]:
-    """Those of the open buses of this process, after those of its ancestors when it was started."""
+    """The invitations that this process inherited when it started, followed by those of its open buses."""
     return [Invitation(*fields) for fields in _inherited_settings().get("busylog", ())]
 
 
@@ -83,7 +83,7 @@ def _is_still_open(invitation: Invitation) -> bool:
     path = Path(invitation.journal or "")
     if not path.is_file() or holder(path) != "owner":
         return False
-    if path.name != FILE_NAME:  # A guest's journal is its own.
+    if path.name != FILE_NAME:  # Only one attempt ever writes a guest's journal, so the lock is enough.
         return True
     last = last_opening(Index(path).outline())
     return last is None or (isinstance(last, Opened) and last.session == invitation.session)
@@ -101,7 +101,7 @@ def loader_worker() -> int | None:
 
 
 def own_name(invitation: Invitation) -> str:
-    """A loader's workers keep their names from epoch to epoch."""
+    """This process's name as a guest. A loader's worker goes by its id, which is the same each epoch."""
     process = multiprocessing.current_process()
     is_child = multiprocessing.parent_process() is not None and process.pid == os.getpid()
     name = process.name if is_child else f"pid{os.getpid()}"

@@ -12,13 +12,13 @@ _RECENT_BYTES = 1 << 20
 
 EVENTS = "events"
 LastSteps = dict[str, dict[str, int]]
-"""By sort, and then by axis. The sorts are all `EVENTS`, and among them the `REDUCED` and the `TRACKED`."""
+"""The last step by sort of value, then by axis. The sorts are `EVENTS` (all), `REDUCED` and `TRACKED`."""
 
 
 class LastAttempt:
     def __init__(self, writer: JournalWriter | None, warn: Warner) -> None:
         self.last: dict[str, dict[str, int]] = {}
-        """By axis and name, for the names that have not been logged again yet."""
+        """The journal's last step by axis and name, for names that this attempt has not logged yet."""
         self._warn, self._notes = warn, list(writer.outline.notes) if writer else []
         self._steps: LastSteps = defaultdict(dict)
         self._start = writer.outline.position_of_last(_RECENT_BYTES) if writer else 0
@@ -41,7 +41,7 @@ class LastAttempt:
                     self._steps[sort][axis] = max(record.step, self._steps[sort].get(axis, 0))
 
     def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:
-        """For a checkpoint whose job was killed before all that came before it had been written."""
+        """Warns if the checkpoint's job was killed before it had written all the earlier events."""
         notes = [note for _, note in self._notes]
         since = notes[notes.index(mark) :] if mark in notes else []
         ending = next((note for note in since if isinstance(note, Opened | Closed)), None)

@@ -40,7 +40,7 @@ from busylog.threads import BusThread, Lane, Wakeup
 from busylog.warner import Warner, logger
 
 TICK_SECONDS, _LINKED_TICK_SECONDS = 0.2, 0.1
-"""A tick takes about a millisecond of the GIL, on cold caches. Ranks have to wait for each other's."""
+"""Ticks are rare, as each holds the GIL for about 1 ms. Ranks wait for each other's, so they tick faster."""
 _URGENT_TICK_SECONDS = 0.002
 _MOST_ROUNDS, _ROUNDS_SECONDS = 4, 5.0
 
@@ -53,7 +53,7 @@ class Guest(NamedTuple):
 
 
 Role = Literal["owner", "replay", "tidying"] | Guest
-"""A replay only delivers, and leaves the run's status as it is. So does tidying, for which an owner waits."""
+"""A replay only delivers, and leaves the run's status alone. Tidying is a replay that an owner waits for."""
 
 
 class Loop:
@@ -71,7 +71,7 @@ class Loop:
         self.run_dir, self.session, self._ranks, self._role = run_dir, token_hex(8), ranks, role
         self._on_guests_line, is_replay = on_guests_line, role in ("replay", "tidying")
         self.steps = {"step": 0}
-        """The trainer's, which only it writes."""
+        """The trainer's current step on each axis. Only the trainer changes it."""
         self._wakeup = Wakeup()
         self.queue = Queue(max_bytes, warn := Warner(self._call_aside), self._wakeup.set_from_thread)
         if run_dir and isinstance(role, Guest):
@@ -107,7 +107,7 @@ class Loop:
             # The last job crashed. Without a note, this session's lock would make it look alive.
             self.journal.append_note(Closed(time.time(), "crashed"))
         self.join = BusThread("loop", self._main).join
-        # anyio may import more now. Beside a busy loop that takes ages, and a fork meanwhile can hang.
+        # Wait out anyio's imports: they are slow beside a busy trainer, and a fork during one can hang.
         self._started.wait()
 
     # Called on other threads.
@@ -117,7 +117,7 @@ class Loop:
         self.queue.wake()
 
     def wait_for_guests(self, until: float = math.inf, *, lingers: bool = False) -> None:
-        """What is queued next comes after all that guests have written so far."""
+        """Makes whatever is queued next come after all that guests have written so far."""
         if self.collector:
             self.queue.order(self.collector.gate(until, lingers=lingers))
 
@@ -185,7 +185,7 @@ class Loop:
         self._wake_workers()
 
     def _send_steps(self) -> None:
-        """`set_step` queues nothing, so the steps that it gives are sent now, behind all before them."""
+        """Queues the trainer's current steps for the reducer, because `set_step` itself queues nothing."""
         is_needed = self._ranks.world > 1 or self.dispatcher.reducer.steps[TRAINER].open
         if is_needed and not self.closing and (steps := self.steps.copy()) != self._steps_sent:
             self._steps_sent = steps
@@ -199,7 +199,7 @@ class Loop:
                 worker.wake_if_due()
 
     def _on_media_done(self) -> None:
-        if isinstance(self._role, Guest):  # The owner waits for this before it takes the event.
+        if isinstance(self._role, Guest):  # The owner collects a media event only after this note.
             self.journal.append_note(
                 Encoded(time.time(), int(min(self.media.first_unwritten(), self.journal.end)))
             )
@@ -211,7 +211,7 @@ class Loop:
         self.dispatcher.add_guests(records, taken)
 
     def start_worker(self, worker: Worker) -> None:
-        """An order. A subscriber that the run knows catches up, and any other starts here."""
+        """A subscriber that the run already knows catches up, and a new one starts at the journal's end."""
         if worker in self._workers:
             return
         subscription, cursor = worker.subscription, worker.cursor
@@ -240,7 +240,7 @@ class Loop:
         await self.dispatcher.reducer.flush(min(time.monotonic() + GRACE_SECONDS, barrier.halfway))
         self._tick(True)
         is_settled = barrier.to_subscribers and await self._flush_in_rounds(barrier)
-        # Only now, as a subscriber may just have asked a recorder for the steps before these.
+        # Held steps go after the rounds, in which a subscriber may have asked a recorder for earlier ones.
         if self.dispatcher.log_held_steps() or not is_settled:
             await self._attend_to_all(barrier, Worker.flush, barrier.deadline)
         await self._give_warnings()
@@ -307,6 +307,6 @@ class Loop:
         return self.dispatcher.from_subscribers > emitted
 
     async def _give_warnings(self) -> None:
-        """So that they come before `flush` or `close` returns."""
+        """Waits briefly for pending warnings, so that they appear before `flush` or `close` returns."""
         with anyio.move_on_after(0.2):
             await self._warnings.run(bool)

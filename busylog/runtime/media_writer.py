@@ -55,7 +55,7 @@ class MediaWriter:
     async def _encode(self, job: Media) -> None:
         while failure := await self._lane.run(Failure.of_call, self._store, job):
             self._retries.failed(failure)
-            # Subscribers wait behind it, so even a full disk gets only so long.
+            # Subscribers wait for this file, so even a full disk is retried only for a while.
             if not failure.is_outage or self._retries.is_hopeless:
                 self.dropped += 1
                 self._queue.warn(f"{job.what} was dropped: {failure.message}", failure.cause(job.what))

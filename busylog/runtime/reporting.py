@@ -28,7 +28,7 @@ def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report
         lost=loop.dispatcher.lost,
         journal_errors=loop.journal.retries.total,
         subscribers=subscribers,
-        problems=(loop.death,) if loop.death else tuple(problems),  # All else follows from that.
+        problems=(loop.death,) if loop.death else tuple(problems),  # A death explains the rest.
     )
 
 

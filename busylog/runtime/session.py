@@ -1,4 +1,4 @@
-"""One opening of a run, from open to close. Its methods run on the callers' threads."""
+"""An attempt, which is one opening of a run, from open to close. Its methods run on the callers' threads."""
 
 import itertools
 import math
@@ -44,7 +44,7 @@ class Session:
         trainer: Producer | None = None,
         after_closing: Callable[[Path, float], None] = lambda run_dir, deadline: None,
     ) -> None:
-        """A `trainer` that is given logs here from now on, as do the trackers and timers that hold it."""
+        """A given `trainer` is connected to this session, so its existing trackers and timers log here."""
         self.state: Literal["open", "closing", "closed", "forked"] = "open"
         self.workers: dict[Worker, None] = {}
         self._companion: list[Worker] = []
@@ -52,17 +52,17 @@ class Session:
         self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, role, self._start_companion_now)
         self.role, self.queue, self._after_closing = role, loop.queue, after_closing
         self.run_dir = None if isinstance(role, Guest) else run_dir
-        """The folder that it owns."""
+        """The run's folder, or None if it has none or this is a guest."""
         self.trainer = trainer = trainer or unconnected("disabled")
         loop.steps.update(trainer.steps)
         trainer.queue, trainer.steps = loop.queue, loop.steps
         trainer.ranks, trainer.session = ranks, loop.session
         trainer.on_line, trainer.is_guest = self._start_companion, isinstance(role, Guest)
         self.producer = ContextVar("producer", default=self.trainer)
-        """Each subscriber's threads have their own, so that its steps never move the trainer's."""
+        """The calling thread's producer. A subscriber has its own, so it can't move the trainer's steps."""
         self.undo_at_close: dict[object, Callable[[], None]] = {}
         self.watchers = itertools.count()
-        """Numbers them alike on every rank."""
+        """Gives each watcher a number, which is the same on every rank."""
         self._producers, self._marks = [self.trainer], itertools.count()
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}
@@ -87,7 +87,7 @@ class Session:
         for each in subscriptions:
             self.prepare_companion(each)
         endings.close_first_at_exit()
-        if self.loop.collector:  # Only now, or a subscriber that starts at the present could miss some.
+        if self.loop.collector:  # Last, or a new subscriber could miss guests' events.
             self.queue.order(self.loop.collector.start)
 
     def prepare_companion(self, of: Subscription) -> None:
@@ -109,12 +109,12 @@ class Session:
 
     def _start_companion(self) -> None:
         if self._companion:
-            for worker in self._companion.copy():  # Each thread orders it, so that no line gets ahead.
+            for worker in self._companion.copy():  # Each racing thread starts it, before its own line.
                 self._start(worker)
             self._companion.clear()
 
     def _start_companion_now(self) -> None:
-        """On the loop, before a guest's line."""
+        """Starts the companion from the loop itself, so that it is running before a guest's line is added."""
         for worker in self._companion.copy():
             self.loop.start_worker(worker)
         self._start_companion()
@@ -146,7 +146,7 @@ class Session:
     def go_back(self, checkpoint: Mapping[str, Any]) -> None:
         try:
             loop, to = self.loop, msgspec.convert(checkpoint, Checkpoint)
-            msgspec.msgpack.encode(to)  # So that nothing in it can stop the loop.
+            msgspec.msgpack.encode(to)  # A value that can't be stored must fail here, and not on the loop.
         except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
             raise EventError(f"this is not what Bus.state_dict() returned: {error}") from None
         self._pause(None)
@@ -160,7 +160,7 @@ class Session:
             loop.order(loop.journal.append_note, note)
 
     def _pause(self, why: Pause | None, until: float = math.inf) -> None:
-        """A flush covers what guests have written, and a rewind drops it."""
+        """Completes reduced steps. Guests' events go first, so a flush covers them or a rewind drops them."""
         self.loop.wait_for_guests(until)
         self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), why)
 
@@ -197,7 +197,7 @@ class Session:
         self._undo()
         if self.state == "open":
             if self.role == "owner":
-                self.checkpoint(hurry=False)  # One may be saved after the run has closed.
+                self.checkpoint(hurry=False)  # For a `state_dict` call after the run has closed.
             self.trainer.state, self.state = "closed", "closing"
         if self.state != "forked" and not barrier.is_sent:
             self.loop.wait_for_guests(barrier.halfway, lingers=self.role == "owner")

@@ -25,7 +25,7 @@ from busylog.threads import BusThread
 LONGEST_DIFF_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID")
-# It holds its standard output open until it is done. Asking torch for the GPUs would start CUDA.
+# The script's output stays open until it is done. It asks nvidia-smi, as asking torch would start CUDA.
 _SCRIPT = """
 session=$1 repository=$2 longest=$3
 ask() { git --no-optional-locks -c core.fsmonitor=false -C "$repository" "$@"; }
@@ -77,7 +77,7 @@ class Surroundings:
             self._path.write_bytes(msgspec.json.encode(_of_this_process(working_folder)))
 
     def finish(self) -> None:
-        """Only an attempt that is over almost at once waits here. Two threads may call it."""
+        """Waits until half a second after the start, then kills what still runs. Two threads may call it."""
         self._thread.join(max(self._deadline - time.monotonic(), 0))
         with suppress(IndexError, OSError):
             shell, poller = self._shells.pop(), select.poll()
@@ -106,7 +106,7 @@ def _of_this_process(working_folder: str | None) -> Provenance:
 
 
 def _packages() -> dict[str, str]:
-    """From folders' names. `importlib.metadata` would take a third of a second of the trainer's GIL."""
+    """Installed versions, from folders' names. `importlib.metadata` would hold the GIL for 0.3 s."""
     found: dict[str, str] = {}
     for folder in list(sys.path):
         with suppress(OSError, TypeError):
@@ -119,7 +119,7 @@ def _packages() -> dict[str, str]:
 
 
 def _repository(working_folder: str | None) -> Path | None:
-    """The script's, unless it is an installed one or in none. Hydra, for one, changes the working folder."""
+    """The script's git repository, or else the working folder's, which tools such as Hydra change."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_own = script and not {"site-packages", "dist-packages"} & {*Path(script).parts}
     for start in filter(None, (script if is_own else None, working_folder)):

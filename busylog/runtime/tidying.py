@@ -19,7 +19,7 @@ from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
 
 
 def tidy_up(run_dir: Path, deadline: float) -> None:
-    """Each lets go of its own lock first, so of two that leave together, one sees the other gone.
+    """Call this after releasing the journal's lock, so that of two that leave together, one tidies.
 
     Nothing is lost if it fails: `read` shows guests' events, and the next owner takes them.
     """
@@ -49,7 +49,7 @@ def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
         endings.add(session, None, on_sigterm=False)
         outline = session.loop.journal.outline
         try:
-            mark.touch()  # An owner that came and went meanwhile has removed it.
+            mark.touch()  # An owner that came and went meanwhile has removed the mark.
             known = {note.name: note for _, note in outline.all(Subscribed)}
             if console := replay.console_without_a_log(run_dir, known):
                 session.prepare_companion(console)
