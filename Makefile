@@ -6,7 +6,7 @@ READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench gpu wheels package lower-bounds newest-python clean
+.PHONY: demo test test-slow lint docs bench gpu wheels package lower-bounds newest-python clean
 
 demo: $(DEMO_READY)
 	$(BIN)/busylog demo
@@ -21,6 +21,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p busylog
+
+docs: $(READY)
+	$(INSTALL) -r requirements-dev.txt -r requirements-docs.txt
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --nitpicky --conf-dir docs . build/docs
+	@echo Open build/docs/docs/index.html
 
 bench: $(READY)
 	$(INSTALL) -r requirements-dev.txt -r requirements-bench.txt
@@ -48,7 +53,7 @@ newest-python:
 	.ci/newest-python $(ARGS)
 
 clean:
-	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(DEMO_READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

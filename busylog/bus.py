@@ -53,18 +53,26 @@ _SMALLEST_MAX_BYTES = 1 << 16
 class Bus:
     """Takes events from a training loop, and delivers them to subscribers in the background.
 
+    Use it in a `with` block, or an `async with` one, so that the run's status says how the block ended. A bus
+    that is left open is closed when the script exits.
+
     Args:
-        run_dir: The folder for the journal and all outputs. None keeps no journal.
-        subscribers: By default TensorBoard, CSV and the console. An empty list keeps the journal alone.
-        enabled: If False, every method does nothing and nothing is written.
-        if_exists: For a folder that holds a run: "resume" it, start a "new" one beside it, or "error".
+        run_dir: A local or mounted folder for the journal and all outputs. None keeps no journal.
+        subscribers: Subscribers, or functions to call with each event. By default TensorBoard, CSV and the
+            console. An empty list keeps only the journal.
+        enabled: If False, nothing is checked or written. `BUSYLOG_DISABLED=1` does that for every bus.
+        if_exists: What to do if the folder holds a run. "resume" continues it, "new" starts one in `name-2`,
+            `name-3` and so on, and "error" raises `RunExistsError`.
         strict: Makes `flush` and `close` raise `DeliveryError` where they would only report a problem.
         rank: This process's rank. By default the process group's, or else the launcher's.
-        writer: The rank that writes the run, or "all" for a folder for each rank.
-        rank_timeout: How many seconds a value waits for a late rank.
+        writer: The rank that writes the run. "all" gives each rank a folder, `rank0` and so on.
+        rank_timeout: How many seconds a combined value waits for a late rank.
         ranks: "local" makes this bus stand alone, and write, whatever job the process is part of.
-        max_bytes: The most memory that events in flight may take.
-        provenance: Keeps in the run's folder what each attempt ran, where, and the exception that ended it.
+        max_bytes: The most memory that events on their way may take, by default 256 MiB.
+        provenance: Whether to keep each attempt's command, commit, packages and exception in the folder.
+
+    Raises:
+        RunLockedError: Another process owns the run.
     """
 
     _run_dir: Path | None
@@ -116,9 +124,14 @@ class Bus:
 
     @classmethod
     def attach(cls, run_dir: str | os.PathLike[str], *, name: str | None = None) -> Self:
-        """Adds to a run that this process doesn't own, while it is live or at any time after.
+        """Opens a run as a guest, to add events to it while its owner is running or at any time after.
 
-        Its events carry `name`, by default "guest". Raises `JournalError` if the folder holds no run.
+        Args:
+            run_dir: The run's folder.
+            name: Becomes the `guest` of each event. By default "guest".
+
+        Raises:
+            JournalError: The folder holds no run.
         """
         name = "guest" if name is None else invitations.checked_name(name)
         bus = cls.__new__(cls)
@@ -130,7 +143,17 @@ class Bus:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
-        """Builds a bus from a mapping of its arguments, where `subscribers` maps names to options."""
+        """Builds a bus from a config.
+
+        Args:
+            config: A mapping, `Config` or OmegaConf node with the arguments of `Bus`. Its `subscribers` maps
+                names such as "csv" to their options, which may include `enabled` and `only`. For two of a
+                kind, give a list of such mappings.
+            **overrides: Arguments that replace the config's.
+
+        Raises:
+            ConfigError: A name or an option is unknown. The message lists the valid ones.
+        """
         options = plain(config)
         if not isinstance(options, dict):
             raise ConfigError(f"a bus's config must be a mapping, not {options!r:.80}")
@@ -144,26 +167,38 @@ class Bus:
 
     @property
     def run_dir(self) -> Path | None:
+        """The run's folder, as an absolute path. With `if_exists="new"`, it is the one that was taken."""
         return self._run_dir
 
     @property
     def enabled(self) -> bool:
+        """Whether events are logged."""
         return self._live is not None or self._producer().state == "invited"
 
     @property
     def rank(self) -> int:
+        """This process's rank in its job, or 0."""
         return self._ranks.rank
 
     # In the loop.
 
     def emit(self, event: Event) -> None:
-        """Logs the event as it is now, without waiting. Raises `EventError` if it can't be logged."""
+        """Checks an event, copies its values as they are now, and returns without waiting.
+
+        It is safe from any thread, and from async code.
+
+        Args:
+            event: Such as `Metrics({"loss": loss}, step)`.
+
+        Raises:
+            EventError: The event can't be logged. Nothing of it was.
+        """
         if self._is_off:
             return
         try:
             if self._is_compiling():
                 outside_graph(self.emit, event)
-            elif type(event) is Metrics:  # `emit` would get there too, but take half as long again.
+            elif type(event) is Metrics:  # A shortcut: the general way is 50% slower.
                 put_metrics(self._producer(), event)
             else:
                 emit(self._producer(), event)
@@ -172,7 +207,12 @@ class Bus:
             raise
 
     def set_step(self, step: int, axis: str = "step") -> None:
-        """Sets the step for events that give none."""
+        """Sets the step for later events that give none.
+
+        Args:
+            step: A whole number from 0 up.
+            axis: The counter to set.
+        """
         if is_compiling():
             outside_graph(self.set_step, step, axis)
         elif (producer := self._producer()).state in ("open", "invited"):
@@ -189,13 +229,23 @@ class Bus:
     ) -> Timer:
         """Logs the seconds that a `with` block takes on the device, without waiting for the device.
 
-        `device` defaults to the GPU in use, and to the host's clock if there is none. Each count in `rates`
-        is also logged, divided by the time.
+        Args:
+            name: The metric's name.
+            step: By default the current step when the block ends.
+            axis: The counter that `step` is on.
+            device: Whose clock to use. By default that of the GPU in use, or the host's if there is none.
+            rates: Counts by name, such as `{"tokens_per_s": tokens}`. Each is logged divided by the time.
         """
         return Timer(self._producer, name, step, axis, device, rates)
 
     def timed(self, iterable: Iterable[T], name: str, *, axis: str = "step") -> Timed[T]:
-        """Gives the iterable's items, and logs the seconds spent waiting for each."""
+        """Gives an iterable's items, and logs the seconds that the host waited for each.
+
+        Args:
+            iterable: Such as a data loader.
+            name: The metric's name. Each wait is logged at the step that the loop's body gave.
+            axis: The counter to log on.
+        """
         return Timed(self._producer, iterable, name, axis)
 
     def tracker(
@@ -205,7 +255,15 @@ class Bus:
         reduce: Reduction | Mapping[str, Reduction] = "mean",
         ranks: Literal["all", "local"] = "all",
     ) -> Tracker:
-        """Averages values over steps and ranks. Names missing from a `reduce` mapping get the mean."""
+        """Makes a `Tracker`, which averages values over steps and ranks.
+
+        Args:
+            prefix: Goes before each name, with a slash.
+            reduce: How values are combined, or a mapping by name in which the rest get "mean". "mean" is
+                weighted, and "sum", "min" and "max" are not. "last" is the newest value of the lowest rank
+                that has one. "rate" is the sum divided by the window's seconds.
+            ranks: "local" leaves out the other ranks, as for an evaluation that only the writer runs.
+        """
         return Tracker(self._producer, self._connection.futures, prefix, reduce, ranks)
 
     def watch(
@@ -221,11 +279,15 @@ class Bus:
         """Logs statistics of each layer without waiting. Call the result's `emit` after each optimizer step.
 
         Args:
-            model: It may be compiled, sharded or wrapped.
-            optimizer: One or a list. With it, parameters are measured as its step sees them.
+            model: A module, which may be compiled, sharded or wrapped.
+            optimizer: One, or a list. With it, parameters are measured as its step sees them. Without it,
+                they are measured at `emit`, and there is no `update_ratio`.
             every: The first call of `emit` is logged, and each `every`-th after it.
-            modules: Patterns for the paths whose outputs are measured. By default, those of all leaves.
-            recorder: Measures every step, and logs the last so many at the first NaN or an alert.
+            modules: Patterns for the paths of the modules whose outputs are measured, such as `["blocks.?",
+                "*.attn"]`. A `*` also matches dots. By default all leaves are; `[]` leaves only the
+                parameters.
+            recorder: Turns on the flight recorder, which measures every step and keeps this many, up to
+                10,000. They are logged at the first NaN, or at an alert.
             prefix: Goes before each name, as for a second model.
         """
         return ModelWatcher(self._open("watch"), model, optimizer, every, modules, recorder, prefix)
@@ -235,7 +297,13 @@ class Bus:
     @overload
     def latest(self, name: str, default: T) -> float | T: ...
     def latest(self, name: str, default: Any = None) -> Any:
-        """The newest value of `name` that has reached the host. It never waits."""
+        """Gives a metric's newest value that has reached the host. It never waits, so it suits a progress
+        bar.
+
+        Args:
+            name: The metric's full name.
+            default: What to give if there is no value yet.
+        """
         if (session := self._live) is None:
             return default
         if (value := session.queue.newest(name)) is None:
@@ -247,9 +315,12 @@ class Bus:
     def subscribe(
         self, subscriber: Subscriber | Callable[[Any], object], *, only: str | Iterable[str] | None = None
     ) -> None:
-        """Adds a subscriber. A new one gets the events from now on; one that the run knows catches up.
+        """Adds a subscriber. A new one gets the events from now on; one that the run has had catches up.
 
-        A plain function is called with each event. `only` limits it to names that match, as in "val/*".
+        Args:
+            subscriber: A `Subscriber`, or a function to call with each event. If the function returns an
+                awaitable, that is awaited.
+            only: Patterns, such as "val/*", for the names of the metrics and media that it gets.
         """
         if session := self._open("subscribe"):
             subscription = Subscription.checked(subscriber, self._run_dir, session.subscriptions, only)
@@ -259,7 +330,7 @@ class Bus:
             )
             if session.role == "owner" or not subscription.catches_up:
                 session.subscribe(subscription)
-            elif self._connection.is_inherited:  # It may only be running its parent's code.
+            elif self._connection.is_inherited:  # A child may just be running its parent's set-up code.
                 session.queue.warn(refusal)
             else:
                 raise SubscriberError(refusal)
@@ -272,10 +343,15 @@ class Bus:
         other_ranks: int | str = logging.ERROR,
         format: str = DEFAULT_FORMAT,
     ) -> None:
-        """Sends a logger's lines, by default the root's, to the console and to log.txt until the bus closes.
+        """Sends the lines of Python's `logging` to the console and to `log.txt`, until the bus closes.
 
-        `level` is the lowest that is shown from this rank, and `other_ranks` from those that don't write.
-        `format` is a %-style format of `logging`, which may also use `%(rank)d`.
+        Args:
+            logger: A logger or its name, by default the root.
+            level: The lowest level that is shown from the writer.
+            other_ranks: The lowest level that is shown from other ranks. Their warnings are in the journal
+                anyway.
+            format: A %-style format. It may use `asctime`, `levelname`, `message`, `name`, `filename`,
+                `pathname`, `module`, `lineno`, `funcName` and `rank`.
         """
         levels = checked_level(level), checked_level(other_ranks)
         check_format(format)
@@ -283,25 +359,40 @@ class Bus:
             text_logging.capture(session, logger, *levels, format, prints=not self._connection.is_inherited)
 
     def rewind(self, step: int, axis: str = "step") -> None:
-        """Drops `step` and all later steps on `axis` from the run, as when restarting from a checkpoint."""
+        """Drops a step and all later ones from the run, as when restarting from a checkpoint.
+
+        Args:
+            step: The first step to drop.
+            axis: The counter that it is on. Other axes, and hparams, are untouched.
+        """
         if session := self._owned("rewind"):
             session.rewind(checked_step(step), axis)
 
     def state_dict(self) -> dict[str, Any]:
-        """Marks this point in the run, without waiting. Call `flush`, and keep the result in a checkpoint."""
+        """Marks this point in the run, without waiting, and gives plain data for a checkpoint.
+
+        Call `flush(subscribers=False)` before you save it.
+        """
         return session.checkpoint() if (session := self._live) and session.role == "owner" else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Drops everything that was emitted after `state_dict` was taken, and goes back to its steps."""
+        """Drops everything that was emitted after a checkpoint, and goes back to its steps.
+
+        Args:
+            state_dict: What `state_dict` gave. One from another run restores the steps and drops nothing.
+        """
         # A disabled bus's is empty, and so is a guest's.
         if state_dict != {} and (session := self._owned("load_state_dict")):
             session.go_back(state_dict)
 
     def set_status(self, status: Status | None) -> None:
-        """Gives the run this status when it closes, whatever closes it. None leaves that to the ending again.
+        """Chooses the status that the run gets when it closes, whatever closes it.
 
-        Ctrl-C or SIGTERM turns "failed" into "interrupted". So it may be set before the work, in case of an
-        exception that never reaches the bus, and replaced by "finished" after.
+        If you catch exceptions yourself, set "failed" before the work and "finished" after it. Ctrl-C or
+        SIGTERM turns "failed" into "interrupted".
+
+        Args:
+            status: "finished", "failed", "interrupted" or "crashed". None lets the ending decide again.
         """
         if status not in (None, *get_args(Status)):
             raise ValueError(f"a status must be one of {', '.join(get_args(Status))} or None, not {status!r}")
@@ -309,9 +400,12 @@ class Bus:
             session.set_status(status)
 
     def flush(self, timeout: float | None = 60, *, subscribers: bool = True) -> Report:
-        """Waits until everything emitted so far is on disk, or handed to its service.
+        """Waits until everything emitted so far is on disk, or handed to its service's SDK.
 
-        With `subscribers=False` it waits only for the journal, from which every subscriber can catch up.
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+            subscribers: If False, it waits only for the journal and media. Subscribers can catch up from
+                those.
         """
         _refuse_on_bus_thread("flush")
         if (session := self._live) is None or session.state != "open":
@@ -319,21 +413,36 @@ class Bus:
         return self._checked(session.flush(timeout, to_subscribers=subscribers))
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> Report:
-        """Delivers what it can within `timeout` seconds, and ends the run. Closing again does nothing."""
+        """Delivers what is left, waits for W&B to confirm it, and ends the run. Closing again does nothing.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit. `busylog sync` can deliver the rest
+                later.
+        """
         _refuse_on_bus_thread("close")
         return self._checked(self._close("finished", timeout))
 
     async def aflush(self, timeout: float | None = 60) -> Report:
+        """The async form of `flush`.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+        """
         _refuse_on_bus_thread("aflush")
         limiter = anyio.CapacityLimiter(1)
         return await anyio.to_thread.run_sync(self.flush, timeout, abandon_on_cancel=True, limiter=limiter)
 
     async def aclose(self, timeout: float | None = CLOSE_SECONDS) -> Report:
+        """The async form of `close`.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+        """
         _refuse_on_bus_thread("aclose")
         return self._checked(await self._aclose("finished", timeout))
 
     def stats(self) -> Report:
-        """How the bus and each subscriber are doing. It never waits."""
+        """Reports how the bus and each subscriber are doing. It never waits."""
         return session.report() if (session := self._live) else Report()
 
     def __enter__(self) -> Self:
@@ -383,7 +492,9 @@ class Bus:
         return session
 
     def _owned(self, action: str) -> Session | None:
-        """A child may run its parent's code, which then does nothing."""
+        """The session, for a call that only an owner may make. In a child process it is None, so the call
+        does nothing.
+        """
         if self._live is None or self._connection.is_inherited:
             return None
         if (session := self._open(action)) and session.role != "owner":
@@ -398,7 +509,7 @@ class Bus:
     def _close(self, status: Status, timeout: float | None) -> Report:
         if (session := self._live) is None:
             return Report()
-        if self._connection.is_inherited:  # It is not this task's to end, and a pool's worker gets more.
+        if self._connection.is_inherited:  # A pool's worker logs again in its next task.
             return session.flush(timeout)
         session.begin_closing(status, timeout)
         return session.finish_closing()
@@ -419,20 +530,23 @@ _DISABLED = Bus(None, enabled=False)
 
 
 _by_session: WeakValueDictionary[str, Bus] = WeakValueDictionary()
-"""So that a process has one bus for an invitation, however often it gets that."""
+"""Lets a process reuse one bus, however often that bus is unpickled."""
 _invited: list[Bus] = []
-"""They have steps to keep, even while nobody holds them."""
+"""Keeps a child's buses alive, so that they remember their steps between tasks."""
 
 
 def current() -> Bus:
-    """The innermost open bus, from any thread or child process, or a disabled one. Libraries log to it."""
+    """Gives the innermost open bus, or a disabled one if there is none.
+
+    It works from any thread or child process, so library code can log without being given a bus.
+    """
     own = [bus for bus in list(endings.sessions.values()) if bus and not bus._connection.is_inherited]
     buses: Iterable[Bus] = reversed(own) if own else map(_invited_by, reversed(invitations.standing()))
     return next((bus for bus in buses if bus._producer().state != "closed"), _DISABLED)
 
 
 def _unpickled(invitation: tuple[Any, ...] | None, steps: dict[str, int]) -> Bus:
-    """Checkpoints name this function, so it has to stay."""
+    """Saved checkpoints refer to this function by name, so it must not move."""
     bus = _DISABLED if invitation is None else _invited_by(Invitation(*invitation))
     if bus._producer().state == "invited" or bus._connection.is_inherited:
         bus._producer().steps.update(steps)

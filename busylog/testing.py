@@ -22,7 +22,12 @@ E = TypeVar("E", bound=Event)
 
 
 class Recorder(Subscriber):
-    """Keeps every event in `events`. Flush the bus before looking."""
+    """A subscriber that keeps all that it gets. Flush the bus before you look.
+
+    Attributes:
+        events: Every event, in emit order.
+        status: How the run ended, or None while it is open.
+    """
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -35,15 +40,26 @@ class Recorder(Subscriber):
         self.status = status
 
     def of(self, kind: type[E]) -> list[E]:
+        """Gives the events of one class.
+
+        Args:
+            kind: Such as `Image`.
+        """
         return [event for event in self.events if isinstance(event, kind)]
 
     def scalars(self, name: str, *, axis: str | None = None) -> list[tuple[int, float]]:
-        """As `RunReader.scalars`."""
+        """Gives a metric's `(step, value)` pairs.
+
+        Args:
+            name: The metric's full name.
+            axis: By default the first that it was logged on.
+        """
         found = [event for event in self.of(Metrics) if name in event.values]
         return [(each.step or 0, each.values[name]) for each in found if each.axis == (axis or found[0].axis)]
 
     @property
     def hparams(self) -> dict[str, object]:
+        """All hparams, merged."""
         merged: dict[str, object] = {}
         for event in self.of(HParams):
             merged = hparams.merged(merged, event)
@@ -51,7 +67,11 @@ class Recorder(Subscriber):
 
 
 class RecordingBus(Bus):
-    """A strict bus with one `Recorder`, in a temporary folder unless it is given one."""
+    """A strict bus with one `Recorder`, for tests.
+
+    Args:
+        run_dir: By default a temporary folder.
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str] | None = None) -> None:
         if run_dir is None:
@@ -99,10 +119,16 @@ def _samples(folder: Path, step: int) -> list[Event]:
 
 
 def check_subscriber(make: Callable[[], Subscriber]) -> None:
-    """Raises `AssertionError` unless subscribers from `make` take all that a bus can give, with no error.
+    """Tries a subscriber with all that a bus can give it.
 
-    It sends each kind of event that they accept, with awkward names and values, through a run that fails,
-    is reopened, and is rewound. What reached the backend is for the author's own tests to check.
+    It sends each kind of event that the subscriber accepts, with awkward names and values, through a run that
+    fails, is reopened and is rewound. Your own tests should check what reached the backend.
+
+    Args:
+        make: Builds a new subscriber. Its class will do, if that needs no arguments.
+
+    Raises:
+        AssertionError: One of the subscriber's calls raised.
     """
     with tempfile.TemporaryDirectory(prefix="busylog-") as scratch:
         for step in (0, 2):

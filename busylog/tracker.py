@@ -27,7 +27,11 @@ from busylog.text import utf8
 
 
 class Tracker:
-    """What `Bus.tracker` returns. Its first window starts when it is built, and later ones at `emit`."""
+    """Averages values over a window of steps, and over ranks. `Bus.tracker` makes one.
+
+    The first window starts when the tracker is made, and each `emit` starts the next. Any thread may update
+    it.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,7 @@ class Tracker:
         self._start_clocks()
 
     def _own_window(self, producer: Producer) -> Window:
-        """In a child process it starts afresh, as what it has so far is the parent's."""
+        """In a child process the window starts afresh, as its values so far are the parent's."""
         if producer.session != self._session:
             self._session, self._window = (
                 producer.session,
@@ -62,7 +66,13 @@ class Tracker:
         self._stamp, self._started = device.stamp() if device else None, perf_counter()
 
     def update(self, values: Mapping[str, Any], weight: Any = 1) -> None:
-        """Adds scalars or vectors, on any device. `weight` is one of those too, or a mapping by name."""
+        """Adds values to the window, without waiting.
+
+        Args:
+            values: Scalars or vectors by name, on any device. Names may come and go.
+            weight: A number or a tensor, or a mapping by name in which a missing name weighs 1. A vector is
+                weighted element by element. A value of weight zero is ignored, even if it is NaN.
+        """
         if self._is_compiling():
             outside_graph(self.update, values, weight)
         elif (producer := self._producer()).state == "open" or producer.admits():
@@ -74,12 +84,16 @@ class Tracker:
                 raise
 
     def timer(self, name: str) -> Timer:
-        """Adds the seconds that a `with` block takes on the device."""
+        """Adds the seconds that a `with` block takes on the device.
+
+        Args:
+            name: The value's name.
+        """
         window = self._own_window(producer) if (producer := self._producer()).is_open() else self._window
         return Timer(self._producer, name, window=window)
 
     def peek(self) -> Averages:
-        """This rank's averages so far, of what has reached the host. It never waits."""
+        """Gives this rank's averages so far, of the values that have reached the host. It never waits."""
         queue, window = (producer := self._producer()).queue, self._own_window(producer)
         queued = [
             entry.item if isinstance(entry, Pending) else entry
@@ -97,10 +111,21 @@ class Tracker:
         note: str | None = None,
         memory: bool = False,
     ) -> Future[Averages]:
-        """Logs the window's averages over all ranks, and returns a future of them without waiting.
+        """Logs and prints the window's averages over all ranks, without waiting.
 
-        They are also printed, with `note` and, if `memory`, the most GPU memory that torch has allocated.
-        Every rank's future gives the same result, or raises `ReductionError`.
+        It also logs `window_seconds` and `iteration_seconds`, by the device's clock. The number of iterations
+        is the most updates that any one name had.
+
+        Args:
+            step: By default the current one.
+            axis: The counter that `step` is on.
+            reset: Whether a new window starts.
+            note: Text to print with the averages.
+            memory: Adds `gpu_memory_gib`, the most that torch has allocated on this rank.
+
+        Returns:
+            A `concurrent.futures.Future` of the averages, by the names given to `update`. On every rank it
+                gives the same result, or raises `ReductionError`. On a disabled bus the result is empty.
         """
         if is_compiling():
             return outside_graph(lambda: self.emit(step, axis=axis, reset=reset, note=note, memory=memory))

@@ -22,7 +22,7 @@ _MOST_STEPS = 10_000
 
 
 class ModelWatcher:
-    """What `Bus.watch` returns. It removes itself when the bus closes."""
+    """Measures the layers of a model. `Bus.watch` makes one, and closing the bus removes it."""
 
     def __init__(
         self,
@@ -59,7 +59,12 @@ class ModelWatcher:
         session.undo_at_close[self] = self._at_close
 
     def emit(self, step: int | None = None, *, axis: str = "step") -> None:
-        """Ends a step, without waiting. Call it after each of the optimizer's steps, on every rank."""
+        """Ends a step, without waiting. Call it after each of the optimizer's steps, on every rank.
+
+        Args:
+            step: By default the current one.
+            axis: The counter that `step` is on.
+        """
         if is_compiling():
             return outside_graph(lambda: self.emit(step, axis=axis))
         if self._session is None or not (producer := self._session.trainer).admits():

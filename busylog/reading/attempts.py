@@ -13,17 +13,39 @@ from busylog.journal.records import Closed, Opened, StartedFrom, Status
 
 
 class Attempt(Provenance, kw_only=True):
+    """One opening of a run by a `Bus`. With `provenance=False`, only the times and the status are known.
+
+    Attributes:
+        start: When it began, in seconds since the epoch.
+        end: When it ended, or None if it is running or has crashed.
+        status: "running", "finished", "failed", "interrupted" or "crashed".
+        error: The exception that ended it, as in "KeyError: 'loss'", or "SIGTERM". Of a job with many ranks,
+            only the writer's is known.
+        traceback: That exception's traceback.
+        command: The command line, as a list.
+        folder: The working folder.
+        host: The machine's name.
+        job: The job's id in SLURM, PBS, LSF or AWS Batch.
+        python: Python's version.
+        torch: torch's version.
+        cuda: CUDA's version.
+        packages: The version of each installed package, by name.
+        gpus: The names that `nvidia-smi` lists, whichever of them the job used.
+        commit: The commit of the repository that holds the script, or else the working folder.
+        changes: Whether the code differed from `commit`: "none", "saved", or "too large" for over 1 MiB.
+        diff: The file of those changes, for `git apply`. Files that git doesn't track are not in it.
+        parent_id: The id of another run, if this one started from that run's checkpoint.
+        parent_dir: That run's folder.
+        parent_step: That checkpoint's step.
+    """
+
     start: float
     end: float | None = None
-    """None if it is running, or has crashed."""
     status: Status | Literal["running"] = "crashed"
     error: str | None = None
-    """The exception that ended it, as in "KeyError: 'loss'", or "SIGTERM"."""
     traceback: str | None = None
     diff: Path | None = None
-    """A file for `git apply`, with the changes since `commit`."""
     parent_id: str | None = None
-    """Of another run, whose checkpoint it started from."""
     parent_dir: str | None = None
     parent_step: int | None = None
 
@@ -39,7 +61,7 @@ def attempts_in(outline: Outline, run_dir: Path, is_running: bool) -> list[Attem
         elif found and isinstance(note, Closed):
             last = found[-1]
             last.status, last.error, last.traceback = note.status, note.error, note.traceback
-            last.end = None if note.status == "crashed" else note.time  # That one is `sync`'s time.
+            last.end = None if note.status == "crashed" else note.time  # A crash is noted later, by `sync`.
     if found and is_running:
         found[-1].status = "running"
     return found

@@ -24,7 +24,7 @@ Curves = dict[tuple[str, str], Curve]
 def curves_of(
     run: RunReader, wanted: Collection[tuple[str, str]], with_times: bool
 ) -> dict[str | None, Curves]:
-    """By guest, each in the order that it was logged. Without `with_times`, those mean nothing."""
+    """Gives the curves by guest, in the order logged. Their times mean nothing without `with_times`."""
     parts, position, is_shared = defaultdict(list), 0, has_guests(run)
     for records in run._batches():
         for guest in dict.fromkeys(each.guest for each in records) if is_shared else [None]:
@@ -42,7 +42,7 @@ def curves_of(
 def _parts_of(
     records: list[Any], position: int, wanted: Collection[tuple[str, str]], with_times: bool
 ) -> Iterator[tuple[tuple[str, str], list[NDArray[Any]]]]:
-    """Each has positions, and then a curve's fields."""
+    """Gives pieces of curves. Each is an array of positions, followed by those of a `Curve`."""
     for layout, places in by_layout(records).items():
         if keys := {(name, axis) for name, axis in wanted if axis == layout.axis and name in layout.names}:
             rows = records if len(places) == len(records) else [records[at] for at in places]

@@ -19,7 +19,7 @@ def _data_event(record: Data, media: Path) -> Event:
     if (kind := KINDS.get(record.kind)) is None or kind.fields is None:
         return custom.restored(record)
     stored = msgspec.msgpack.decode(record.fields, type=kind.fields)
-    fields = stored.restored(media / PurePath(record.file or "").name)  # A stranger's can't point elsewhere.
+    fields = stored.restored(media / PurePath(record.file or "").name)  # Never outside `media`.
     if issubclass(kind.event, Named):
         fields |= {"step": record.step or 0, "axis": record.axis or "step"}
     return kind.event(**fields, wall_time=record.time, rank=record.rank, guest=record.guest)

@@ -37,7 +37,19 @@ DROP_IN_FOLDER = ".busylog"
 
 @dataclass(frozen=True)
 class MetricSummary:
-    """One name, on the first axis that it was logged on. `min` and `max` leave out NaN."""
+    """One metric in brief, on the first axis that it was logged on.
+
+    Attributes:
+        axis: That axis.
+        count: How many values it has.
+        last: The last value.
+        last_step: The step of the last value.
+        min: The lowest value, leaving out NaN.
+        min_step: The first step with that value, or None if all are NaN.
+        max: The highest value, leaving out NaN.
+        max_step: The first step with that value, or None if all are NaN.
+        first_bad_step: The first step with a NaN or an infinity, or None.
+    """
 
     axis: str
     count: int
@@ -45,15 +57,20 @@ class MetricSummary:
     last_step: int
     min: float
     min_step: int | None
-    """The first step with that value. None if there is nothing but NaN."""
     max: float
     max_step: int | None
     first_bad_step: int | None
-    """The first step with a NaN or an infinity."""
 
 
 def read(run_dir: str | os.PathLike[str]) -> RunReader:
-    """Opens a run for reading. Raises `JournalError` if there is none, or if its format is too new."""
+    """Opens a run for reading, whether it is live or has ended.
+
+    Args:
+        run_dir: The run's folder.
+
+    Raises:
+        JournalError: The folder holds no run, or one in a newer format.
+    """
     return RunReader(run_dir)
 
 
@@ -81,7 +98,18 @@ def _status(outline: Outline, is_live: bool) -> Status | Literal["running"]:
 
 
 class RunReader:
-    """Each call reads the journal as it is then, a batch at a time, and leaves out what was rewound."""
+    """Reads one run. Each call sees the journal as it is then, less what was rewound.
+
+    Only `events`, `scalars` and `to_pandas` read the whole journal. The rest use the run's index, so they are
+    as quick for a long run as for a short one.
+
+    Args:
+        run_dir: The run's folder.
+
+    Attributes:
+        run_dir: The run's folder, as an absolute path.
+        damage: The ranges of the journal's bytes that reading has had to skip so far. Each is also warned of.
+    """
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
         self._set_up(run_dir)
@@ -90,7 +118,6 @@ class RunReader:
     def _set_up(self, run_dir: str | os.PathLike[str]) -> None:
         self.run_dir = located(run_dir)
         self.damage: list[tuple[int, int]] = []
-        """The ranges of the journal's bytes that reading has had to skip so far."""
         self._path = self.run_dir / format.FILE_NAME
         self._warn = Warner()
         check_is_a_run(self.run_dir)
@@ -101,11 +128,12 @@ class RunReader:
 
     @property
     def id(self) -> str | None:
-        """The same for as long as the folder holds this run. None if it was never opened."""
+        """The run's id, which stays the same in every attempt. None if the run was never opened."""
         return next((note.run_id for _, note in self._index.outline().all(Opened)), None)
 
     @property
     def status(self) -> Status | Literal["running"]:
+        """One of "running", "finished", "failed", "interrupted" and "crashed"."""
         is_live = holder(self._path) == "owner"  # Asked first, or a run that closes meanwhile looks crashed.
         return _status(self._index.outline(), is_live)
 
@@ -116,17 +144,17 @@ class RunReader:
 
     @property
     def results(self) -> dict[str, float | str]:
-        """The final metrics: those given in `HParams(metrics=...)`."""
+        """The final numbers and texts that were given in `HParams(metrics=...)`, by name."""
         return _settings(self._hparams(*self._with_guests(self._index.outline)))[1]
 
     @property
     def names(self) -> list[str]:
-        """Of all its metrics, in the order that they first came."""
+        """The names of all metrics, in the order in which they first came."""
         return list(overview(self).by_name())
 
     @property
     def summary(self) -> dict[str, MetricSummary]:
-        """By name."""
+        """Each metric's last, lowest and highest value, by name."""
         found: dict[str, MetricSummary] = {}
         for (name, axis), s in overview(self).series.items():
             figures = (s.count, s.last, s.step, s.min, s.min_step, s.max, s.max_step, s.bad_step)
@@ -135,12 +163,12 @@ class RunReader:
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Each time that a bus opened the run, oldest first."""
+        """What each attempt ran and how it ended, oldest first."""
         is_running = self.status == "running"
         return attempts_in(self._index.outline(), self.run_dir, is_running)
 
     def events(self) -> Iterator[Event]:
-        """Every event, in emit order. A video is left out until its file is written."""
+        """Gives every event, in emit order, a batch at a time. Media is left out until its file is written."""
         for records in self._batches():
             for record in records:
                 if (event := self._event(record)) is not None and is_whole(event):
@@ -149,9 +177,12 @@ class RunReader:
     def scalars(
         self, name: str, *, axis: str | None = None, guest: str | None = None
     ) -> list[tuple[int, float]]:
-        """The `(step, value)` pairs of one name: on `axis`, or else on the first that it was logged on.
+        """Gives a metric's `(step, value)` pairs.
 
-        With `guest`, only those from attached processes of that name. A name that the run lacks is warned of.
+        Args:
+            name: The metric's full name. One that the run lacks gives `[]`, with a warning.
+            axis: By default the first that it was logged on.
+            guest: Keeps only the points from guests of this name.
         """
         points: list[tuple[int, float]] = []
         for rows in self._rows():
@@ -165,9 +196,10 @@ class RunReader:
         return points
 
     def to_pandas(self) -> pandas.DataFrame:
-        """One row for each scalar, with the columns `name`, `axis`, `step`, `value` and `wall_time`.
+        """Gives a row for each scalar. It needs the `pandas` extra.
 
-        If any came from an attached process, there is also the column `guest`.
+        The columns are `name`, `axis`, `step`, `value` (float64) and `wall_time`, and `guest` if the run has
+        guests.
         """
         try:
             import numpy as np
@@ -257,11 +289,11 @@ class Overview:
     results: dict[str, float | str]
     series: AllSeries
     alerts: list[Alert]
-    """The first few and the last few."""
+    """Only the first few and the last few."""
     alert_count: int
 
     def steps(self) -> dict[str, int]:
-        """By axis, the highest at which a metric now stands."""
+        """Gives, for each axis, the furthest step at which a metric was last logged."""
         found: dict[str, int] = {}
         for (_, axis), series in self.series.items():
             found[axis] = max(series.step, found.get(axis, 0))
@@ -278,7 +310,7 @@ class Overview:
 
 
 def overview(run: RunReader, *, with_detail: bool = True, with_course: bool = True) -> Overview:
-    """All that can be said of a run from its index, if that has a summary."""
+    """Sums a run up from its index, or from its whole journal if the index has no summary."""
     from busylog.journal.summary import add_rows
 
     summary = None
@@ -301,7 +333,7 @@ def overview(run: RunReader, *, with_detail: bool = True, with_course: bool = Tr
 
 
 def at_a_glance(run_dir: Path, *, with_detail: bool, with_course: bool) -> tuple[RunReader, str, Overview]:
-    """With the status, in one reading where `read` and its members would make three."""
+    """Gives a reader, the status and the overview from one reading of the index, for listing many runs."""
     (run := RunReader.__new__(RunReader))._set_up(run_dir)
     is_live = holder(run._path) == "owner"
     found = overview(run, with_detail=with_detail, with_course=with_course)

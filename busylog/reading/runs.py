@@ -24,7 +24,7 @@ _A_RUNS_OWN = {format.MEDIA_FOLDER, format.GUESTS_FOLDER, provenance.FOLDER, "cu
 
 
 def folders_under(root: Path) -> Iterator[Path]:
-    """Those that hold a run, the root included, in the order that a person would sort them."""
+    """Gives each folder that holds a run, the root included, in the order that a person would sort them."""
     waiting, seen = [root], set()
     while waiting:
         with suppress(OSError):
@@ -52,7 +52,9 @@ def natural_order(text: str) -> list[Any]:
 
 
 def label_of(folder: Path, root: Path) -> str:
-    """Its path from the root. A drop-in `SummaryWriter`'s goes by the folder that the script named."""
+    """Gives a run's path from the root. For a drop-in `SummaryWriter`, that is the folder that the script
+    named.
+    """
     number = ""
     if folder.parent.name == DROP_IN_FOLDER and folder.parent.parent.is_relative_to(root):
         folder, number = folder.parent.parent, folder.name.partition("-")[2]
@@ -60,7 +62,11 @@ def label_of(folder: Path, root: Path) -> str:
 
 
 def read_all(root: str | os.PathLike[str]) -> Runs:
-    """Opens every run under a folder, at any depth. One that can't be opened is left out, with a warning."""
+    """Opens every run under a folder. One that can't be opened is left out, with a warning.
+
+    Args:
+        root: The folder, which is searched to any depth.
+    """
     if not (folder := located(root)).is_dir():
         raise JournalError(f"there is no folder {folder}")
     found, warn = [], Warner()
@@ -73,7 +79,9 @@ def read_all(root: str | os.PathLike[str]) -> Runs:
 
 
 class Runs(Sequence[RunReader]):
-    """What `read_all` returns. In its tables, a run goes by its path from the root."""
+    """A sequence of `RunReader`, from `read_all`. Its tables need the `pandas` extra, and name each run by
+    its path from the root.
+    """
 
     def __init__(self, root: Path, runs: list[RunReader]) -> None:
         self._root, self._runs = root, runs
@@ -92,9 +100,10 @@ class Runs(Sequence[RunReader]):
         return Runs(self._root, self._runs[index]) if isinstance(index, slice) else self._runs[index]
 
     def summary(self) -> pandas.DataFrame:
-        """A row for each run, with `status`, the hparams, and `NAME:last`, `NAME:min` and `NAME:max`.
+        """Gives a DataFrame with a row for each run.
 
-        A result is `NAME:final`. A model watcher's curves are left out.
+        The columns are `status`, the hparams, `NAME:last`, `NAME:min` and `NAME:max` for each metric but a
+        watcher's, and `NAME:final` for each result.
         """
         pandas, rows = _pandas("summary"), []
         for run in self._runs:
@@ -109,7 +118,7 @@ class Runs(Sequence[RunReader]):
         return pandas.DataFrame(rows, pandas.Index(self._labels(), name="run"))
 
     def to_pandas(self) -> pandas.DataFrame:
-        """The rows of each run's `to_pandas`, after a column `run`."""
+        """Gives the rows of each run's `to_pandas`, after a column `run`."""
         pandas, tables = _pandas("to_pandas"), [run.to_pandas() for run in self._runs]
         if not tables:
             return pandas.DataFrame(columns=["run", "name", "axis", "step", "value", "wall_time"])

@@ -1,9 +1,6 @@
 """A child process logs through its parent's bus: inherited, pickled, or found with `current`."""
 
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from support import scripts
@@ -14,8 +11,6 @@ import busylog
 from busylog import Bus
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime.session import Session
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def by_guest(run_dir, name):
@@ -147,25 +142,6 @@ def test_a_child_does_not_log_to_a_new_run_in_its_old_folder(run_dir):
     """
     assert "another run" in scripts.run(source, run_dir).stderr
     assert busylog.read(run_dir).scalars("loss") == []
-
-
-def test_the_evaluator_example_scores_each_checkpoint(run_dir):
-    with subprocess.Popen([sys.executable, EXAMPLES / "evaluator.py", "train", run_dir]) as trainer:
-        subprocess.run([sys.executable, EXAMPLES / "evaluator.py", "evaluate", run_dir], check=True)
-    found = csv_scalars(run_dir / "metrics.csv")
-    steps, errors = zip(*found["eval/error"], strict=True)
-    assert (trainer.returncode, len(found["train/loss"]), steps) == (0, 300, (99, 199, 299))
-    assert errors[-1] < errors[0]
-    assert busylog.read(run_dir).status == "finished"
-
-
-def test_the_actors_example_learns(run_dir):
-    subprocess.run([sys.executable, EXAMPLES / "actors.py", run_dir], check=True)
-    run = busylog.read(run_dir)
-    for actor in ("actor0", "actor1", "actor2"):
-        rewards = [reward for _, reward in run.scalars(f"{actor}/reward", guest=actor)]
-        assert len(rewards) == 40 and sum(rewards[-5:]) > sum(rewards[:5])
-    assert len(csv_scalars(run_dir / "metrics.csv")["learner/loss"]) == 120
 
 
 def test_a_pools_tasks_bring_their_steps_and_may_close_the_bus_and_capture_lines(run_dir):

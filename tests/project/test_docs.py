@@ -1,25 +1,133 @@
-"""Each page's Python blocks run, in order, as one script."""
+"""The manual's examples run as a reader would run them, and its links and docstrings are whole."""
 
+import importlib
+import inspect
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.backends import board_scalars, csv_scalars
+
+import busylog
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL, RECIPES = (ROOT / "docs" / name for name in ("tutorial.md", "recipes.md"))
+ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
-def python_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+def blocks_in(text, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run_without_a_warning(page, tmp_path):
-    (tmp_path / "example.py").write_text(python_in(page))
-    result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
+def shell(line, folder, fails=False, **variables):
+    env = os.environ | ENVIRONMENT | variables
+    result = subprocess.run(["bash", "-c", line], cwd=folder, env=env, capture_output=True, text=True)
+    assert (result.returncode != 0) == fails, result.stderr
+    assert fails or "busylog:" not in result.stderr
+    return result.stdout + result.stderr
+
+
+def follow(text, folder):
+    """Saves each block under the name in its first line, and types each command. Gives what they print."""
+    for block in blocks_in(TUTORIAL.read_text() + text, "python|bash"):
+        (folder / block.split()[1]).write_text(block)
+    return [shell(line, folder, "--crash" in line) for line in "".join(blocks_in(text, "sh")).splitlines()]
+
+
+def recipe(title, folder):
+    return follow(RECIPES.read_text().split(f"## {title}\n")[1].split("\n## ")[0], folder)
+
+
+def assert_each_step_once(run_dir, name, statuses):
+    run = busylog.read(run_dir)
+    for points in (
+        run.scalars(name),
+        board_scalars(run_dir)[name],
+        csv_scalars(run_dir / "metrics.csv")[name],
+    ):
+        assert [step for step, _ in points] == list(range(300))
+    assert [attempt.status for attempt in run.attempts][-len(statuses) :] == statuses
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks_in(page.read_text(), "python") and page not in (TUTORIAL, RECIPES)],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(blocks_in(page.read_text(), "python")))
+    shell("python example.py", tmp_path)
+
+
+def test_the_tutorial(tmp_path):
+    printed = follow(TUTORIAL.read_text(), tmp_path)
+    assert "RuntimeError: the node went down" in printed[4] and printed[-1].count("finished") == 3
+    assert_each_step_once(tmp_path / "runs/resumed", "train/loss", ["failed", "finished"])
+    assert_each_step_once(tmp_path / "runs/many", "train/loss", ["finished"])
+    assert [step for step, _ in busylog.read(tmp_path / "runs/many").scalars("val/loss")] == [99, 199, 299]
+
+
+SRUN = """
+import os, runpy, signal, sys, time
+from busylog import Bus
+
+def emit(bus, event, emit=Bus.emit):
+    emit(bus, event)
+    if event.step == int(os.environ["PREEMPTED_AT"]):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(100)
+
+Bus.emit, sys.argv = emit, sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_recipe_for_slurm(tmp_path):
+    recipe("A SLURM job that is pre-empted", tmp_path)
+    (tmp_path / "srun.py").write_text(SRUN)
+    for step in ("150", "-1"):
+        job = 'srun() { python srun.py "$@"; }; source job.sh'
+        shell(job, tmp_path, step == "150", SLURM_JOB_ID="7", PREEMPTED_AT=step)
+    assert_each_step_once(tmp_path / "runs/job-7", "loss", ["interrupted", "finished"])
+
+
+def test_the_recipe_for_a_sweep(tmp_path):
+    _, *rows = recipe("A sweep", tmp_path)[-1].splitlines()
+    assert [row.split()[:3] for row in rows] == [["2", "finished", "0.03"], ["2", "finished", "0.001"]]
+
+
+def test_the_recipe_for_an_evaluator(tmp_path):
+    recipe("An evaluator", tmp_path)
+    assert [step for step, _ in csv_scalars(tmp_path / "runs/scored/metrics.csv")["eval/loss"]] == [
+        99,
+        199,
+        299,
+    ]
+
+
+def test_the_recipe_for_a_nan(tmp_path):
+    _, shown, plotted = recipe("Finding a NaN", tmp_path)
+    assert re.search(r"alert +Not finite at step \d+: the ", shown) and "weight_norm/0.weight" in plotted
+
+
+def test_the_recipe_for_a_slow_step(tmp_path):
+    assert "total += loss.item()" in recipe("Finding a slow step", tmp_path)[0]
+    assert dict(busylog.read(tmp_path / "runs/slow").scalars("time/data"))[30] >= 0.3
+    assert "time/step" in (tmp_path / "trace.json").read_text()
+
+
+def test_the_recipe_for_actors(tmp_path):
+    recipe("RL actors", tmp_path)
+    counts = {name: each.count for name, each in busylog.read(tmp_path / "runs/agent").summary.items()}
+    assert counts == {"learner/loss": 60} | {f"actor{number}/reward": 20 for number in range(3)}
+
+
+def test_the_recipe_for_a_subscriber(tmp_path):
+    assert recipe("A subscriber of your own", tmp_path)[-1] == "0.9 at step 1\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,3 +140,59 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_table_of_events_names_real_fields():
+    rows = re.findall(r"^\| \[?`(\w+)`.*\| (`.*) \|$", (ROOT / "docs/events.md").read_text(), re.MULTILINE)
+    assert len(rows) >= 12
+    for kind, fields in rows:
+        assert {*re.findall(r"`(\w+)`", re.sub(r"\(.*?\)", "", fields))} <= {
+            *getattr(busylog, kind).__struct_fields__
+        }
+
+
+def public_names():
+    for module in ("", ".subscribers", ".testing", ".integrations.wandb"):
+        for name in (module := importlib.import_module(f"busylog{module}")).__all__:
+            if inspect.isclass(thing := getattr(module, name)) or inspect.isfunction(thing):
+                yield name, thing
+            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+                is_inherited = any(hasattr(base, member) for base in thing.__bases__)
+                if (
+                    member[0] != "_"
+                    and not is_inherited
+                    and isinstance(value, property | classmethod | type(follow))
+                ):
+                    yield f"{name}.{member}", getattr(thing, member)
+
+
+def unexplained(thing):
+    if not thing.__doc__:
+        return ["a docstring"]
+    is_made_by_busylog = thing in (busylog.Tracker, busylog.ModelWatcher, busylog.Runs)
+    if isinstance(thing, property) or is_made_by_busylog:
+        return []
+    try:
+        arguments = inspect.signature(thing).parameters
+    except ValueError:  # An exception that takes any.
+        return []
+    explained = (
+        {"self", "wall_time", "rank", "guest"}
+        if inspect.isclass(thing) and issubclass(thing, busylog.Event)
+        else {"self"}
+    )
+    return [
+        name
+        for name in arguments
+        if name not in explained and not re.search(rf"^ +\**{name}:", thing.__doc__, re.MULTILINE)
+    ]
+
+
+def test_every_public_name_has_a_docstring_that_gives_its_arguments():
+    found = {name: unexplained(thing) for name, thing in public_names()}
+    assert len(found) > 100 and {name: missing for name, missing in found.items() if missing} == {}
+
+
+def test_the_reference_lists_every_name():
+    listed = re.findall(r"^\.\. \S+:: (\w+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert [name for name in busylog.__all__ if name not in listed and not name.endswith("Error")] == []

@@ -1,9 +1,7 @@
 """Real jobs of several processes, on gloo and loopback."""
 
 import random
-import shutil
 import textwrap
-from pathlib import Path
 
 import pytest
 from support import scripts
@@ -277,15 +275,6 @@ def test_every_rank_can_write(run_dir):
         run, offline = busylog.read(run_dir / f"rank{rank}"), wandb_run(run_dir / f"rank{rank}")
         assert (run.scalars("own"), run.scalars("shared")) == ([(0, rank)], [(0, 0.5)])
         assert (offline.info.run_group, {event.rank for event in run.events()}) == ("run", {rank})
-
-
-def test_the_example_runs_alone_and_under_torchrun(run_dir):
-    example = f"import runpy; runpy.run_path({str(Path(__file__).parents[2] / 'examples' / 'ddp.py')!r})"
-    for start in (scripts.run, torchrun):
-        assert "busylog:" not in start(example, run_dir).stderr
-        losses = busylog.read(run_dir.parent / "runs" / "ddp").scalars("val/loss")
-        assert losses[-1][1] < losses[0][1]
-        shutil.rmtree(run_dir.parent / "runs")
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,21 @@ AlertLevel = Literal["info", "warning", "error"]
 class _Options(Event, kw_only=True):
     level: AlertLevel = "warning"
     step: int | None = None
-    """What it is about. If there is one, each watcher's recorder logs the steps that led up to it."""
     axis: str = "step"
 
 
 class Alert(_Options):
-    """Something for a person to hear of. It goes to the console, W&B and any `Webhook`, from any rank."""
+    """Something for a person to hear of. It goes to the console, `log.txt`, W&B and any `Webhook`.
+
+    Any rank may emit one. It is read back with the same fields.
+
+    Args:
+        title: The headline.
+        text: The rest.
+        level: "info", "warning" or "error".
+        step: The step that it is about. If given, each flight recorder logs the steps that led up to it.
+        axis: The counter that `step` is on.
+    """
 
     title: str
     text: str = ""
@@ -42,12 +51,12 @@ def take(event: Alert, capture: Capture) -> None:
 
 
 def alert_record(time: float, title: str, text: str, axis: str, step: int) -> Data:
-    """An error that the bus's own thread has found."""
+    """Makes the record of an error that the bus's own thread has found."""
     fields = _Stored(line_text(title), line_text(text), "error", step, axis)
     return Data(time, None, None, Alert.__name__, msgspec.Raw(msgspec.msgpack.encode(fields)))
 
 
 def subject_of(alert: Data) -> tuple[str, int] | None:
-    """Its axis and step."""
+    """Gives the axis and step that an alert is about, if it has a step."""
     fields = msgspec.msgpack.decode(alert.fields, type=_Stored)
     return None if fields.step is None else (fields.axis, fields.step)

@@ -8,7 +8,24 @@ _MOST_CHANNELS = 8
 
 
 class Audio(Named, kw_only=True):
-    """Samples from -1 to 1, in one channel or several, or a WAV file. Subscribers get a `Path`."""
+    """A sound.
+
+    Args:
+        name: Its name.
+        data: A tensor or array of samples in up to 8 channels: floats from -1 to 1, or integers of 16 or 32
+            bits. Or the path of a WAV file.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        sample_rate: Samples a second. A file needs none.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: The `Path` of a WAV file.
+        sample_rate: As given, or None for a file.
+    """
 
     sample_rate: int | None = None
 

@@ -23,13 +23,23 @@ MAX_LINE_LENGTH = 100_000
 
 
 class Event(msgspec.Struct, kw_only=True):
-    """The base of all events. Subclass it with fields of plain data to log events of your own."""
+    """The base of all events. Subclass it, with fields of plain data, to log events of your own.
+
+    Every event has the three fields below. Each class's "Read back" lists the others, as a subscriber or
+    `RunReader.events` gives them.
+
+    Args:
+        wall_time: Seconds since the epoch. By default the time of `emit`.
+
+    Read back:
+        wall_time: The time, filled in.
+        rank: The rank that it came from.
+        guest: The name of the guest that emitted it, or None for the owner.
+    """
 
     wall_time: float = 0.0
-    """Seconds since the epoch. Left at 0, it is the time of `emit`."""
     rank: int = 0
     guest: str | None = None
-    """Set by the bus on an event from an attached process, to its name."""
 
 
 # msgspec makes all of a class's own fields keyword-only or none, so options have classes of their own.
@@ -76,7 +86,7 @@ def _described(record: Data, fields: Any) -> str:
 
 
 class Capture(msgspec.Struct, gc=False):
-    """One call of `emit`. A kind adds to `copies` what has to be copied, and ends with one of the puts."""
+    """One call of `emit`. A kind adds whatever needs copying to `copies`, and then calls one of the puts."""
 
     producer: Producer
     event: Any

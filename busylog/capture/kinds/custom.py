@@ -23,7 +23,12 @@ _emitted_classes: dict[str, type[Event]] = {}
 
 
 class GenericEvent(Event):
-    """An event whose class is not loaded in this process, or no longer fits the stored fields."""
+    """Stands for an event of your own whose class isn't loaded, or no longer fits what was stored.
+
+    Read back:
+        kind: The class, as "module:Class".
+        fields: The event's fields, as a dict.
+    """
 
     kind: str
     fields: Any
@@ -53,7 +58,7 @@ def take(event: Any, capture: Capture) -> None:
 
 
 def _is_meant_as_a_step(event: Event, given: object) -> bool:
-    """Such as 1e3 or a tensor, in a field that is declared as an integer."""
+    """Whether a value such as 1e3 or a tensor was given for a `step` field that is declared as an integer."""
     with suppress(NameError):  # An annotation that can't be resolved is reported with the fields.
         return whole(given) is not None and get_type_hints(type(event))["step"] in (int, int | None)
     return False

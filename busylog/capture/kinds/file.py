@@ -9,9 +9,26 @@ from busylog.errors import EventError
 
 
 class File(Named, kw_only=True):
-    """The path of a checkpoint or other file, for W&B to keep as an artifact.
+    """A checkpoint or other file, for W&B or MLflow to keep as an artifact.
 
-    It is not copied. Subscribers get its `Path`, or None if it has changed since.
+    The run keeps no copy, so flush before you change or remove the file.
+
+    Args:
+        name: The artifact's name.
+        data: The file's path.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        kind: The artifact's type in W&B, such as "model".
+        aliases: Names for this version in W&B, beside "latest".
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: The file's `Path`, or None if it has changed since.
+        kind: As given.
+        aliases: As given.
     """
 
     kind: str = "file"
@@ -27,7 +44,7 @@ class _Stored(Fields):
     aliases: list[str]
 
     def restored(self, file: Path) -> dict[str, Any]:
-        """Only the very file that was emitted has a path, so a stranger's run can't name one of ours."""
+        """The path is given only if the file is unchanged, so a stranger's journal can't name our files."""
         path: Path | None = Path(os.fsdecode(self.path))
         try:
             found = os.stat(self.path)

@@ -10,7 +10,16 @@ MAX_BINS = 512  # W&B takes no more.
 
 
 class Bins(Struct):
-    """A histogram of the finite values, with one more edge than counts, and the number of the others."""
+    """The contents of a `Histogram`.
+
+    Attributes:
+        edges: The bins' edges, in rising order. There is one more than there are counts.
+        counts: How many finite values lie in each bin.
+        sum: The sum of the finite values.
+        sum_of_squares: The sum of their squares.
+        nan: How many values were NaN.
+        inf: How many were infinite.
+    """
 
     edges: list[float]
     counts: list[int | float]
@@ -21,7 +30,23 @@ class Bins(Struct):
 
 
 class Histogram(Named, kw_only=True):
-    """A tensor or array of any shape, binned where it is. Subscribers get `Bins`."""
+    """The distribution of a tensor's values, binned on the tensor's own device.
+
+    Args:
+        name: Its name.
+        data: A tensor or array of any shape, or `Bins` that you have made yourself.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        bins: How many equal bins to make, up to 512.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: The `Bins`.
+        bins: How many there are.
+    """
 
     bins: int = 64
 

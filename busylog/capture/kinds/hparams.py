@@ -17,9 +17,17 @@ class _Options(Event, kw_only=True):
 
 
 class HParams(_Options):
-    """A run's settings: a mapping, or any object that holds them. Several merge.
+    """A run's settings, and its results. Several merge, at every depth.
 
-    `name` nests them under one key, and `metrics` gives final results to show beside them.
+    Args:
+        values: A mapping, or any object that holds settings, such as a dataclass or a Namespace.
+        name: A key to nest them under.
+        metrics: The run's results, by name: numbers, tensors on any device, or text.
+
+    Read back:
+        values: A nested dict of plain data, with secrets masked.
+        name: As given.
+        metrics: A flat dict of numbers and strings, or None.
     """
 
     values: Any

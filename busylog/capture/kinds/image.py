@@ -11,13 +11,29 @@ from busylog.text import utf8
 
 
 class Image(Named, kw_only=True):
-    """A tensor, array, PIL image, Matplotlib figure or axes, or file; or a batch or list of them, as a grid.
+    """A picture, or several.
 
-    Subscribers get a list of PNG files in `data`, and in `caption` a list to match, or None.
+    Args:
+        name: Its name.
+        data: A tensor on any device or an array (H, W; C, H, W; or H, W, C), a PIL image, a Matplotlib figure
+            or axes, or a file's path. A batch or a list of them becomes a grid.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        caption: One caption, or one for each picture, which then stay apart.
+        layout: The order of the dimensions, such as "CHW" or "NHWC", where the shape leaves it in doubt.
+        value_range: The values of black and white. By default 0 to 1 for floats, 0 to 255 for integers, and 0
+            to 65,535 for uint16.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: A list of the `Path` of each PNG file.
+        caption: A list with a caption for each file, or None.
     """
 
     caption: str | Sequence[str] | None = None
-    """One for the picture or the grid, or one for each of a batch, which then stays apart."""
     layout: str | None = None
     value_range: tuple[float, float] | None = None
 

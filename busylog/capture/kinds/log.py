@@ -6,18 +6,30 @@ from busylog.text import utf8
 
 class _Options(Event, kw_only=True):
     level: int | str = 20
-    """As in `logging`, by number or by name. Subscribers get the number."""
     logger: str = ""
     file: str = ""
     line: int = 0
     function: str = ""
     shown: bool | None = None
-    """Whether the console and the text log show it. By default they do from INFO up."""
     format: str = ""
 
 
 class Log(_Options):
-    """A line of text. Other ranks' warnings and errors reach the writer."""
+    """A line for the console and `log.txt`. `Bus.capture_logging` emits these for you.
+
+    It is read back with the same fields, and `level` as a number.
+
+    Args:
+        message: The text.
+        level: As in `logging`, by number or by name. From other ranks, only warnings and errors reach the
+            writer.
+        logger: The name of the logger that it came from.
+        file: The source file that it came from.
+        line: The line in that file.
+        function: The function that it came from.
+        shown: Whether the console and `log.txt` show it. By default they do from INFO up.
+        format: A format as for `Bus.capture_logging`, or empty for the usual one.
+    """
 
     message: str
 

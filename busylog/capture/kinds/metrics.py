@@ -23,26 +23,38 @@ _OF_A_STEP = frozenset(get_args(Reduction)) - {"rate"}
 
 class Reducible(OnAxis, kw_only=True):
     reduce: Reduction | Mapping[str, Reduction] | None = None
-    """Combines every value of a name at the step: over repeats, and over ranks."""
     weight: Any = UNWEIGHTED
 
 
 class _Options(Reducible, kw_only=True):
     partial: bool = False
-    """Set by the bus on values that were combined without some ranks."""
     note: str | None = None
-    """Set by the bus on a tracker's averages, to the note given or else to an empty string."""
     span: Span | None = None
-    """Set by the bus on a timer's values."""
     detail: bool = False
-    """Set by the bus on a model watcher's values, which have a name for each layer."""
 
 
-# Batches of these, if the collector tracked them, would set off full collections in the trainer.
+# gc=False, or large batches of these would set off full garbage collections in the trainer.
 class Metrics(_Options, gc=False):
-    """Named scalars: Python or NumPy numbers, or tensors of one element on any device.
+    """Named scalars.
 
-    Nested mappings and `prefix` are joined to names with a slash. None is skipped.
+    Args:
+        values: By name: Python or NumPy numbers, or tensors of one element on any device. A nested mapping's
+            keys are joined with a slash, and None is skipped.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before each name, with a slash.
+        reduce: "mean", "sum", "min", "max" or "last", or a mapping of those by name. It combines all the
+            values of a name at this step, over repeats and over ranks.
+        weight: For a mean: a number, a tensor, or a mapping by name.
+
+    Read back:
+        values: A flat dict of Python numbers, by full name.
+        step: The step, filled in.
+        axis: The step's axis.
+        partial: True if the values were combined without some ranks.
+        note: For a tracker's averages, its note or an empty string. Otherwise None.
+        span: For a timer's values, a `Span`. Otherwise None.
+        detail: True for a watcher's values, which have a name for each layer.
     """
 
     values: Mapping[str, Any]
@@ -55,7 +67,7 @@ def take(event: Metrics, capture: Capture) -> None:
 
 
 def put_metrics(producer: Producer, event: Metrics) -> None:
-    """Each check is a quick test first, and a call only if that fails: a call costs a twentieth of it all."""
+    """The hot path. Each check is inlined, and calls a function only if it fails, as one call adds 5%."""
     if producer.state != "open" and not producer.admits():
         return
     now, axis, step = event.wall_time, event.axis, event.step
@@ -89,7 +101,7 @@ def put_metrics(producer: Producer, event: Metrics) -> None:
 def _put_in_full(
     producer: Producer, names: Names, values: Sequence[Any], copies: Copies | None, now: float, step: int
 ) -> None:
-    """For names or types that are new, values on a device, a subscriber's event, or a filling queue."""
+    """The slow way, for new names or types, values on a device, a subscriber's event or a full queue."""
     if copies:
         copies.optional = True
         producer.put(partial(packed, names, values, now, step), names.size, copies)

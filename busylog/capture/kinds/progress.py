@@ -10,14 +10,24 @@ from busylog.text import utf8
 class _Options(Event, kw_only=True):
     epoch: int | None = None
     values: Mapping[str, Any] | None = None
-    """Scalars or strings, which are shown and not charted."""
     suffix: str = ""
     done: bool = False
-    """Ends a phase that has no total, or stops short of it."""
 
 
 class Progress(_Options):
-    """How far a phase has got, for the console and the text log. Its step is the phase's own, on no axis."""
+    """How far a phase of the work has got, for the console and `log.txt`.
+
+    It is read back with the same fields, and `values` as a flat dict of numbers and strings.
+
+    Args:
+        phase: Such as "train".
+        step: The phase's own count. It lies on no axis.
+        total: The count at which the phase ends, if that is known.
+        epoch: Shown after the phase's name.
+        values: Scalars on any device, or strings, by name. They are shown, but not charted.
+        suffix: Text to follow the phase's name, such as "(EMA)".
+        done: Ends a phase that has no total, or stops short of it.
+    """
 
     phase: str
     step: int

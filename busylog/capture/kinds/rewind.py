@@ -8,10 +8,14 @@ class _Options(Event, kw_only=True):
 
 
 class Rewind(_Options):
-    """Tells a subscriber that `step` and all later steps on `axis` were dropped.
+    """Tells a subscriber that part of the run was dropped. You can't emit one: call `Bus.rewind`.
 
-    After `Bus.load_state_dict`, `after` is the checkpoint's wall time: everything emitted since then was
-    dropped, on every axis, and `step` is the one that follows the checkpoint's.
+    Read back:
+        step: The first step that was dropped. After `Bus.load_state_dict`, the one that follows the
+            checkpoint's.
+        axis: The counter that `step` is on.
+        after: After `Bus.load_state_dict`, the checkpoint's wall time: everything emitted since then was
+            dropped, on every axis. Otherwise None.
     """
 
     step: int

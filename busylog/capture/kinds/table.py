@@ -14,7 +14,24 @@ MAX_CELLS = 200_000
 
 
 class Table(Named, kw_only=True):
-    """A list of rows or of dicts, a dict of columns, or a data frame. Subscribers get rows and `columns`."""
+    """Rows of text and numbers, of up to 200,000 cells.
+
+    Args:
+        name: Its name.
+        data: A list of rows, dicts, dataclasses or the like; a dict of columns; or a pandas, Polars or Arrow
+            table.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        columns: The names of the columns. Where the data has names of its own, these pick among them.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: A list of rows, each a list of cells.
+        columns: A list of the columns' names.
+    """
 
     columns: Sequence[str] | None = None
 
@@ -67,7 +84,7 @@ def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], li
 
 
 def _named_columns(name: str, data: Any, picked: list[Any] | None) -> Mapping[Any, Any] | None:
-    """None if the data is rows. Where it has names of its own, `picked` chooses among them."""
+    """Gives the data by column, or None if it is a list of rows. `picked` chooses among the columns."""
     labels: dict[Any, Any] = {}
     if (frame := _as_frame(name, data)) is not None:
         _check_size(name, len(frame) * len(frame.columns if picked is None else picked))
@@ -118,7 +135,7 @@ def _is_labelled(column: Any) -> bool:
 
 
 def _labels(frame: Any) -> dict[Any, Any]:
-    """The levels of a pandas index, unless it only counts the rows."""
+    """Gives the levels of a pandas index as columns, unless the index only counts the rows."""
     import narwhals
 
     index: Any = narwhals.maybe_get_index(frame)
@@ -136,7 +153,7 @@ def _labels(frame: Any) -> dict[Any, Any]:
 
 
 def _record(row: Any, takes_tuples: bool) -> dict[Any, Any] | None:
-    """A row that names its cells. `columns=` names a tuple's anew."""
+    """Gives a row as a dict, if it names its cells. With `columns=`, a named tuple counts as a plain one."""
     if type(row) is list or type(row) is tuple or (isinstance(row, tuple) and not takes_tuples):
         return None
     fields = dict(row) if takes_tuples and hasattr(type(row), "to_frame") else fields_of(row)

@@ -3,7 +3,11 @@ from busylog.errors import EventError
 
 
 class TensorBoardRecord(Event):
-    """A serialised `Event` of TensorBoard's own, written as it is: for a graph, a mesh or another plugin."""
+    """A record in TensorBoard's own format, for a graph, a mesh or another plugin.
+
+    Args:
+        data: A serialised `Event` protobuf. It is written, and read back, as it is.
+    """
 
     data: bytes
 

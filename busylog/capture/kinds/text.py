@@ -5,7 +5,23 @@ from busylog.text import utf8
 
 
 class Text(Named, kw_only=True):
-    """A string, shown as typed unless `markdown=True`."""
+    """A piece of text at a step, such as a model's sample.
+
+    Args:
+        name: Its name.
+        data: A string.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        markdown: Whether TensorBoard renders it. By default it is shown as typed.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: The string.
+        markdown: As given.
+    """
 
     markdown: bool = False
 

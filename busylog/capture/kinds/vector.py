@@ -13,7 +13,17 @@ from busylog.journal.records import Row
 
 
 class Vector(Reducible):
-    """A tensor or array of one dimension, with a name for each element. Subscribers get it as `Metrics`."""
+    """Many scalars in one tensor, which takes one copy however long it is. It is read back as `Metrics`.
+
+    Args:
+        names: A name for each element.
+        data: A tensor on any device, or an array, of one dimension.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before each name, with a slash.
+        reduce: As for `Metrics`.
+        weight: For a mean: a number on the host.
+    """
 
     names: Sequence[str]
     data: Any

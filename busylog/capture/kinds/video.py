@@ -7,16 +7,31 @@ from busylog.errors import EventError
 
 
 class Video(Named, kw_only=True):
-    """Frames (a tensor on any device, an array, or a list of either) or the path of a video file.
+    """A clip.
 
-    Subscribers get the `Path` of the encoded file in `data`.
+    Args:
+        name: Its name.
+        data: Frames as a tensor on any device, an array or a list: T, C, H, W or T, H, W, C with 1, 3 or 4
+            channels, or T, H, W. Or the path of an MP4 or GIF file, or with the `video` extra a WebM, MKV,
+            AVI or MOV.
+        step: By default the last one given on the axis.
+        axis: The counter that `step` is on.
+        prefix: Goes before the name, with a slash.
+        fps: Frames a second.
+        layout: The order of the dimensions, such as "CTHW", where the shape leaves it in doubt.
+        value_range: The values of black and white, as for `Image`.
+
+    Read back:
+        name: The full name, with its prefix.
+        step: The step, filled in.
+        axis: The step's axis.
+        data: The `Path` of an MP4 or GIF file.
+        fps: As given.
     """
 
     fps: float = 30
     layout: str | None = None
-    """The order of the dimensions, such as "THWC", where the shape leaves it in doubt."""
     value_range: tuple[float, float] | None = None
-    """The values of black and white: 0 to 1 for floats and 0 to 255 for integers, unless given."""
 
 
 class _Stored(Fields):

@@ -9,13 +9,13 @@ from busylog.errors import EventError
 
 
 class WandBCall(Event):
-    """What a script asks of W&B alone, such as `define_metric`. The drop-in for `wandb` emits it.
+    """What a script asks of W&B alone, such as `define_metric`. The drop-in for `wandb` emits these.
 
-    From the first one on, the `WandB` subscriber makes each step a row of W&B's own, as `wandb.log` does.
-    The other built-in backends pass over it, except for JSON Lines.
+    From the first one on, the `WandB` subscriber uses each step as W&B's own, as `wandb.log` does. It is read
+    back with the same fields.
 
-    Attributes:
-        method: What is asked for. The journal's format lists the methods.
+    Args:
+        method: What is asked for. The page on the journal's format lists the methods.
         arguments: Plain data, by name.
         step: The step that it belongs to, or None if it concerns the whole run.
     """

@@ -88,7 +88,7 @@ def open_run(
     if bus.enabled and not any(
         os.environ.get(f"WANDB_{name}", "").lower() in ("1", "true") for name in ("SILENT", "QUIET")
     ):
-        print(f"busylog: this run's folder is {folder}", file=sys.stderr)
+        print(f"The run's folder is {folder}", file=sys.stderr)
     return run
 
 

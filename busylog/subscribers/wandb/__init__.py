@@ -42,14 +42,17 @@ def _is_not_the_projects(path: str, root: str) -> bool:
 
 
 class WandB(Subscriber):
-    """Options pass through to `wandb.init`, and `WANDB_*` variables work as they do there.
+    """Logs metrics, media, hparams, files and alerts to Weights & Biases, through its SDK in a child process.
 
-    `summary` says what to keep of a name or pattern, as in {"val/loss": "min"}. `log_code` uploads the
-    Python files under the working folder, or under the one given. `thin` is a number of seconds, of each of
-    which only a metric's extremes, first NaN and last value are sent.
-
-    Given a live `run`, it logs to that one from a thread instead, and leaves finishing it to its owner.
-    So it does if `wandb.run` has the id that it would use itself, as in a sweep.
+    Args:
+        run: A live run from `wandb.init()`. It is logged to from a thread, and finishing it is left to you.
+        summary: What W&B's summary keeps of a name or pattern, as in `{"val/loss": "min"}`. It may be "min",
+            "max", "mean", "first", "last" or "none".
+        log_code: True uploads the Python files under the working folder, and a path those under that folder.
+            Virtual environments and hidden folders are left out.
+        thin: A number of seconds. Of each such stretch, only a metric's lowest, highest and last value, and
+            its first NaN or infinity, are sent. The journal keeps everything.
+        **options: Passed to `wandb.init`, such as `project` and `mode`. The `WANDB_*` variables work too.
     """
 
     accepts = (*CHARTED, File, Alert, WandBCall)
@@ -89,12 +92,12 @@ class WandB(Subscriber):
         self._script = (os.getpid(), script and Path(script))
 
     def __getstate__(self) -> dict[str, Any]:
-        """An earlier trial may have used this on a thread."""
+        """Leaves out what `open` made, as an earlier trial of a sweep may have opened this on a thread."""
         return {name: value for name, value in vars(self).items() if name not in _WHILE_OPEN}
 
     @property
     def config(self) -> dict[str, Any]:
-        """The `config` option, with a sweep's values laid over it, as `wandb.config` would start out."""
+        """A new dict of the `config` option with a sweep's values laid over it, in place of `wandb.config`."""
         live = self._wandb_run if self._is_given else self._namesake()
         over = values_of(os.environ.get("WANDB_SWEEP_PARAM_PATH")) if live is None else dict(live.config)
         return values_of(self._options.get("config")) | over
@@ -107,7 +110,7 @@ class WandB(Subscriber):
         return ("wandb", destination(self._options)) if self._is_ours else None
 
     def _namesake(self) -> Any:
-        """The script's own run, if it has our id. Two writers to one run would lose rows."""
+        """Gives the script's own `wandb.run` if it has our id, as two writers to one run would lose rows."""
         live = getattr(sys.modules.get("wandb"), "run", None)
         return live if live is not None and live.id == destination(self._options).get("id") else None
 
@@ -139,7 +142,7 @@ class WandB(Subscriber):
             self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
         if self._is_confirmable:
-            self.cursor_delay = 0  # The service itself says what has to come again.
+            self.cursor_delay = 0  # On a resume, the service says how many rows it has.
             earlier, sent.folders = sent.folders, [*sent.folders, self._wandb_run.dir]
             sent.confirmed = receipts.events_on_service(sent, self._rows_found) if earlier else sent.events
             run.save_state()
@@ -204,7 +207,7 @@ class WandB(Subscriber):
         return not receipts.gave_up(self._wandb_run)
 
     def _make_up_for(self, folders: list[str]) -> None:
-        """Sends again what attempts that ended with no confirmation may not have delivered."""
+        """Sends again whatever earlier attempts, which W&B never confirmed, may have failed to deliver."""
         files, self._sent.files = self._sent.files, []
         for events in self._run.history() if files else ():
             self._rows.log([each for each in events if each.wall_time in files and not is_in_a_row(each)])
@@ -219,7 +222,7 @@ class WandB(Subscriber):
             for _, batch in groupby(events[skip:], lambda event: type(event) is Metrics or id(event)):
                 try:
                     self.write(list(batch))
-                except Exception as error:  # Such as one that was set aside. It must not bar the rest.
+                except Exception as error:  # One bad event must not block the rest.
                     self._run.warn(f"an event could not be sent again ({type(error).__name__})")
             skip = max(skip - len(events), 0)
         self.flush()
@@ -259,7 +262,7 @@ class WandB(Subscriber):
             os.environ.setdefault("WANDB_DIR", str(self._run.dir))
             for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
                 os.environ.setdefault(variable, str(self._run.dir / "wandb" / "cache"))
-        os.environ.pop("WANDB_SERVICE", None)  # The script's own, after `wandb.login()`, may end before ours.
+        os.environ.pop("WANDB_SERVICE", None)  # The script's service, from `wandb.login()`, may end too soon.
         os.environ.pop("WANDB_X_REQUIRE_LEGACY_SERVICE", None)  # An older `wandb agent` leaves it set.
         import wandb
 
@@ -292,7 +295,7 @@ class WandB(Subscriber):
             self._start(**identity)
 
     def _rewind(self) -> None:
-        """W&B can only cut off its last rows. So go back to a row from before any loss, and log again."""
+        """W&B can only cut off its last rows. So cut back to a row before anything dropped, and log again."""
         sent = self._sent
         intact = last_intact(sent.landmarks, self._run.history())
         if intact == len(sent.landmarks):

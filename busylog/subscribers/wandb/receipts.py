@@ -12,7 +12,7 @@ from busylog.threads import Lane
 
 
 def events_on_service(sent: Sent, rows: int) -> int:
-    """Rows arrive in order, so their number on the service says how far it got. Drops later landmarks."""
+    """Gives how many events the service has, from its count of rows, and drops the landmarks past those."""
     sent.landmarks[:] = [landmark for landmark in sent.landmarks if landmark.row < rows]
     return max([sent.confirmed, *(landmark.events for landmark in sent.landmarks)])
 

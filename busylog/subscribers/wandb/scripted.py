@@ -36,12 +36,12 @@ class ScriptedRows(Rows):
         self._is_numbered = self._next_row != UNNUMBERED
         self._step = self._first_step = self._next_row if self._is_numbered else 0
         self._riders: dict[str, int] = {}
-        """The keys of those in the open row, and the step on each of their axes."""
+        """The keys that riders have filled in the open row, each with the rider's step."""
         self._saved: set[tuple[Path, int, int]] = set()
         for arguments in sent.definitions:
             wandb_run.define_metric(**arguments)
         times = set(sent.waiting)
-        history = run.history() if times and not sent.folders else ()  # Else all are about to come again.
+        history = run.history() if times and not sent.folders else ()  # Online, they are sent again anyway.
         self._waiting: deque[Any] = deque(
             each for events in history for each in events if each.wall_time in times and _has_own_steps(each)
         )
@@ -79,7 +79,9 @@ class ScriptedRows(Rows):
         elif event.step >= self._step:
             self._move_to(event.step)
             self._add(self._cells_by_name(event), "script", event.wall_time)
-        elif event.wall_time >= self._started_at or event.step >= self._first_step:  # Else it is a repeat.
+        elif (
+            event.wall_time >= self._started_at or event.step >= self._first_step
+        ):  # Else W&B has it already.
             self._warn(
                 "a step was lower than one before it, and W&B takes no such row. The journal has it. To "
                 "chart a second counter, log it as a value and name it in define_metric(step_metric=...)"
