@@ -45,7 +45,11 @@ class ReductionError(BusylogError):
 
 
 class DeliveryError(BusylogError):
-    """A strict bus could not deliver everything. `report` has the figures."""
+    """A strict bus could not deliver everything.
+
+    Attributes:
+        report: The `Report`, with the problems and the figures.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

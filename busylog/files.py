@@ -1,6 +1,7 @@
 """File writes that happen whole or not at all."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -108,3 +109,9 @@ def size_of(path: Path) -> int | None:
         return path.stat().st_size
     except FileNotFoundError:
         return None
+
+
+def copy(source: Path, target: Path) -> None:
+    """The target appears whole, or not at all."""
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 # Control characters, and the marks that reorder text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,6 +42,11 @@ def duration(seconds: float) -> str:
         return f"{seconds:.3g} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A name also matches itself, even if it holds characters that are special in a pattern."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def did_you_mean(given: object, valid: Iterable[str]) -> str:

@@ -13,9 +13,19 @@ import msgspec
 
 import busylog
 from busylog.cli import main
+from busylog.integrations import wandb
 
-MODULES = ["busylog", "busylog.subscribers", "busylog.testing"]
+MODULES = ["busylog", "busylog.subscribers", "busylog.testing", "busylog.integrations.wandb"]
+MADE_BY_BUSYLOG = (
+    busylog.Tracker,
+    busylog.ModelWatcher,
+    busylog.Runs,
+    wandb.Run,
+    wandb.Config,
+    wandb.Summary,
+)
 OTHER_PATHS = {
+    "busylog.integrations.wandb": "alert define_metric log log_artifact run save unwatch watch",
     "busylog.events": "Alert AlertLevel Audio Bins Event File GenericEvent HParams Histogram Image Log "
     "Metrics Progress Reduction Rewind Span Status Table TensorBoardRecord Text Vector Video",
     "busylog.bus": "Bus current",
@@ -40,7 +50,7 @@ def members(name, kind):
     elif (
         issubclass(kind, msgspec.Struct)
         or dataclasses.is_dataclass(kind)
-        or (kind not in (busylog.Tracker, busylog.ModelWatcher) and inspect.isfunction(kind.__init__))
+        or (kind not in MADE_BY_BUSYLOG and inspect.isfunction(kind.__init__))
     ):
         yield from arguments(name, kind)
     inherited = dir(busylog.Subscriber) if busylog.Subscriber in kind.__mro__[1:] else ()

@@ -11,8 +11,8 @@ import click
 
 from busylog.cli import layout
 from busylog.cli.catalog import MISSING, Entry, text_of
-from busylog.cli.lookup import hparams_called, matches, matching, resolved, union
-from busylog.text import counted
+from busylog.cli.lookup import hparams_called, matching, resolved, union
+from busylog.text import counted, matches
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,

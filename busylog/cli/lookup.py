@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import click
 
 from busylog.cli.catalog import Entry
-from busylog.text import did_you_mean, printable
+from busylog.text import did_you_mean, matches, printable
 
 _LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
 _HIGHER_IS_BETTER = (
@@ -19,10 +19,6 @@ _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", r
 
 def union(groups: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for names in groups for name in names))
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def matching(pattern: str, names: list[str], what: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from busylog.cli import catalog, layout, lookup
+from busylog.cli import catalog, layout
 from busylog.events import Event, Metrics, Progress, Text
 from busylog.journal import format, guests
 from busylog.journal.history import kept_records
@@ -23,7 +23,7 @@ from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.wording import from_guest
 from busylog.subscribers.selection import selector
-from busylog.text import did_you_mean, printable
+from busylog.text import did_you_mean, matches, printable
 from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
@@ -135,9 +135,7 @@ def _selector(patterns: Sequence[str]) -> Select:
     def is_wanted(record: Any) -> bool:
         if type(record) is not Data or record.kind == "Alert":
             return True
-        return record.axis is not None and lookup.matches(
-            getattr(to_event(record, Path()), "name", ""), patterns
-        )
+        return record.axis is not None and matches(getattr(to_event(record, Path()), "name", ""), patterns)
 
     return lambda records: narrowed(list(filter(is_wanted, records)))
 

@@ -115,8 +115,10 @@ def checked(
         raise ConfigError(f"{place_of(path)}: {f'{path!r} is wrong: ' if path else ''}{problem}") from None
     result: dict[str, Any] = _as_given(converted, data)
     for path, key in extras:
-        into, given = result, data
+        into: Any = result
+        given: Any = data
         for part in path.split(".")[:-1]:
-            into, given = into[part], given[part]
+            at = int(part) if isinstance(given, list | tuple) else part
+            into, given = into[at], given[at]
         into[key] = given[key]
     return result

@@ -1,6 +1,5 @@
 """Samples to 16-bit WAV files."""
 
-import shutil
 import wave
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,3 @@ def store(samples: NDArray[Any], full_scale: float, rate: int, target: Path) -> 
         output.setframerate(rate)
         output.writeframes(scaled.round().clip(-32768, 32767).astype(np.int16).tobytes())
     return float(np.abs(frames).max())
-
-
-def copy(source: Path, target: Path) -> None:
-    with files.replacing(target) as scratch:
-        shutil.copyfile(source, scratch)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
@@ -51,8 +50,7 @@ def store(
         arguments = (source.transpose(order), np.argsort(order), fps, target, with_gif)
         _run(_encode, arguments, math.prod(source.shape[:3]), on_frame)
     elif _plays_in_browsers(source):
-        with files.replacing(target) as scratch:
-            shutil.copyfile(source, scratch)
+        files.copy(source, target)
     else:
         _run(_convert, (source, target), _probe(source)[1], on_frame)
 

@@ -1,13 +1,12 @@
 """Names modules and parameters as the user's own model does, whatever has wrapped its parts."""
 
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from busylog.errors import BusylogError, EventError
-from busylog.text import utf8
+from busylog.text import matches, utf8
 
 _ROOT = "model"
 """The name of the whole model's output, as its path is empty."""
@@ -71,7 +70,7 @@ def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[s
     for pattern in wanted:
         if not isinstance(pattern, str):
             raise EventError(f"modules must be patterns for paths, such as 'blocks.*', not {pattern!r:.60}")
-        if not (found := [path for path in paths if path == pattern or fnmatchcase(path, pattern)]):
+        if not (found := [path for path in paths if matches(path, [pattern])]):
             raise EventError(f"no module matches {pattern!r}. The paths begin {', '.join([*paths][:8])}")
         matching.update(found)
     return {path: module for path, module in paths.items() if path in matching}

@@ -168,7 +168,7 @@ class RunReader:
         return attempts_in(self._index.outline(), self.run_dir, is_running)
 
     def events(self) -> Iterator[Event]:
-        """Gives every event, in emit order, a batch at a time. Media is left out until its file is written."""
+        """Gives every event, in emit order. Media is left out until its file is written."""
         for records in self._batches():
             for record in records:
                 if (event := self._event(record)) is not None and is_whole(event):

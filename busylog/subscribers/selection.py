@@ -3,8 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
 
@@ -15,6 +14,7 @@ from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row
 from busylog.memo import Memo
 from busylog.subscribers.base import Run, Subscriber
+from busylog.text import matches
 
 
 class FunctionSubscriber(Subscriber):
@@ -47,17 +47,12 @@ def without_detail(subscriber: Subscriber, events: Sequence[Any]) -> Sequence[An
 
 def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:
     """Returns a filter that keeps the values and media whose names match, and all other kinds of event."""
-    wanted = tuple(patterns)
-
-    @lru_cache(100_000)
-    def matches(name: str) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for pattern in wanted)
-
+    is_wanted = lru_cache(100_000)(partial(matches, patterns=tuple(patterns)))
     kept_of: Memo[Layout, tuple[list[bool], Layout | None]] = Memo()
 
     def narrowed(row: Row) -> Row | None:
         if (found := kept_of.get(layout := row.layout)) is None:
-            mask = list(map(matches, layout.names))
+            mask = list(map(is_wanted, layout.names))
             names, types = tuple(compress(layout.names, mask)), "".join(compress(layout.types, mask))
             found = kept_of.keep(
                 layout, (mask, layout_of(layout.axis, names, types) if names else None), layout.names
@@ -77,7 +72,7 @@ def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:
             elif (
                 isinstance(event, HParams)
                 or not isinstance(name := getattr(event, "name", None), str)
-                or matches(name)
+                or is_wanted(name)
             ):
                 kept.append(event)
         return kept

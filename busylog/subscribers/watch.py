@@ -8,7 +8,6 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from statistics import median
 
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ from busylog.errors import SubscriberError
 from busylog.events import Alert, AlertLevel, Event, Metrics
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.system import AXIS
-from busylog.text import duration, short_number
+from busylog.text import duration, matches, short_number
 
 _POINTS_BEFORE_SPIKES, _SMOOTHING = 20, 0.05
 _BLOCK_POINTS, _SLOW_BLOCKS, _KEPT_BLOCKS, _LEAST_SLOWDOWN_SECONDS = 10, 3, 8, 0.001
@@ -165,10 +164,10 @@ class Watch(Subscriber):
         series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:
             above, below = (
-                [limit for pattern, limit in limits.items() if fnmatchcase(name, pattern)]
+                [limit for pattern, limit in limits.items() if matches(name, [pattern])]
                 for limits in (self._above, self._below)
             )
-            is_loss = bool(self._spike) and not event.detail and fnmatchcase(name, self._losses)
+            is_loss = bool(self._spike) and not event.detail and matches(name, [self._losses])
             series = self._series[key] = _Series(
                 min(above, default=math.inf), max(below, default=-math.inf), is_loss
             )

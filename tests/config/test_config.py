@@ -372,3 +372,16 @@ def test_post_init_is_not_applied_twice():
             self.lr *= 4
 
     assert load_config(None, defaults=Scaled()).lr == 4
+
+
+def test_a_section_can_be_shared_into_an_item_of_a_list(tmp_path):
+    @dataclass
+    class Layer:
+        width: int = 1
+
+    @dataclass
+    class Stack:
+        layers: list[Layer] = field(default_factory=list)
+
+    (path := tmp_path / "a.yaml").write_text("common: {seed: 3}\nlayers: [{width: 2}]")
+    assert load_config(path, defaults=Stack, share={"common": ["layers.0"]})["layers.0.common.seed"] == 3

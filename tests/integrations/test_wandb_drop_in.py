@@ -20,7 +20,7 @@ import busylog
 from busylog import Bus, EventError, Metrics
 from busylog.integrations import wandb
 from busylog.integrations.wandb import _opening
-from busylog.subscribers import TensorBoard
+from busylog.subscribers import TensorBoard, WandBCall
 from busylog.testing import Recorder
 
 
@@ -48,12 +48,12 @@ def pixels(path):
 
 
 def test_runs_get_folders_of_their_own_and_resume_by_id(no_sdk, monkeypatch, warned):
-    with wandb.init(name="../a b", config={"lr": 1, "depth": 2}) as first:
+    with wandb.init(name="../a b", config={"lr": 1, "depth": 2, "api_key": "k"}) as first:
         first.log({"loss": 1})
         first.log({"sample": "text"})
-        first.summary["best"] = "so far"
+        first.summary.update({"best": "so far", "sizes": [1, 2], "done": False})
     with wandb.init(name="../a b") as second:
-        assert (wandb.run, wandb.init(), second.resumed) == (second, second, False)
+        assert (wandb.run, second.resumed) == (second, False)
     assert (wandb.run, {*Path("runs").iterdir()}) == (
         None,
         {Path(f"runs/a-b@{each.id}") for each in (first, second)},
@@ -69,11 +69,14 @@ def test_runs_get_folders_of_their_own_and_resume_by_id(no_sdk, monkeypatch, war
             "so far",
         )
         assert wandb.config.as_dict() == {"lr": 3, "depth": 2}
+        assert [again.summary[name] for name in ("sample", "sizes", "done")] == ["text", [1, 2], False]
         again.log({"loss": 2})
     assert busylog.read(first.bus.run_dir).scalars("loss") == [(0, 1), (2, 2)]
     with pytest.raises(busylog.RunExistsError):
         wandb.init(resume="never")
-    assert warned() == []
+    with wandb.init(resume_from=f"{first.id}?_step=0") as rewound:
+        rewound.log({"loss": 3})
+    assert (busylog.read(first.bus.run_dir).scalars("loss"), warned()) == ([(0, 1), (1, 3)], [])
 
 
 def test_auto_resumes_only_a_run_that_did_not_finish(no_sdk, monkeypatch):
@@ -87,10 +90,11 @@ def test_auto_resumes_only_a_run_that_did_not_finish(no_sdk, monkeypatch):
     assert wandb.init(resume=True).id != first.id
 
 
-def test_reinit_ends_the_run_or_starts_one_beside_it(no_sdk):
+def test_reinit_ends_the_run_or_starts_one_beside_it(no_sdk, warned):
     first, beside = wandb.init(config={"n": 1}), wandb.init(reinit="create_new", dir="other")
     second = wandb.init(reinit=True, config={"n": 2, "key": 0}, config_exclude_keys=["key"])
     beside.finish()
+    assert wandb.init() is second and "still open" in warned()[0]
     assert (wandb.run, dict(wandb.config), busylog.read(first.bus.run_dir).status) == (
         second,
         {"n": 2},
@@ -138,6 +142,61 @@ def test_the_summary_reads_as_the_sdks_and_text_results_reach_every_view(no_sdk)
     assert "good" in table and "=bad" in table
 
 
+def test_the_newest_value_wins_and_changes_in_place_are_kept(no_sdk, monkeypatch):
+    with wandb.init(config={"optimizer": {"lr": 1}}) as run:
+        run.summary.update({"best": 1, "nested": {"a": 1}})
+        run.log({"best": 2, "inner": {"deep": {"value": 3}}, "when": Path("a")})
+        run.summary["nested"]["b"] = 2
+        run.config.optimizer["lr"] = 7
+        copy.deepcopy(run.config).optimizer = "not the run's"
+        assert (run.summary["best"], run.summary["inner"]) == (2, {"deep": {"value": 3}})
+        run.summary["best"] = 4
+        monkeypatch.setattr(run.bus, "flush", None)  # These must not wait.
+        assert (run.summary["best"], run.summary.get("unset", 0)) == (4, 0)
+    found = busylog.read(run.bus.run_dir)
+    assert (found.hparams, found.results) == (
+        {"optimizer": {"lr": 7}},
+        {"best": 4, "nested.a": 1, "nested.b": 2},
+    )
+
+
+def test_a_forked_child_may_start_its_own_run_and_sigterm_keeps_the_last_saved_files(run_dir):
+    script = """
+        import multiprocessing
+        from busylog.integrations import wandb
+
+        def trial():
+            with wandb.init(id="child"):
+                wandb.log({"loss": 2})
+
+        wandb._opening.WandB = lambda **options: Recorder()
+        wandb.init(id="parent").log({"loss": 1})
+        (child := multiprocessing.get_context("fork").Process(target=trial)).start()
+        child.join()
+        Path("out").mkdir()
+        for version in "12":
+            Path("new").write_text(version)
+            Path("new").replace("out/last.pt")
+            if version == "1":
+                assert len(wandb.save("out")) == 1
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(100)
+    """
+    run(script, run_dir, code=-15)
+    assert [each.scalars("loss") for each in busylog.read_all("runs")] == [[(0, 2)], [(0, 1)]]
+    assert Path("runs/parent/files/out/last.pt").read_text() == "2"
+
+
+def test_an_event_that_the_sdk_refuses_does_not_repeat_those_before_it(impatient):
+    with wandb.init() as run:
+        run.alert("once", "")
+        run.log({"loss": 1})
+        run.bus.emit(WandBCall("define_metric", {"name": "*/*"}))
+        run.log({"loss": 2})
+        wait_until(lambda: run.bus.stats().subscribers["WandB"].errors > 1)
+    assert sum(each.HasField("alert") for each in records(run.bus.run_dir)) == 1
+
+
 def test_media_is_as_it_was_when_it_was_built(no_sdk):
     import matplotlib.pyplot as plt
 
@@ -181,6 +240,7 @@ def test_media_is_as_it_was_when_it_was_built(no_sdk):
         (lambda: wandb.Table(["a"], [[wandb.Image(np.zeros((4, 4)))]]), "captions"),
         (lambda: wandb.Artifact("a", "model").add_reference("s3://b"), "real SDK"),
         (lambda: wandb.log({"a": 1, "b": object()}), "'b'"),
+        (lambda: wandb.log({"a": [{"b": wandb.Html("")}]}), "flat list"),
         (lambda: wandb.summary.update({"a": wandb.Html("")}), "wandb.log"),
     ],
 )
@@ -195,7 +255,14 @@ def test_mistakes_raise_at_the_call(no_sdk):
     with pytest.raises(busylog.BusylogError, match=r"wandb\.init"):
         wandb.log({"a": 1})
     assert not hasattr(wandb, "config")
-    for options in ({"mode": "ofline"}, {"resume": "must"}, {"id": "a/b"}, {"project": "a#b"}):
+    for options in (
+        {"mode": "ofline"},
+        {"resume": "must"},
+        {"id": "a/b"},
+        {"project": "a#b"},
+        {"tags": ["a", 1]},
+        {"name": 1},
+    ):
         with pytest.raises(busylog.ConfigError):
             wandb.init(**options)
     wandb.init()
@@ -207,6 +274,12 @@ def test_mistakes_raise_at_the_call(no_sdk):
         lambda: wandb.define_metric("loss", summary="least"),
         lambda: wandb.alert("a", "b", level="LOUD"),
         lambda: wandb.save("../outside.txt"),
+        lambda: wandb.log_artifact(__file__, aliases=["epoch:1"]),
+        lambda: [
+            each.add_file(path, "same")
+            for each in [wandb.Artifact("a", "b")]
+            for path in (__file__, np.__file__)
+        ],
         lambda: wandb.Artifact("a b", "model"),
         lambda: wandb.Artifact("a", "model").add_file(__file__, name="../b"),
         lambda: wandb.log({"a": wandb.Histogram(np.ones(3), num_bins=513)}),

@@ -12,6 +12,7 @@ import pytest
 from support.backends import board_scalars, csv_scalars
 
 import busylog
+from busylog.integrations import wandb
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -169,7 +170,14 @@ def public_names():
 def unexplained(thing):
     if not thing.__doc__:
         return ["a docstring"]
-    is_made_by_busylog = thing in (busylog.Tracker, busylog.ModelWatcher, busylog.Runs)
+    is_made_by_busylog = thing in (
+        busylog.Tracker,
+        busylog.ModelWatcher,
+        busylog.Runs,
+        wandb.Run,
+        wandb.Config,
+        wandb.Summary,
+    )
     if isinstance(thing, property) or is_made_by_busylog:
         return []
     try:

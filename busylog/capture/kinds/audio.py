@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from busylog import files
 from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
 from busylog.errors import EventError
@@ -45,7 +46,7 @@ def take(event: Audio, capture: Capture) -> None:
     if path := existing_file(name, event.data):
         if path.suffix.lower() != ".wav":
             raise EventError(f"the audio {name!r} must be samples or a WAV file, and {path.name} is neither")
-        capture.put_media(_Stored(name, None), ".wav", lambda to, _: audio.copy(path, to))
+        capture.put_media(_Stored(name, None), ".wav", lambda to, _: files.copy(path, to))
         return
     if (rate := whole(given_rate)) is None or not 0 < rate <= 10**6:
         raise EventError(f"the audio {name!r} needs a sample_rate, such as 16000, not {given_rate!r:.60}")

@@ -132,9 +132,9 @@ class Request:
                 members = {entry.label for entry in group}
                 if lines := [line for line in each_runs if sources[line.number].entry.label in members]:
                     chart.lines.append(mean_of(lines, label, number))
-        charts[1:] = [chart for chart in charts[1:] if chart.lines]
-        if not charts[0].lines:
+        if not any(chart.lines for chart in charts):
             raise click.ClickException(printable(f"no run with hparams has {charts[0].title}"))
+        charts[:] = [chart for chart in charts if chart.lines]
 
 
 def _in_a_fitting_unit(charts: list[Chart]) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from busylog.cli import layout, lookup
-from busylog.text import counted
+from busylog.cli import layout
+from busylog.text import counted, matches
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class Page:
     shows_all: bool
 
     def wants(self, name: str) -> bool:
-        return not self.patterns or lookup.matches(name, self.patterns)
+        return not self.patterns or matches(name, self.patterns)
 
     def folded(self, items: list[T], most: int, noun: str, hidden: int = 0) -> tuple[list[T], list[str]]:
         """The items to show, and a line for the rest."""

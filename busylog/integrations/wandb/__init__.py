@@ -14,7 +14,7 @@ from busylog import BusylogError, Subscriber
 from busylog.integrations.wandb._files import Artifact
 from busylog.integrations.wandb._mappings import Config, Summary, settings_in
 from busylog.integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
-from busylog.integrations.wandb._opening import open_run
+from busylog.integrations.wandb._opening import logger, open_run
 from busylog.integrations.wandb._run import Run
 from busylog.integrations.wandb._uncovered import NotCoveredError, not_covered, refuse_any
 
@@ -63,6 +63,7 @@ def init(
     force: bool | None = None,
     reinit: bool | str | None = None,
     resume: bool | str | None = None,
+    resume_from: str | None = None,
     save_code: bool | None = None,
     settings: Any = None,
     subscribers: Iterable[Subscriber] = (),
@@ -91,6 +92,7 @@ def init(
             beside it. By default that run is returned, or in a notebook finished.
         resume: "allow", "must" or "never", for the run with that `id`. "auto" continues the newest run in
             `dir` if it didn't finish.
+        resume_from: "ID?_step=200" continues that run after step 200, and drops its later steps.
         save_code: Sends the script to W&B.
         settings: The SDK's `Settings`, or a dict of them.
         subscribers: Other backends, such as `[TensorBoard(), Console()]`.
@@ -101,9 +103,10 @@ def init(
     """
     global run
     refuse_any(others, "init's ")
-    if run is not None and reinit != "create_new":
+    if run is not None and run._pid == os.getpid() and reinit != "create_new":
         is_in_a_notebook = "ipykernel" in sys.modules and reinit in (None, "default")
         if reinit not in (True, "finish_previous") and not is_in_a_notebook:
+            logger.warning("busylog: init returned the run that is still open. Call finish() for a new one")
             return run
         run.finish()
     values = {
@@ -112,7 +115,14 @@ def init(
         if key not in (config_exclude_keys or ()) and key in (config_include_keys or [key])
     }
     where = {"entity": entity, "project": project, "dir": dir, "id": id, "group": group, "job_type": job_type}
-    how = {"mode": mode, "force": force, "resume": resume, "save_code": save_code, "settings": settings}
+    how = {
+        "mode": mode,
+        "force": force,
+        "resume": resume,
+        "resume_from": resume_from,
+        "save_code": save_code,
+        "settings": settings,
+    }
     options = where | how | {"name": name, "notes": notes, "tags": tags}
     new = open_run(
         {key: each for key, each in options.items() if each is not None}, values, subscribers, _forget

@@ -1,11 +1,13 @@
 """Files for W&B. They are put in the run's folder, from where the subscriber sends them."""
 
+import filecmp
 import glob
 import os
 import re
 import shutil
 import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -46,9 +48,16 @@ class Artifact:
         Args:
             local_path: The file.
             name: Its path in the artifact, by default its own name.
-            **others: The SDK's options for its cache, which have no effect.
+            **others: `overwrite=True` replaces a file of that name. The SDK's other options have no effect.
         """
-        (target := self._place(name or Path(local_path).name)).parent.mkdir(parents=True, exist_ok=True)
+        target = self._place(name or Path(local_path).name)
+        if (
+            target.exists()
+            and not others.get("overwrite")
+            and not filecmp.cmp(local_path, target, shallow=False)
+        ):
+            raise EventError(f"the artifact {self.name!r} has another {target.name} already: pass name=")
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(local_path, target)
 
     def add_dir(self, local_path: str | os.PathLike[str], name: str | None = None, **others: Any) -> None:
@@ -75,12 +84,17 @@ class Artifact:
         return self._copies / name
 
     def _hand_over(self, folder: Path | None, aliases: Any, tags: Any) -> WandBCall:
-        token = token_hex(8)
-        copies = self._place("")
+        aliases, tags = ([each] if isinstance(each, str) else list(each or ()) for each in (aliases, tags))
+        for given, form, rule in (
+            (aliases, "[^/:]+", "no / or :"),
+            (tags, r"[-\w]+( +[-\w]+)*", "only words and dashes"),
+        ):
+            if bad := [each for each in given if not (isinstance(each, str) and re.fullmatch(form, each))]:
+                raise EventError(f"W&B can't take {bad[0]!r} for an artifact: it must be text with {rule}")
+        token, copies, self._copies = token_hex(8), self._place(""), None
         if folder is not None:
             (folder / "artifacts").mkdir(exist_ok=True)
             shutil.move(copies, folder / "artifacts" / token)
-        self._copies, aliases = None, [aliases] if isinstance(aliases, str) else aliases
         described = {name: getattr(self, name) for name in ("name", "type", "description", "metadata")}
         return WandBCall("log_artifact", {"folder": token, "aliases": aliases, "tags": tags, **described})
 
@@ -114,20 +128,26 @@ def checked_pattern(given: str | os.PathLike[str], base: str | os.PathLike[str] 
 def link_matches(pattern: str, base: Path, into: Path) -> list[str]:
     """A hard link takes no time or room, and keeps a file that the script goes on to delete."""
     linked = []
-    for name in glob.glob(pattern, root_dir=base, recursive=True):
-        source, target = (base / name).resolve(), into / name
-        if source.is_relative_to(into.resolve()):  # Everything there is sent anyway.
-            linked.append(str(base / name))
-        elif source.is_file():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if not (target.exists() and _version(target) == _version(source)):
-                target.unlink(missing_ok=True)
-                try:
-                    target.hardlink_to(source)
-                except OSError:  # It is on another file system.
-                    shutil.copy2(source, target)
-            linked.append(str(target))
+    for match in (base / name for name in glob.glob(pattern, root_dir=base, recursive=True)):
+        for path in sorted(match.rglob("*")) if match.is_dir() else [match]:
+            if path.resolve().is_relative_to(into.resolve()):  # Everything there is sent anyway.
+                linked.append(str(path))
+            elif path.is_file():
+                with suppress(FileNotFoundError):  # The script may be replacing it just now.
+                    linked.append(str(_link(path.resolve(), into / path.relative_to(base), into.parent)))
     return linked
+
+
+def _link(source: Path, target: Path, beside: Path) -> Path:
+    if not (target.exists() and _version(target) == _version(source)):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=beside) as scratch:
+            try:
+                (new := Path(scratch, "new")).hardlink_to(source)
+            except OSError:  # It is on another file system.
+                shutil.copy2(source, new)
+            new.replace(target)
+    return target
 
 
 def _version(path: Path) -> tuple[int, int]:

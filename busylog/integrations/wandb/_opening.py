@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from busylog import Bus, ConfigError, JournalError, RunExistsError, Subscriber, read
+from busylog import Bus, ConfigError, JournalError, RunExistsError, RunLockedError, Subscriber, read
+from busylog.integrations.wandb._housekeeper import Housekeeper
 from busylog.integrations.wandb._mappings import default_settings
-from busylog.integrations.wandb._run import Housekeeper, Run
+from busylog.integrations.wandb._run import Run, checked_description
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.subscribers import WandB, WandBCall
 
@@ -31,6 +32,7 @@ _VARIABLES = {
     "resume": "WANDB_RESUME",
 }
 _IN_SETTINGS = {"id": "run_id", "name": "run_name", "group": "run_group"}
+logger = logging.getLogger("busylog")
 _MODES = {"dryrun": "offline", "run": "online"}
 
 
@@ -40,56 +42,61 @@ def open_run(
     others: Iterable[Subscriber],
     on_finish: Callable[[Run], None],
 ) -> Run:
-    known = _in_effect(options)
+    known, back_to = _in_effect(options), _step_to_go_back_to(options)
     root = Path(options.get("dir") or Path(os.environ.get("WANDB_DIR", ""), "runs")).expanduser().absolute()
-    is_named = known["id"] is not None
-    resume, mode = "auto" if known["resume"] is True else known["resume"], known["mode"]
-    if resume not in (None, "allow", "must", "never", "auto") or (resume == "must" and not is_named):
-        raise ConfigError(f'resume must be "allow", "never", "auto", or "must" with an id, not {resume!r}')
-    if not is_named and resume == "auto":
-        known["id"] = _last_unfinished(root)
-    known["id"] = run_id = known["id"] or "".join(
-        secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8)
-    )
-    earlier = _folder_of(root, run_id) if mode != "disabled" else None
-    if earlier and resume == "never":
-        raise RunExistsError(f'{earlier} holds the run {run_id!r}, and resume="never" was asked for')
-    if earlier and resume is None:
-        logging.getLogger("busylog").warning(
-            'busylog: continuing %s. Pass resume="allow" to mean it', earlier
-        )
-    label = re.sub(r"[^\w.=+-]+", "-", known["name"] or "").strip(".-").encode()[:100].decode(errors="ignore")
-    folder = earlier or root / (f"{label}@" * bool(label) + _in_a_path(run_id))
-    on_the_service = resume if resume in ("must", "never") and not earlier else None
-    options = options | {"id": run_id, "dir": folder, "mode": mode, "resume": on_the_service}
-    bus = Bus(
-        folder,
-        [WandB(**options), keeper := Housekeeper(), *others],
-        enabled=mode != "disabled",
-        ranks="local",
-    )
-    facts = known | {"name": known["name"] or run_id, "sweep_id": os.environ.get("WANDB_SWEEP_ID")}
-    facts |= {"offline": mode == "offline", "disabled": not bus.enabled, "resumed": bool(earlier)}
+    is_expected = known["id"] is not None and known["resume"] not in (None, "never")
+    if known["id"] is None:
+        known["id"] = (known["resume"] == "auto" and _last_unfinished(root)) or _new_id()
+    earlier = _earlier_folder(root, known)
+    if back_to is not None and not earlier and known["mode"] != "disabled":
+        raise not_covered("resume_from", "this ")
+    folder = earlier or root / _folder_name(known["name"], known["id"])
+
+    for_the_sdk = {name: each for name, each in options.items() if name != "resume_from"}
+    for_the_sdk |= {"id": known["id"], "dir": folder, "mode": known["mode"], "tags": known["tags"]}
+    for_the_sdk["resume"] = known["resume"] if known["resume"] in ("must", "never") and not earlier else None
+    subscribers = [WandB(**for_the_sdk), keeper := Housekeeper(), *others]
+    try:
+        bus = Bus(folder, subscribers, enabled=known["mode"] != "disabled", ranks="local")
+    except RunLockedError:
+        raise RunLockedError(
+            f"another process is writing to {folder}. In a job of many ranks, call init on rank 0 alone, or "
+            "give each rank an id of its own. Any other process can add to the run with busylog.Bus.attach"
+        ) from None
+    facts = known | {"name": known["name"] or known["id"], "sweep_id": os.environ.get("WANDB_SWEEP_ID")}
+    facts |= {"offline": known["mode"] == "offline", "disabled": not bus.enabled, "resumed": bool(earlier)}
     run = Run(bus, facts, on_finish)
-    # W&B may have more of the run than this folder, as when the job has moved to another machine.
-    asks = bus.enabled and mode != "offline" and bool(earlier or (is_named and resume not in (None, "never")))
-    bus.emit(WandBCall("init", {"asks": asks}))
-    if asks and (report := bus.flush()).subscribers["WandB"].error and resume == "must" and not earlier:
-        run.finish(1)
-        raise JournalError(
-            f"the run {run_id!r} is neither in {root} nor to be had from W&B: {report.problems[0]}"
-        )
-    if bus.enabled and (earlier or asks):
-        _pick_up(run, folder)
-    if described := {name: known[name] for name in ("notes", "tags") if known[name]}:
-        bus.emit(WandBCall("describe", described))  # For `busylog sync`, which doesn't get the options.
-    keeper.commit = run._commit
+    if bus.enabled:
+        # W&B may have more of the run than this folder, as when the job has moved to another machine.
+        asks = not run.offline and bool(earlier or is_expected)
+        _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
+        if earlier or asks:
+            _pick_up(run, folder, back_to)
+        if not any(
+            os.environ.get(f"WANDB_{name}", "").lower() in ("1", "true") for name in ("SILENT", "QUIET")
+        ):
+            print(f"The run's folder is {folder}", file=sys.stderr)
+    keeper.commit, keeper.link_saved = run._commit, run._link_saved
     run.config.update(default_settings() | config)
-    if bus.enabled and not any(
-        os.environ.get(f"WANDB_{name}", "").lower() in ("1", "true") for name in ("SILENT", "QUIET")
-    ):
-        print(f"The run's folder is {folder}", file=sys.stderr)
     return run
+
+
+def _announce(run: Run, asks: bool, must_exist: bool) -> None:
+    """Tells the subscriber that a script numbers the rows. If it `asks`, it waits for the answer."""
+    run.bus.emit(WandBCall("init", {"asks": asks}))
+    if described := {name: getattr(run, name) for name in ("notes", "tags") if getattr(run, name)}:
+        run.bus.emit(WandBCall("describe", described))  # For `busylog sync`, which doesn't get the options.
+    if asks and (error := run.bus.flush().subscribers["WandB"].error) and must_exist:
+        run.finish(1)
+        raise JournalError(f"the run {run.id!r} has no folder here, and W&B can't resume it: {error}")
+
+
+def _step_to_go_back_to(options: dict[str, Any]) -> int | None:
+    if "resume_from" not in options:
+        return None
+    if not (found := re.fullmatch(r".+\?_step=(\d+)", options["resume_from"])):
+        raise ConfigError(f'resume_from must be like "ID?_step=200", not {options["resume_from"]!r}')
+    return int(found[1])
 
 
 def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
@@ -103,8 +110,12 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
         given = None if is_the_agents else options.get(name) or settings.get(_IN_SETTINGS.get(name, name))
         known[name] = given or os.environ.get(variable) or None
     known["mode"] = _MODES.get(known["mode"], known["mode"])
-    tags = known["tags"] or ()
-    known["tags"] = tuple(filter(None, tags.split(",") if isinstance(tags, str) else tags))
+    known |= {name: checked_description(name, known[name]) for name in ("name", "notes", "tags")}
+    if "resume_from" in options:
+        known |= {"id": options["resume_from"].partition("?")[0], "resume": "must"}
+    known["resume"] = resume = "auto" if known["resume"] is True else known["resume"]
+    if resume not in (None, "allow", "must", "never", "auto") or (resume == "must" and known["id"] is None):
+        raise ConfigError(f'resume must be "allow", "never", "auto", or "must" with an id, not {resume!r}')
     if known["mode"] == "shared":
         raise not_covered("shared", "the mode ")
     if known["mode"] not in (None, "online", "offline", "disabled"):
@@ -123,9 +134,23 @@ def _journals(root: Path) -> list[Path]:
     return list(root.glob("*/journal.busylog"))
 
 
-def _folder_of(root: Path, run_id: str) -> Path | None:
-    folders = (journal.parent for journal in _journals(root))
-    return next((each for each in folders if each.name.rpartition("@")[2] == _in_a_path(run_id)), None)
+def _new_id() -> str:
+    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
+
+
+def _folder_name(name: str | None, run_id: str) -> str:
+    label = re.sub(r"[^\w.=+-]+", "-", name or "").strip(".-").encode()[:100].decode(errors="ignore")
+    return f"{label}@{_in_a_path(run_id)}" if label else _in_a_path(run_id)
+
+
+def _earlier_folder(root: Path, known: dict[str, Any]) -> Path | None:
+    folders = (journal.parent for journal in _journals(root) if known["mode"] != "disabled")
+    found = next((each for each in folders if each.name.rpartition("@")[2] == _in_a_path(known["id"])), None)
+    if found and known["resume"] == "never":
+        raise RunExistsError(f'{found} holds the run {known["id"]!r}, and resume="never" was asked for')
+    if found and known["resume"] is None:
+        logger.warning('busylog: continuing %s, which has this id. Pass resume="allow" if you mean to', found)
+    return found
 
 
 def _last_unfinished(root: Path) -> str | None:
@@ -137,15 +162,18 @@ def _last_unfinished(root: Path) -> str | None:
     return unquote(newest.parent.name.rpartition("@")[2]) if is_ours else None
 
 
-def _pick_up(run: Run, folder: Path) -> None:
+def _pick_up(run: Run, folder: Path, back_to: int | None) -> None:
+    if back_to is not None:
+        run.bus.rewind(back_to + 1)
     run.bus.flush(subscribers=False)
-    earlier, step, config = read(folder), 0, {}
+    earlier, step, found_step, config = read(folder), 0, 0, {}
     for event in earlier.events():
         if isinstance(event, WandBCall) and event.method == "found":
-            step, config = max(step, event.arguments["step"]), event.arguments["config"]
+            found_step, config = event.arguments["step"], event.arguments["config"]
         elif event.guest is None and getattr(event, "axis", "step") == "step":
             step = max(step, -1 if (at := getattr(event, "step", None)) is None else at + 1)
-    run._step = run._committed = step
-    run.resumed |= step > 0
-    run.config._items |= config | earlier.hparams
-    run.summary._given |= earlier.results
+            run.summary._note(event)
+    run._step = run._committed = max(step, found_step) if back_to is None else back_to + 1
+    run.resumed |= run.step > 0
+    # A secret was stored masked, and the script must not take the mask for its value.
+    run.config._items |= {key: each for key, each in (config | earlier.hparams).items() if each != "***"}

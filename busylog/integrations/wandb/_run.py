@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import atexit
 import datetime
 import glob as globbing
 import os
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
 
 import busylog
-from busylog import Alert, Bus, BusylogError, EventError, Metrics, Subscriber
+from busylog import Alert, Bus, BusylogError, ConfigError, EventError, Metrics
 from busylog.integrations.wandb import _files
 from busylog.integrations.wandb._files import Artifact
 from busylog.integrations.wandb._mappings import SUMMARIES, Config, Summary
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.integrations.wandb._values import NUMBERS, events_of
+from busylog.integrations.wandb._watching import hook_parameters
 from busylog.subscribers import WandBCall
 
 _FINISH_SECONDS = 600
@@ -38,24 +37,16 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-class Housekeeper(Subscriber):
-    """Tells W&B once a second which rows are complete. Doing so at each `log` would triple its cost."""
-
-    accepts, catches_up, tick_interval = (), False, 1.0
-    commit: Callable[[], None] = staticmethod(lambda: None)
-
-    def open(self, run: busylog.Run) -> None:
-        self._folder = run.dir
-
-    def write(self, events: Sequence[Any]) -> None:
-        pass
-
-    def tick(self) -> None:
-        self.commit()
-
-    def close(self, status: busylog.Status) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder / "scratch", ignore_errors=True)
+def checked_description(name: str, value: Any) -> Any:
+    """Checks a run's name, notes or tags now, as the SDK would refuse them in the background."""
+    if name != "tags":
+        if not isinstance(value, str | None):
+            raise ConfigError(f"a run's {name} must be text, not {value!r:.60}")
+        return value
+    tags = tuple(filter(None, value.split(","))) if isinstance(value, str) else tuple(value or ())
+    if not all(isinstance(tag, str) and 0 < len(tag) <= 64 for tag in tags):
+        raise ConfigError(f"each tag must be 1 to 64 characters of text, unlike one of {tags!r:.200}")
+    return tags
 
 
 class _Described:
@@ -68,7 +59,7 @@ class _Described:
         return self if run is None else vars(run)[self._name]
 
     def __set__(self, run: Run, value: Any) -> None:
-        vars(run)[self._name] = value = tuple(value) if self._name == "tags" else value
+        vars(run)[self._name] = value = checked_description(self._name, value)
         run.bus.emit(WandBCall("describe", {self._name: value}))
 
 
@@ -77,13 +68,11 @@ class Run:
 
     Attributes:
         bus: The `Bus` behind it, for timers, trackers, checkpoints and `watch`.
-        config: Its settings.
-        summary: Its results.
         id: Its id, in W&B and in its folder's name.
         name: As given, or else the id. This, `notes` and `tags` can be set.
         notes: As given.
         tags: As given.
-        project: As given. So are `entity`, `group`, `job_type` and `sweep_id`.
+        project: As given, or None. So are `entity`, `group`, `job_type` and `sweep_id`.
         resumed: Whether it continues an earlier run.
         offline: Whether the mode is "offline".
         disabled: Whether the mode is "disabled".
@@ -100,7 +89,7 @@ class Run:
 
     def __init__(self, bus: Bus, facts: Mapping[str, Any], on_finish: Callable[[Run], None]) -> None:
         vars(self).update(facts, start_time=time.time())
-        self.bus, self.config, self.summary = bus, Config(bus), Summary(bus, self._commit)
+        self.bus, self._config, self._summary = bus, Config(bus), Summary(bus, self._commit)
         self._step = self._committed = 0
         self._is_finished, self._pid, self._on_finish = False, os.getpid(), on_finish
         self._folder = bus.run_dir if bus.enabled else None
@@ -110,7 +99,16 @@ class Run:
         self._files = self._folder and self._folder / "files"
         if self._folder:
             _files.staging.append(self._folder)
-        atexit.register(self._link_saved)
+
+    @property
+    def config(self) -> Config:
+        """The run's settings."""
+        return self._config
+
+    @property
+    def summary(self) -> Summary:
+        """The run's results."""
+        return self._summary
 
     @property
     def step(self) -> int:
@@ -159,6 +157,7 @@ class Run:
             try:  # The usual call has only numbers, and needs no sorting.
                 if is_logged := self._folder is not None and NUMBERS.issuperset(map(type, data.values())):
                     self.bus.emit(Metrics(data, step))
+                    self._summary._curves.update(data)
             except (EventError, AttributeError):  # Such as for a tensor of many values.
                 is_logged = False
             if not is_logged:
@@ -167,12 +166,12 @@ class Run:
                 self._step = step + 1 if commit else step
 
     def _log_mixed(self, data: Mapping[str, Any], step: int) -> None:
-        events, without_a_curve = (
-            events_of(data, step, self._folder / "scratch") if self._folder else ([], data)
-        )
-        for event in events:
+        if self._folder is None:
+            self._summary._remember(dict(data))
+            return
+        for event in events_of(data, step, self._folder / "scratch"):
             self.bus.emit(event)
-        self.summary._last_without_a_curve |= without_a_curve
+            self._summary._note(event)
 
     def _commit(self) -> None:
         if (step := self._step) > self._committed:
@@ -245,27 +244,12 @@ class Run:
                 'watch takes log="gradients", "parameters", "all" or None, and a log_freq from 1'
             )
         for number, model in enumerate(_listed(models), len(self._hooks) if idx is None else idx):
-            trained = {name: each for name, each in model.named_parameters() if each.requires_grad and log}
-            if any(hasattr(each, "placements") for each in trained.values()):
-                raise not_covered("a sharded model", "watching ")
             self.unwatch(model)
             prefix = f"graph_{number}" if number else ""
-            self._hooks[model] = [
-                each.register_hook(self._histogram_hook(prefix + name, each, str(log), log_freq))
-                for name, each in trained.items()
-            ]
+            self._hooks[model] = hook_parameters(model, prefix, log, log_freq, self._histogram) if log else []
 
-    def _histogram_hook(self, name: str, parameter: Any, log: str, period: int) -> Callable[[Any], None]:
-        passes = 0
-
-        def hook(gradient: Any) -> None:
-            nonlocal passes
-            if (passes := passes + 1) % period == 0:
-                for kind, values in (("parameters", parameter), ("gradients", gradient)):
-                    if log in (kind, "all") and values is not None:
-                        self.bus.emit(busylog.Histogram(f"{kind}/{name}", values, self._step))
-
-        return hook
+    def _histogram(self, name: str, values: Any) -> None:
+        self.bus.emit(busylog.Histogram(name, values, self._step))
 
     def unwatch(self, models: Any = None) -> None:
         """Ends `watch`.
@@ -313,9 +297,9 @@ class Run:
         """Sends files to W&B. Each gets a hard link in `dir`, or a copy if it is on another file system.
 
         Args:
-            glob_str: A path or a pattern.
+            glob_str: A file, a folder or a pattern.
             base_path: The files' names in W&B are their paths from here.
-            policy: "now" looks for files once, "end" when the run finishes, and "live" at both times.
+            policy: "now" sends the files as they are. "live" and "end" also send later versions and matches.
             glob: If False, `glob_str` is no pattern.
 
         Returns:
@@ -327,14 +311,15 @@ class Run:
         pattern = pattern if glob else globbing.escape(pattern)
         if policy != "now" and (pattern, base) not in self._saved:
             self._saved.append((pattern, base))
-        if policy == "end" or self._folder is None:
+        if self._folder is None:
             return []
         linked = _files.link_matches(pattern, base, Path(self.dir))
-        self.bus.emit(WandBCall("save"))
+        if policy != "end":
+            self.bus.emit(WandBCall("save"))
         return linked
 
     def _link_saved(self) -> None:
-        for pattern, base in self._saved if self._folder and self._pid == os.getpid() else ():
+        for pattern, base in list(self._saved) if self._folder else ():
             _files.link_matches(pattern, base, Path(self.dir))
 
     def log_artifact(
@@ -385,8 +370,7 @@ class Run:
         if self._is_finished:
             return False
         self.unwatch()
-        self._link_saved()
-        atexit.unregister(self._link_saved)
+        self.config._log_changes_in_place()
         if self._folder in _files.staging:
             _files.staging.remove(self._folder)
         self._is_finished = True

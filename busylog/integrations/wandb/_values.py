@@ -2,8 +2,10 @@
 
 import numbers
 from collections.abc import Iterator, Mapping
+from datetime import date, timedelta
+from enum import Enum
 from math import prod
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import busylog
@@ -14,6 +16,8 @@ from busylog.subscribers import WandBCall
 
 _LONGEST_LIST = 32
 """W&B keeps an array of up to this many values as a list, and a longer one as a histogram of as many bins."""
+
+_PLAIN = (type(None), list, tuple, range, set, date, timedelta, Enum, PurePath)
 
 NUMBERS: set[type] = {int, float}
 """The types that `Metrics` takes as W&B would. Those of tensors and of NumPy are added as they are met."""
@@ -40,12 +44,16 @@ def is_array(value: Any) -> bool:
 
 
 def as_plain(value: Any) -> Any:
-    """A tensor as lists of its elements, which `emit` can copy from a device without waiting."""
-    return [as_plain(each) for each in value] if is_array(value) and value.ndim else value
+    """A tensor becomes lists of its elements, which `emit` can copy from a device without waiting."""
+    if isinstance(value, Media):
+        raise not_covered("media inside a list of lists or dicts")
+    if isinstance(value, Mapping):
+        return {key: as_plain(each) for key, each in value.items()}
+    is_many = value.ndim if is_array(value) else isinstance(value, list | tuple | range)
+    return [as_plain(each) for each in value] if is_many else value
 
 
-def events_of(data: Any, step: int, scratch: Path) -> tuple[list[Event], dict[str, Any]]:
-    """Also gives the values that have no curve, for the summary to remember."""
+def events_of(data: Any, step: int, scratch: Path) -> list[Event]:
     scalars, texts, media = {}, {}, []
     plain: dict[str, Any] = {}
     for name, value in leaves(data):
@@ -61,8 +69,8 @@ def events_of(data: Any, step: int, scratch: Path) -> tuple[list[Event], dict[st
                 NUMBERS.add(type(value))
         elif events := _media_events(name, value, step, scratch):
             media += events
-        elif value is None or isinstance(value, list | tuple | range) or is_array(value):
-            plain[name] = list(value) if isinstance(value, range) else as_plain(value)
+        elif isinstance(value, _PLAIN) or is_array(value):
+            plain[name] = as_plain(value)
         else:
             raise not_covered(f"logging a {type(value).__name__}, as under {name!r}")
     return [
@@ -70,7 +78,7 @@ def events_of(data: Any, step: int, scratch: Path) -> tuple[list[Event], dict[st
         *([WandBCall("log", plain, step)] if plain else []),
         *(Text(name, text, step) for name, text in texts.items()),
         *media,
-    ], texts | plain
+    ]
 
 
 def _media_events(name: str, value: Any, step: int, scratch: Path) -> list[Event]:
@@ -79,7 +87,7 @@ def _media_events(name: str, value: Any, step: int, scratch: Path) -> list[Event
     if isinstance(value, list | tuple) and any(isinstance(each, Media) for each in value):
         if all(isinstance(each, Image) for each in value):
             return gallery(name, value, step)
-        return events_of({f"{name}/{at}": each for at, each in enumerate(value)}, step, scratch)[0]
+        return events_of({f"{name}/{at}": each for at, each in enumerate(value)}, step, scratch)
     if hasattr(type(value), "itertuples"):
         return Table(dataframe=value)._events(name, step, scratch)
     if hasattr(value, "savefig") or hasattr(value, "get_figure"):

@@ -5,11 +5,11 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from busylog.errors import SubscriberError
 from busylog.events import Alert, Log, Metrics, Progress
-from busylog.text import duration, printable, short_number
+from busylog.text import duration, matches, printable, short_number
 
 DEFAULT_FORMAT = "%(asctime)s %(levelname)s %(filename)s:%(lineno)d %(message)s"
 _LEARNING_RATE = re.compile(r"(^|[/_.\-])(lrs?|learning_rate)($|[/_.\-\d])", re.IGNORECASE)
@@ -91,7 +91,7 @@ class Wording:
 
     def __init__(self, every: float, names: Mapping[str, str | None] | None, hide: Iterable[str]) -> None:
         if not every >= 0:
-            raise ValueError(f"every must be a number of seconds from 0 up, not {every!r}")
+            raise SubscriberError(f"every must be a number of seconds from 0 up, not {every!r}")
         self.every, self.names = every, dict(names or {})
         self.hide = [hide] if isinstance(hide, str) else list(hide)
         self._phases: dict[tuple[str, str], _Phase] = {}
@@ -101,9 +101,7 @@ class Wording:
         for name, value in values.items():
             short = name.removeprefix(prefix)
             label = self.names.get(name, self.names.get(short, short))
-            if label is not None and not any(
-                fnmatchcase(each, hidden) for hidden in self.hide for each in (name, short)
-            ):
+            if label is not None and not (matches(name, self.hide) or matches(short, self.hide)):
                 is_rate = not isinstance(value, str) and _LEARNING_RATE.search(name)
                 text = (
                     shorten(value)

@@ -107,7 +107,7 @@ class MLflow(Subscriber):
         self._id: str = joined or run.state.get("id") or place.new_run(self._client, folder)
         run.state["id"] = self._id
         run.save_state()
-        found = live_run(self._client, self._id, "this folder's earlier session")
+        found = live_run(self._client, self._id, "this folder's earlier attempt")
         self._is_ours = not (joined and place.is_active)
         if self._is_ours:
             self._client.update_run(self._id, "RUNNING")

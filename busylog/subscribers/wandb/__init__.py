@@ -97,7 +97,7 @@ class WandB(Subscriber):
 
     @property
     def config(self) -> dict[str, Any]:
-        """A new dict of the `config` option with a sweep's values laid over it, in place of `wandb.config`."""
+        """A new dict of the `config` option with a sweep's values over it, in place of `wandb.config`."""
         live = self._wandb_run if self._is_given else self._namesake()
         over = values_of(os.environ.get("WANDB_SWEEP_PARAM_PATH")) if live is None else dict(live.config)
         return values_of(self._options.get("config")) | over

@@ -3,7 +3,6 @@
 import html
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +22,7 @@ from busylog.events import (
     WandBCall,
 )
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
+from busylog.text import matches
 
 RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
@@ -173,11 +173,7 @@ class Rows:
             safe = name.replace("*", "\u2217") if suffix == axis else file_safe(name)
             key = self._labels.of(name, suffix, RESERVED | {step_metric}, wanted=safe)
             kept = next(
-                (
-                    how
-                    for pattern, how in self._summary.items()
-                    if pattern == name or fnmatchcase(name, pattern)
-                ),
+                (how for pattern, how in self._summary.items() if matches(name, [pattern])),
                 None,
             )
             self._run.define_metric(key, step_metric=step_metric, step_sync=False, summary=kept)

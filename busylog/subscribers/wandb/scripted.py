@@ -37,6 +37,8 @@ class ScriptedRows(Rows):
         self._step = self._first_step = self._next_row if self._is_numbered else 0
         self._riders: dict[str, int] = {}
         """The keys that riders have filled in the open row, each with the rider's step."""
+        self._done_before: set[tuple[type, float]] = set()
+        """Events that came before an error in their batch. The batch comes again, and they are skipped."""
         self._saved: set[tuple[Path, int, int]] = set()
         for arguments in sent.definitions:
             wandb_run.define_metric(**arguments)
@@ -48,16 +50,29 @@ class ScriptedRows(Rows):
         sent.waiting = [each.wall_time for each in self._waiting]
 
     def log(self, events: Sequence[Any], *, is_thinned: bool = False) -> None:
-        for event in events:
-            if is_in_a_row(event):
-                self._place(event)
-                self._sent.events += not is_thinned
-                if not is_thinned and not self._waiting:
-                    self.add_landmark(event.wall_time)
-            elif isinstance(event, WandBCall):
-                self._call(event)
-            else:
-                super().log([event])
+        done: list[tuple[type, float]] = []
+        try:
+            for event in events:
+                if (key := (type(event), event.wall_time)) in self._done_before:
+                    self._done_before.remove(key)
+                else:
+                    self._take(event)
+                done.append(key)
+                if is_in_a_row(event) and not is_thinned:
+                    self._sent.events += 1
+                    if not self._waiting:
+                        self.add_landmark(event.wall_time)
+        except Exception:
+            self._done_before.update(done)
+            raise
+
+    def _take(self, event: Any) -> None:
+        if is_in_a_row(event):
+            self._place(event)
+        elif isinstance(event, WandBCall):
+            self._call(event)
+        else:
+            super().log([event])
 
     def finish(self) -> None:
         self._seat_riders()

@@ -1,0 +1,42 @@
+"""The drop-in's background work, done by a subscriber so that it needs no thread of its own."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import busylog
+
+_TICKS_BETWEEN_LINKS = 10
+
+
+class Housekeeper(busylog.Subscriber):
+    """Tells W&B once a second which rows are complete, so that `log` need not pay for an event that says so.
+
+    It also keeps saved files up to date. Every ending but SIGKILL flushes, so the last versions are sent.
+    """
+
+    accepts, catches_up, tick_interval = (), False, 1.0
+
+    def __init__(self) -> None:
+        self.commit: Callable[[], None] = lambda: None
+        self.link_saved: Callable[[], None] = lambda: None
+        self._ticks = 0
+
+    def open(self, run: busylog.Run) -> None:
+        self._folder = run.dir
+
+    def write(self, events: Sequence[Any]) -> None:
+        pass
+
+    def tick(self) -> None:
+        self.commit()
+        self._ticks += 1
+        if self._ticks % _TICKS_BETWEEN_LINKS == 0:
+            self.link_saved()
+
+    def flush(self) -> None:
+        self.link_saved()
+
+    def close(self, status: busylog.Status) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder / "scratch", ignore_errors=True)
