@@ -320,7 +320,7 @@ class Bus:
         Args:
             subscriber: A `Subscriber`, or a function to call with each event. If the function returns an
                 awaitable, that is awaited.
-            only: Patterns, such as "val/*", for the names of the metrics and media that it gets.
+            only: Patterns, such as `val/*`, for the names of the metrics and media that it gets.
         """
         if session := self._open("subscribe"):
             subscription = Subscription.checked(subscriber, self._run_dir, session.subscriptions, only)

@@ -5,6 +5,8 @@ import io
 import multiprocessing
 import threading
 from argparse import Namespace
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -249,6 +251,17 @@ def test_what_it_does_not_cover_raises_at_once_and_names_the_way_round(no_sdk, c
     with pytest.raises(wandb.NotCoveredError, match=way_round):
         call()
     assert (wandb.run, run.step, logged(run, Metrics)) == (run, 0, [])
+
+
+@pytest.mark.skipif(not version("wandb").startswith("0.32."), reason="other versions have other members")
+def test_each_member_of_the_sdks_run_works_or_says_that_it_is_not_covered(no_sdk):
+    import wandb as sdk
+
+    run = wandb.init()
+    for name in (name for name in dir(sdk.sdk.wandb_run.Run) if not name.startswith("_")):
+        with suppress(wandb.NotCoveredError):
+            getattr(run, name)
+    assert (run.project, run.path) == (None, f"uncategorized/{run.id}")
 
 
 def test_mistakes_raise_at_the_call(no_sdk):

@@ -129,7 +129,7 @@ def init(
     )
     if reinit != "create_new":
         run = new
-        globals().update(config=new.config, summary=new.summary)
+        globals().update(config=new.config, summary=new.summary, log=new.log)  # `log` is spared a call.
     return new
 
 
@@ -138,6 +138,7 @@ def _forget(finished: Run) -> None:
     if run is finished:
         run = None
         del globals()["config"], globals()["summary"]
+        globals()["log"] = _forwarder("log")
 
 
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
@@ -188,13 +189,8 @@ def _forwarder(method: str) -> Callable[..., Any]:
     return lambda *args, **options: getattr(_current(method), method)(*args, **options)
 
 
-def log(data: Any, step: int | None = None, commit: bool | None = None) -> None:
-    """Calls `Run.log` of the current run."""
-    (run or _current("log")).log(data, step, commit)
-
-
 define_metric, log_artifact, save = map(_forwarder, ["define_metric", "log_artifact", "save"])
-watch, unwatch, alert = map(_forwarder, ["watch", "unwatch", "alert"])
+log, watch, unwatch, alert = map(_forwarder, ["log", "watch", "unwatch", "alert"])
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from busylog import Alert, Bus, BusylogError, ConfigError, EventError, Metrics
 from busylog.integrations.wandb import _files
 from busylog.integrations.wandb._files import Artifact
 from busylog.integrations.wandb._mappings import SUMMARIES, Config, Summary
-from busylog.integrations.wandb._uncovered import not_covered
+from busylog.integrations.wandb._uncovered import RestOfARun, not_covered
 from busylog.integrations.wandb._values import NUMBERS, events_of
 from busylog.integrations.wandb._watching import hook_parameters
 from busylog.subscribers import WandBCall
@@ -63,7 +63,7 @@ class _Described:
         run.bus.emit(WandBCall("describe", {self._name: value}))
 
 
-class Run:
+class Run(RestOfARun):
     """What `init` returns. As a context manager, it finishes at the end of the block.
 
     Attributes:
@@ -385,9 +385,6 @@ class Run:
             self.finish()
         elif self._end():
             self.bus.__exit__(kind, error, traceback)
-
-    def __getattr__(self, name: str) -> Any:
-        raise not_covered(name, "Run.")
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -1,5 +1,7 @@
 """What the drop-in doesn't do, and the way round each."""
 
+from functools import partial
+
 from busylog import BusylogError
 
 _OWN_RUN = (
@@ -43,3 +45,19 @@ def refuse_any(options: dict[str, object], of: str) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
             raise not_covered(name, of)
+
+
+class RestOfARun:
+    """Raises for the SDK's other members. A `__getattr__` would cover any, but slows `log` by a tenth."""
+
+
+def _refuse(name: str, run: object) -> None:
+    raise not_covered(name, "Run.")
+
+
+for _name in (
+    "config_static", "display", "finish_artifact", "link_artifact", "link_model", "log_code", "log_model",
+    "mark_preempting", "pin_config_keys", "project_url", "restore", "settings", "starting_step", "status",
+    "sweep_url", "sync_dir", "to_html", "upsert_artifact", "use_artifact", "use_model", "write_logs",
+):  # fmt: skip
+    setattr(RestOfARun, _name, property(partial(_refuse, _name)))
