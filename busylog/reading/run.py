@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import math
 import os
@@ -76,9 +77,9 @@ def read(run_dir: str | os.PathLike[str]) -> RunReader:
 
 def check_is_a_run(run_dir: Path) -> None:
     if not (path := run_dir / format.FILE_NAME).is_file():
-        inside = sorted(
-            path for at in ("*", f"{DROP_IN_FOLDER}/*") for path in run_dir.glob(f"{at}/{format.FILE_NAME}")
-        )
+        places = ("*", f"{DROP_IN_FOLDER}/*")
+        inside = sorted(path for at in places for path in run_dir.glob(f"{at}/{format.FILE_NAME}"))
+        inside += sorted(run_dir.parent.glob(f"{glob.escape(run_dir.name)}@*/{format.FILE_NAME}"))  # NAME@ID
         hint = f". There is one in {inside[0].parent}" if inside else ""
         why = f"it has no {format.FILE_NAME}" if run_dir.is_dir() else "there is no such folder"
         raise JournalError(f"{run_dir} is not a busylog run: {why}{hint}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -61,21 +61,22 @@ def label_of(folder: Path, root: Path) -> str:
     return (str(folder.relative_to(root)) if folder != root else root.name) + f" ({number})" * bool(number)
 
 
-def read_all(root: str | os.PathLike[str]) -> Runs:
+def read_all(root: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Runs:
     """Opens every run under a folder. One that can't be opened is left out, with a warning.
 
     Args:
-        root: The folder, which is searched to any depth.
+        root: The folder, which is searched to any depth, or a list of folders.
     """
-    if not (folder := located(root)).is_dir():
-        raise JournalError(f"there is no folder {folder}")
+    roots = list(map(located, [root] if isinstance(root, str | os.PathLike) else root))
+    for missing in (each for each in roots if not each.is_dir()):
+        raise JournalError(f"there is no folder {missing}")
     found, warn = [], Warner()
-    for each in folders_under(folder):
+    for each in dict.fromkeys(folder for one in roots for folder in folders_under(one)):
         try:
             found.append(RunReader(each))
         except (JournalError, OSError) as error:
             warn(f"{each} was left out: {error}")
-    return Runs(folder, found)
+    return Runs(Path(os.path.commonpath(roots or [Path()])), found)
 
 
 class Runs(Sequence[RunReader]):

@@ -70,10 +70,10 @@ class LastAttempt:
                 if record.step < (before := last.pop(name)):
                     axis = "" if record.axis == "step" else f", axis={record.axis!r}"
                     self._warn(
-                        f"{name!r} went back from {record.axis} {before} to {record.step} in a resumed "
-                        "run, so its curve will double back. To replace the old points, call "
-                        f"bus.rewind({record.step}{axis}) or bus.load_state_dict(...) before logging. "
-                        'To keep both runs, pass if_exists="new"'
+                        f"a resumed run logged {name!r} at {record.axis} {record.step}, after {record.axis} "
+                        f"{before}, so its curve will double back. To replace the old points, call "
+                        f"bus.rewind({record.step}{axis}) or bus.load_state_dict(...) before logging, or "
+                        'give wandb.init resume_from=. To keep both runs, use another id or if_exists="new"'
                     )
                     self.last.clear()
                     return

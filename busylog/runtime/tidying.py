@@ -16,6 +16,7 @@ from busylog.reading.run import last_status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime import endings
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.warner import logger
 
 
 def tidy_up(run_dir: Path, deadline: float) -> None:
@@ -60,3 +61,8 @@ def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
         finally:
             session.begin_closing(last_status(outline), max(deadline - time.monotonic(), 0))
             session.finish_closing()
+    for note in (note for note in known.values() if note.backend in ("wandb", "mlflow")):
+        command = replay.sync_command(run_dir, note.backend)
+        logger.warning(
+            "busylog: %s lacks what guests added while the run had no owner. Run: %s", note.name, command
+        )

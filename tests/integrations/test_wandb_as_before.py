@@ -1,6 +1,7 @@
 """The same scripts, on the real SDK and on the drop-in, give the same W&B run."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -27,12 +28,16 @@ for folder in sys.argv[1:]:
 
 
 def train(root, side, names):
+    staging = {f"WANDB_{name}_DIR": str(root / side / name) for name in ("DATA", "CACHE")}
     for name in names:
         (root / side / name).mkdir(parents=True)
         (root / side / name / "train.py").write_text(SCRIPTS[name].replace("import wandb\n", IMPORTS[side]))
     folders = [root / side / name for name in names]
     result = subprocess.run(
-        [sys.executable, "-c", EACH_IN_ITS_FOLDER, *folders], capture_output=True, text=True
+        [sys.executable, "-c", EACH_IN_ITS_FOLDER, *folders],
+        capture_output=True,
+        text=True,
+        env=os.environ | staging,
     )
     assert result.returncode == 0, result.stderr
     return result.stderr
@@ -91,6 +96,14 @@ def described(folder):
             for each in artifacts
             if each.type != "run_table"
         ],
+        "pictures in tables": [
+            sorted(
+                np.asarray(PIL.Image.open(file.local_path)).tolist()
+                for file in each.manifest.contents
+                if file.path.endswith(".png")
+            )
+            for each in artifacts
+        ],
         "files": {
             name: (run.files / name).read_text()
             for name in ("output/summary.csv", "args.txt")
@@ -120,8 +133,8 @@ def test_each_script_gives_the_same_run_and_a_journal(trained):
             assert ours[part] == theirs[part], f"the {part} of {name}"
         assert theirs["config"] and theirs["summary"]
     assert [line for line in errors.splitlines() if "busylog" in line] == [
-        "busylog: WandB: a step was lower than one before it, and W&B takes no such row. The journal has it. "
-        "To chart a second counter, log it as a value and name it in define_metric(step_metric=...)"
+        "busylog: WandB: W&B ignores steps below its highest one, but the journal has them. "
+        "To chart a second counter, log it and name it in define_metric(step_metric=...)"
     ]
 
     letters, bandit = (busylog.read(our_folder(root, name)) for name in ("language_model", "policy_gradient"))
@@ -136,6 +149,7 @@ def test_each_script_gives_the_same_run_and_a_journal(trained):
     }
     assert bandit.scalars("too_late") == [(2, 1)]
     shapes = busylog.read(our_folder(root, "image_classifier"))
+    assert len(described(shapes.run_dir)["pictures in tables"][0]) == 2
     assert (shapes.status, shapes.hparams["optimizer"]) == ("failed", {"name": "sgd"})
 
     command("sync", bandit.run_dir, "--to", "wandb", "-o", "id=again")

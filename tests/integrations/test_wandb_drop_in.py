@@ -239,7 +239,7 @@ def test_media_is_as_it_was_when_it_was_built(no_sdk):
         (lambda: wandb.run.use_artifact("a:latest"), "wandb.Api"),
         (lambda: wandb.Object3D, "real SDK"),
         (lambda: wandb.Image(np.zeros((4, 4)), masks={}), "Matplotlib"),
-        (lambda: wandb.Table(["a"], [[wandb.Image(np.zeros((4, 4)))]]), "captions"),
+        (lambda: wandb.Table(["a"], [[wandb.Html("")]]), "beside the table"),
         (lambda: wandb.Artifact("a", "model").add_reference("s3://b"), "real SDK"),
         (lambda: wandb.log({"a": 1, "b": object()}), "'b'"),
         (lambda: wandb.log({"a": [{"b": wandb.Html("")}]}), "flat list"),
@@ -322,6 +322,18 @@ def test_threads_get_a_step_each_and_a_watched_model_can_be_copied(no_sdk):
     ]
 
 
+def test_alerts_are_printed_and_a_run_is_suggested_by_its_name(no_sdk, capfd):
+    with wandb.init(name="wide", id="a") as run:
+        run.log({"loss": 1})
+        run.alert("Not finite", "in the first layer")
+    printed = "".join(capfd.readouterr())
+    assert "Not finite" in printed and "loss" not in printed
+    with pytest.raises(busylog.JournalError, match=r"There is one in .*wide@a"):
+        busylog.read("runs/wide")
+    wandb.init(id="b", dir="other").finish()
+    assert list(busylog.read_all([run.bus.run_dir, "other"]).summary().index) == ["runs/wide@a", "other/b"]
+
+
 def log_from_a_child():
     wandb.log({"from the child": 1}, step=1)
 
@@ -348,6 +360,9 @@ def test_events_with_steps_of_their_own_are_whole_and_take_no_step_from_the_scri
     assert found.scalars("loss_step") == [(0, 10), (1, 11), (2, 12)]
     assert [step for step, _ in found.scalars("weight_norm/weight")] == list(range(6))
     assert (found.scalars("from the child"), found.scalars("accuracy"), warned()) == ([(1, 1)], [(7, 1)], [])
+    with Bus.attach(run.bus.run_dir) as guest:
+        guest.emit(Metrics({"late": 1}, 0))
+    assert warned()[0].endswith(f"Run: busylog sync {run.bus.run_dir}")
 
 
 def test_online_a_row_arrives_without_the_next_and_a_job_resumes_on_another_machine(monkeypatch):

@@ -56,7 +56,8 @@ def test_steps_that_go_back_draw_one_warning_with_both_remedies(run_dir, warned)
             bus.emit(Metrics({"parameters": 10}))
             log(bus, range(5))
     [warning] = warned()
-    assert "'loss' went back" in warning and "bus.rewind(0)" in warning and 'if_exists="new"' in warning
+    assert "'loss' at step 0, after step 4" in warning
+    assert "bus.rewind(0)" in warning and 'if_exists="new"' in warning
     assert busylog.read(run_dir).scalars("loss") == points(range(5)) * 2
 
 

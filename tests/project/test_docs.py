@@ -33,9 +33,9 @@ def shell(line, folder, fails=False, **variables):
 
 
 def follow(text, folder):
-    """Saves each block under the name in its first line, and types each command. Gives what they print."""
+    """Saves each block under the name in its first comment, and types each command. Gives what they print."""
     for block in blocks_in(TUTORIAL.read_text() + text, "python|bash"):
-        (folder / block.split()[1]).write_text(block)
+        (folder / re.search(r"^# (\S+)", block, re.MULTILINE)[1]).write_text(block)
     return [shell(line, folder, "--crash" in line) for line in "".join(blocks_in(text, "sh")).splitlines()]
 
 

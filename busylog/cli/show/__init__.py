@@ -40,7 +40,9 @@ def show(runs: tuple[Path, ...], patterns: tuple[str, ...], shows_all: bool, as_
         if settings := lookup.hparams_called(pattern, entries):
             patterns += tuple(settings)
         else:
-            lookup.matching(pattern, lookup.union([names, *(each.hparams for each in entries)]), "name")
+            lookup.matching(
+                pattern, lookup.union([names, *(each.hparams for each in entries)]), "metric or hparam"
+            )
     readable, page = [entry for entry in entries if entry.found], Page(patterns, shows_all)
     if as_json:
         click.echo(json.dumps(json_safe([_as_data(page, entry) for entry in readable]), indent=2))

@@ -49,7 +49,7 @@ def story(page: Page, entry: Entry) -> Iterator[str]:
 def _ending(page: Page, last: Attempt) -> Iterator[str]:
     if last.status == "crashed":
         yield from _fact(
-            "cause", "It never closed: it was killed, as for lack of memory, or its machine went."
+            "cause", "It never closed. It was killed, perhaps for lack of memory, or its machine went down."
         )
     if last.error:
         yield from _fact("cause", last.error)

@@ -245,7 +245,9 @@ class Html(Media):
 
 
 class Table(Media):
-    """Rows of text and numbers. Each `log` of it logs all the rows that it has by then.
+    """Rows of text, numbers and pictures. Each `log` of it logs all the rows that it has by then.
+
+    Outside W&B, its pictures are logged beside it, as `NAME/pictures`.
 
     Args:
         columns: Their names, by default W&B's "Input", "Output" and "Expected".
@@ -299,10 +301,21 @@ class Table(Media):
         return enumerate(self.data)
 
     def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
-        return [busylog.Table(name, self.data, step, columns=self.columns)]
+        rows, album = [list(row) for row in self.data], f"{name}/pictures"
+        cells = [
+            (y, x) for y, row in enumerate(rows) for x, cell in enumerate(row) if isinstance(cell, Image)
+        ]
+        table = busylog.Table(name, rows, step, columns=self.columns)
+        if not cells:
+            return [table]
+        pictures = gallery(album, [rows[y][x] for y, x in cells], step)[-1]
+        for number, (y, x) in enumerate(cells):
+            rows[y][x] = f"{album}/{number}"
+        return [WandBCall("options", {album: {"table": name}, name: {"cells": cells}}, step), pictures, table]
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, Media):
-        raise not_covered("media in a table")
-    return _copy_of(value) if hasattr(value, "detach") else value
+    inside = value if isinstance(value, list | tuple) else [] if isinstance(value, Image) else [value]
+    if any(isinstance(each, Media) for each in inside):
+        raise not_covered("this media in a table")
+    return _copy_of(value) if hasattr(type(value), "detach") else value

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import shlex
 import string
 import sys
 from collections.abc import Callable, Iterable
@@ -12,12 +13,23 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from busylog import Bus, ConfigError, JournalError, RunExistsError, RunLockedError, Subscriber, read
+from busylog import (
+    Alert,
+    Bus,
+    ConfigError,
+    JournalError,
+    Log,
+    Progress,
+    RunExistsError,
+    RunLockedError,
+    Subscriber,
+    read,
+)
 from busylog.integrations.wandb._housekeeper import Housekeeper
 from busylog.integrations.wandb._mappings import default_settings
 from busylog.integrations.wandb._run import Run, checked_description
 from busylog.integrations.wandb._uncovered import not_covered
-from busylog.subscribers import WandB, WandBCall
+from busylog.subscribers import Console, WandB, WandBCall
 
 _VARIABLES = {
     "id": "WANDB_RUN_ID",
@@ -56,6 +68,9 @@ def open_run(
     for_the_sdk |= {"id": known["id"], "dir": folder, "mode": known["mode"], "tags": known["tags"]}
     for_the_sdk["resume"] = known["resume"] if known["resume"] in ("must", "never") and not earlier else None
     subscribers = [WandB(**for_the_sdk), keeper := Housekeeper(), *others]
+    if not any(isinstance(each, Console) for each in subscribers):
+        subscribers.append(console := Console())
+        console.accepts = (Alert, Log, Progress)  # The script prints its own metrics.
     try:
         bus = Bus(folder, subscribers, enabled=known["mode"] != "disabled", ranks="local")
     except RunLockedError:
@@ -75,7 +90,8 @@ def open_run(
         if not any(
             os.environ.get(f"WANDB_{name}", "").lower() in ("1", "true") for name in ("SILENT", "QUIET")
         ):
-            print(f"The run's folder is {folder}", file=sys.stderr)
+            upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
+            print(f"The run's folder is {folder}{upload * run.offline}", file=sys.stderr)
     keeper.commit, keeper.link_saved = run._commit, run._link_saved
     run.config.update(default_settings() | config)
     return run

@@ -268,7 +268,7 @@ class Run(RestOfARun):
         level: Any = None,
         wait_duration: float | datetime.timedelta | None = None,
     ) -> None:
-        """Emits an `Alert`, which also reaches a `Console` or a `Webhook`.
+        """Emits an `Alert`, which is also printed, and reaches any `Webhook`.
 
         Args:
             title: Its headline.

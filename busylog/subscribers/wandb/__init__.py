@@ -311,10 +311,10 @@ class WandB(Subscriber):
             self._log_again_after(held)
             return
         self._run.warn(
-            "the rewound points stay in W&B, which can drop rows only from an online run that busylog "
-            "started and didn't thin, with rewind enabled for the account, and never the first row"
+            "the rewound points stay in W&B, though they are gone from the run's folder. W&B can drop points "
+            "only online, on an account with rewind enabled, and not with run= or thin=, or back to the start"
         )
-        sent.events, newest = 0, None
+        sent.events, newest, self._rows.was_rewound = 0, None, True
         for events in filter(None, map(in_rows, self._run.history())):
             sent.events, newest = sent.events + len(events), events[-1]
         if newest and sent.events > kept:

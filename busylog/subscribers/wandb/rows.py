@@ -78,6 +78,7 @@ class Rows:
     ) -> None:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels, self._on_artifact = Labels(sent.labels), on_artifact
+        self.was_rewound = False
         self._keys: dict[tuple[str, str], str] = {}
         is_numbered = not (run.offline or run.disabled or run.settings.mode == "shared")
         self._next_row: int = run.step if is_numbered else UNNUMBERED

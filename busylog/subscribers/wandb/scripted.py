@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from busylog.events import Image, Metrics, Text, WandBCall
+from busylog.events import Image, Metrics, Table, Text, WandBCall
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import receipts
 from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Rows, Sent, is_in_a_row, to_wandb
@@ -89,6 +89,9 @@ class ScriptedRows(Rows):
                 if event.step == self._step:
                     self._run.log({}, step=self._step, commit=True)
                     self._step, self._riders = self._step + 1, {}
+        elif isinstance(event, Image) and "table" in self._sent.options.get(event.name, ()):
+            table = self._sent.options.setdefault(self._sent.options.pop(event.name)["table"], {})
+            table |= {"files": [path.name for path in event.data], "captions": event.caption}
         elif _has_own_steps(event):
             self._wait_for_a_row(event)
         elif event.step >= self._step:
@@ -97,10 +100,12 @@ class ScriptedRows(Rows):
         elif (
             event.wall_time >= self._started_at or event.step >= self._first_step
         ):  # Else W&B has it already.
-            self._warn(
-                "a step was lower than one before it, and W&B takes no such row. The journal has it. To "
-                "chart a second counter, log it as a value and name it in define_metric(step_metric=...)"
+            advice = (
+                "That is expected after a resume from an older checkpoint"
+                if event.step < self._first_step or self.was_rewound
+                else "To chart a second counter, log it and name it in define_metric(step_metric=...)"
             )
+            self._warn(f"W&B ignores steps below its highest one, but the journal has them. {advice}")
 
     def _move_to(self, step: int) -> None:
         """Riders also take the rows that the script skips."""
@@ -158,6 +163,8 @@ class ScriptedRows(Rows):
         if isinstance(event, Metrics | WandBCall):
             return event.values if isinstance(event, Metrics) else event.arguments
         options = self._sent.options.pop(event.name, {})
+        if isinstance(event, Table):
+            self._put_pictures_in(event.data, options)
         if isinstance(event, Text) and "inject" in options:
             return {event.name: wandb.Html(io.StringIO(event.data), inject=bool(options["inject"]))}
         if isinstance(event, Text):
@@ -165,6 +172,16 @@ class ScriptedRows(Rows):
         cell = to_wandb(event, caption=options.get("caption"))
         is_a_list_of_one = isinstance(event, Image) and options.get("list") and len(event.data) == 1
         return {event.name: [cell] if is_a_list_of_one else cell}
+
+    def _put_pictures_in(self, rows: list[list[Any]], options: Mapping[str, Any]) -> None:
+        """They came just before the table, as one `Image`."""
+        import wandb
+
+        parts = (options.get(part) or () for part in ("cells", "files", "captions"))
+        for (row, column), file, caption in zip(*parts, strict=False):
+            if self._folder:  # The name is in the stored state, which must not lead out of the run.
+                path = self._folder / "media" / Path(file).name
+                rows[row][column] = wandb.Image(str(path), caption=caption or None)
 
     def _call(self, event: WandBCall) -> None:
         arguments = dict(event.arguments)

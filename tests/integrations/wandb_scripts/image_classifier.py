@@ -40,9 +40,9 @@ for epoch in range(wandb.config.epochs):
         (loss := torch.nn.functional.cross_entropy(model(pictures[batch] / 255), labels[batch])).backward()
         optimizer.step()
     row = OrderedDict(epoch=epoch, train_loss=loss.item(), eval_loss=1 / (epoch + 1))
-    table = wandb.Table(columns=["picture", "label"])
+    table = wandb.Table(columns=["name", "picture", "label"])
     for at in range(2):
-        table.add_data(f"#{at}", labels[at].item())
+        table.add_data(f"#{at}", wandb.Image(pictures[at + epoch], caption=str(at)), labels[at].item())
     wandb.log(
         {
             "first": wandb.Image(pictures[epoch], caption="as it is"),
