@@ -104,7 +104,8 @@ def init(
     global run
     refuse_any(others, "init's ")
     if run is not None and run._pid == os.getpid() and reinit != "create_new":
-        is_in_a_notebook = "ipykernel" in sys.modules and reinit in (None, "default")
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        is_in_a_notebook = hasattr(shell, "kernel") and reinit in (None, "default")
         if reinit not in (True, "finish_previous") and not is_in_a_notebook:
             logger.warning("busylog: init returned the run that is still open. Call finish() for a new one")
             return run
