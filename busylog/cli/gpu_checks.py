@@ -1,5 +1,6 @@
 """`busylog doctor`'s checks of one GPU. Each logs through a real bus, as a script would."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -27,10 +28,15 @@ class _Trial:
         _cuda.set_device(index)
         self._place, self._recorder = torch.device("cuda", index), Recorder()
         self.bus = Bus(None, [self._recorder], ranks="local", strict=True)
+        self._steps = itertools.count()
         self._ten = {f"value{number}": self._full(number) for number in range(10)}
-        self.bus.emit(Metrics(self._ten))
+        self._emit(Metrics(self._ten))
         _cuda._sleep(1)
         _cuda.synchronize()
+
+    def _emit(self, event: Metrics | Vector | Histogram) -> None:
+        event.step = next(self._steps)  # Else the bus warns of a name that stays at step 0.
+        self.bus.emit(event)
 
     def _full(self, value: float) -> torch.Tensor:
         return torch.full((), float(value), device=self._place)
@@ -53,10 +59,10 @@ class _Trial:
                 Metrics(dict(zip(names, tensors, strict=True))),
                 Vector(names, torch.stack(tensors)),
             ):
-                self.bus.emit(event)
+                self._emit(event)
                 if (found := tuple(self._last_event().values.values())) != known:
                     return Finding(f"the {dtype} values {known} were logged as {found}", ok=False)
-        self.bus.emit(Histogram("spread", torch.stack(list(self._ten.values())), bins=2))
+        self._emit(Histogram("spread", torch.stack(list(self._ten.values())), bins=2))
         if (counts := self._last_event().data.counts) != [5, 5]:
             return Finding(f"a histogram of 0 to 9 in two bins counted {counts}", ok=False)
         return Finding("exact")
@@ -65,7 +71,7 @@ class _Trial:
         for cycles in _CYCLES:
             _cuda._sleep(cycles)
             (kernels := _cuda.Event()).record()
-            seconds = _seconds(lambda: self.bus.emit(Metrics(self._ten)))
+            seconds = _seconds(lambda: self._emit(Metrics(self._ten)))
             has_waited = kernels.query()
             _cuda.synchronize()
             if not has_waited:
@@ -88,7 +94,7 @@ class _Trial:
         value, graph = self._full(0).add_(1), _cuda.CUDAGraph()
         _cuda.synchronize()
         _cuda._sleep(_CYCLES[0])
-        self.bus.emit(Metrics({"pending": value}))
+        self._emit(Metrics({"pending": value}))
         with _cuda.stream(_cuda.Stream()):  # Unlike `torch.cuda.graph`, this leaves the value pending.
             graph.capture_begin()
             try:
@@ -97,7 +103,7 @@ class _Trial:
             finally:
                 graph.capture_end()
         graph.replay()
-        self.bus.emit(Metrics({"replayed": value}))
+        self._emit(Metrics({"replayed": value}))
         if (found := self._last_event().values["replayed"]) != 2:
             return Finding(f"a replayed graph's 2.0 was logged as {found}", ok=False)
         return Finding("survives")
@@ -109,7 +115,7 @@ class _Trial:
                 seconds = statistics.median(_seconds(call) for _ in range(50))
             return seconds
 
-        emit = median(lambda: self.bus.emit(Metrics(self._ten)))
+        emit = median(lambda: self._emit(Metrics(self._ten)))
         item = median(lambda: [value.item() for value in self._ten.values()])
         return Finding(f"{emit * 1e6:,.0f} / {item * 1e6:,.0f} µs", figures={"emit": emit, "item": item})
 

@@ -78,11 +78,13 @@ def test_a_check_that_hangs_fails(monkeypatch):
 
 
 @pytest.mark.cuda
-def test_each_gpu_passes(tmp_path, monkeypatch):
+def test_each_gpu_passes(tmp_path, monkeypatch, warned):
+    if "Simulated" in torch.cuda.get_device_name():  # Its clock is the host's, which may be busy.
+        monkeypatch.setattr(gpu_checks, "_TIMER_TOLERANCE", 0.9)
     monkeypatch.setenv("BUSYLOG_DISABLED", "1")
     lines = doctor(tmp_path).splitlines()
     rows = [line for line in lines if line.startswith("cuda:")]
-    assert len(rows) == torch.cuda.device_count() and len(lines) <= 24
+    assert len(rows) == torch.cuda.device_count() and len(lines) <= 24 and warned() == []
     assert all(words in row for row in rows for words in ("one launch", "exact", "yes", "survives", "µs"))
 
 

@@ -58,6 +58,7 @@ def test_with_no_journal_what_falls_off_is_counted(warned):
     assert "no journal" in warned()[0]
 
 
+@pytest.mark.slow
 def test_a_million_events_past_a_wedged_subscriber_leave_memory_flat(run_dir):
     source = """
         class Counting(Wedged):

@@ -68,6 +68,7 @@ def test_a_resumed_run_has_one_whole_curve(tmp_path, name, folder, checkpoint, s
     )
 
 
+@pytest.mark.slow
 def test_the_summary_writer_example_reaches_wandb(tmp_path):
     run_example("summary_writer.py", tmp_path)
     folder = tmp_path / "runs" / "writer"

@@ -41,10 +41,11 @@ def seen(folder):
     ("package", "scenarios"),
     [
         pytest.param("lightning", QUICK, id="lightning"),
-        pytest.param("lightning", "ddp ddp_spawn", id="new processes", marks=pytest.mark.slow),
-        pytest.param("pytorch_lightning", f"ddp {QUICK}", id="old name", marks=pytest.mark.slow),
+        pytest.param("lightning", "ddp ddp_spawn", id="new processes"),
+        pytest.param("pytorch_lightning", f"ddp {QUICK}", id="old name"),
     ],
 )
+@pytest.mark.slow
 def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenarios):
     script = Path(__file__).with_name("lightning_scenarios.py")
     result = subprocess.run(

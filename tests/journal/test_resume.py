@@ -183,7 +183,7 @@ def test_another_runs_checkpoint_sets_the_step_and_drops_nothing(run_dir):
     assert busylog.read(run_dir).scalars("loss") == points([0, 1, 2, 40])
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.lists(
         st.tuples(

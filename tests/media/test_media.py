@@ -247,6 +247,7 @@ def test_summaries_by_epoch_across_a_restart_and_code_without_environments(run_d
     assert {entry.path for entry in artifacts(run_dir)[0].manifest.contents} == {"train.py", "src/model.py"}
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "train.py"
     result = subprocess.run(

@@ -24,7 +24,14 @@ def nothing_compiled_yet():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("how", ["whole", "blocks", "selective", "checkpointed blocks", "autocast"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "whole",
+        "checkpointed blocks",
+        *(pytest.param(how, marks=pytest.mark.slow) for how in ("blocks", "selective", "autocast")),
+    ],
+)
 def test_values_are_right_with_one_more_graph(bus, warned, how, backend):
     if IS_OLD and "blocks" in how and backend != "inductor":
         pytest.skip("older torch needs inductor for several graphs")

@@ -64,10 +64,15 @@ def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path):
     shell("python example.py", tmp_path)
 
 
-def test_the_tutorial(tmp_path):
-    printed = follow(TUTORIAL.read_text(), tmp_path)
-    assert "RuntimeError: the node went down" in printed[4] and printed[-1].count("finished") == 3
+def test_the_tutorial_in_one_process(tmp_path):
+    printed = follow(TUTORIAL.read_text().partition("## Several GPUs")[0], tmp_path)
+    assert "RuntimeError: the node went down" in printed[4]
     assert_each_step_once(tmp_path / "runs/resumed", "train/loss", ["failed", "finished"])
+
+
+@pytest.mark.slow
+def test_the_whole_tutorial(tmp_path):
+    assert follow(TUTORIAL.read_text(), tmp_path)[-1].count("finished") == 3
     assert_each_step_once(tmp_path / "runs/many", "train/loss", ["finished"])
     assert [step for step, _ in busylog.read(tmp_path / "runs/many").scalars("val/loss")] == [99, 199, 299]
 

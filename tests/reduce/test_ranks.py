@@ -75,6 +75,7 @@ def test_exact_results_beside_ddp(run_dir):
     check_training(run_dir, 2)
 
 
+@pytest.mark.slow
 def test_four_ranks_on_two_nodes(run_dir):
     port, source = free_port(), START + textwrap.dedent(TRAINING)
     first, second = (
@@ -101,6 +102,7 @@ def test_under_slurm_the_store_comes_with_the_process_group(run_dir):
     assert busylog.read(run_dir).scalars("loss") == [(0, 3)]
 
 
+@pytest.mark.slow
 def test_spawn_with_no_batches_on_one_rank_and_a_dtensor(run_dir):
     source = f"""
         import torch, torch.distributed as dist
@@ -130,7 +132,7 @@ def test_spawn_with_no_batches_on_one_rank_and_a_dtensor(run_dir):
     assert (run.scalars("loss"), run.scalars("norm")) == ([(0, 0), (1, 1), (2, 2)], [(0, 2)])
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("how", [pytest.param("SIGKILL", marks=pytest.mark.slow), "SIGSTOP"])
 def test_a_dead_or_frozen_rank_delays_values_only_to_the_deadline(run_dir, how):
     source = f"""
         rank, world = join()
@@ -200,6 +202,7 @@ def test_when_the_writer_dies_other_ranks_raise_and_print_their_errors(run_dir):
     assert "rank 0: out of memory" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_does_not_mix_with_the_last_attempt(run_dir):
     # The launcher's store, which survives the restart, is all that the bus needs.
     source = """

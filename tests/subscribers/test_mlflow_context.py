@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support import scripts
 
 # Importing mlflow in a child for each case would take a minute, so all but one run on a thread.
@@ -64,6 +65,7 @@ CASES = """
 """
 
 
+@pytest.mark.slow
 def test_arguments_win_then_the_scripts_calls_then_variables(tmp_path):
     run_dir = tmp_path / "运行 a?b#c%41"
     found = json.loads(scripts.run(CASES, run_dir).stdout.splitlines()[-1])
