@@ -19,6 +19,7 @@ args = parser.parse_args([])
 
 torch.manual_seed(0)
 pictures, labels = torch.randint(256, (8, 3, 6, 6), dtype=torch.uint8), torch.arange(8) % 2
+shown = pictures.permute(0, 2, 3, 1).numpy()  # An older SDK needs torchvision for a tensor.
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 6), torch.nn.Flatten())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -42,10 +43,10 @@ for epoch in range(wandb.config.epochs):
     row = OrderedDict(epoch=epoch, train_loss=loss.item(), eval_loss=1 / (epoch + 1))
     table = wandb.Table(columns=["name", "picture", "label"])
     for at in range(2):
-        table.add_data(f"#{at}", wandb.Image(pictures[at + epoch], caption=str(at)), labels[at].item())
+        table.add_data(f"#{at}", wandb.Image(shown[at + epoch], caption=str(at)), labels[at].item())
     wandb.log(
         {
-            "first": wandb.Image(pictures[epoch], caption="as it is"),
+            "first": wandb.Image(shown[epoch], caption="as it is"),
             "some": [
                 wandb.Image(each.permute(1, 2, 0).numpy(), caption=f"#{at}")
                 for at, each in enumerate(pictures[:2])

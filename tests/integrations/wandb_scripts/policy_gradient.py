@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
 import torch
 import wandb
+from PIL import Image
 
 
 @dataclass
@@ -44,7 +44,7 @@ with wandb.init(project="bandit", group="pg", job_type="train", config=vars(args
         run.log({"losses/policy": loss, "update": update, "actions": actions, "kl": None}, step=global_step)
         run.log({"early_stop": update == 3, "timing": {"rollout": update / 8}}, step=global_step)
     run.log({"too_late": 1}, step=2)
-    frames = [PIL.Image.new("RGB", (8, 8), (60 * at, 0, 0)) for at in range(4)]
+    frames = [Image.new("RGB", (8, 8), (60 * at, 0, 0)) for at in range(4)]
     frames[0].save("episode.gif", save_all=True, append_images=frames[1:])
     run.log({"episode": wandb.Video("episode.gif", caption="the last", format="gif")}, commit=False)
     Path("episode.gif").unlink()
