@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 from support.backends import board_scalars, csv_scalars
+from test_public_surface import MADE_BY_BUSYLOG, MODULES
 
 import busylog
-from busylog.integrations import wandb
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -158,8 +158,8 @@ def test_the_table_of_events_names_real_fields():
 
 
 def public_names():
-    for module in ("", ".subscribers", ".testing", ".integrations.wandb"):
-        for name in (module := importlib.import_module(f"busylog{module}")).__all__:
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
             if inspect.isclass(thing := getattr(module, name)) or inspect.isfunction(thing):
                 yield name, thing
             for member, value in vars(thing).items() if inspect.isclass(thing) else ():
@@ -175,15 +175,7 @@ def public_names():
 def unexplained(thing):
     if not thing.__doc__:
         return ["a docstring"]
-    is_made_by_busylog = thing in (
-        busylog.Tracker,
-        busylog.ModelWatcher,
-        busylog.Runs,
-        wandb.Run,
-        wandb.Config,
-        wandb.Summary,
-    )
-    if isinstance(thing, property) or is_made_by_busylog:
+    if isinstance(thing, property) or thing in MADE_BY_BUSYLOG:
         return []
     try:
         arguments = inspect.signature(thing).parameters

@@ -57,9 +57,10 @@ def open_run(
     known, back_to = _in_effect(options), _step_to_go_back_to(options)
     root = Path(options.get("dir") or Path(os.environ.get("WANDB_DIR", ""), "runs")).expanduser().absolute()
     is_expected = known["id"] is not None and known["resume"] not in (None, "never")
-    if known["id"] is None:
-        known["id"] = (known["resume"] == "auto" and _last_unfinished(root)) or _new_id()
-    earlier = _earlier_folder(root, known)
+    if known["id"] is None and known["resume"] == "auto":
+        known["id"] = _last_unfinished(root)
+    earlier = _earlier_folder(root, known) if known["id"] and known["mode"] != "disabled" else None
+    known["id"] = known["id"] or _new_id()
     if back_to is not None and not earlier and known["mode"] != "disabled":
         raise not_covered("resume_from", "this ")
     folder = earlier or root / _folder_name(known["name"], known["id"])
@@ -160,7 +161,7 @@ def _folder_name(name: str | None, run_id: str) -> str:
 
 
 def _earlier_folder(root: Path, known: dict[str, Any]) -> Path | None:
-    folders = (journal.parent for journal in _journals(root) if known["mode"] != "disabled")
+    folders = (journal.parent for journal in _journals(root))
     found = next((each for each in folders if each.name.rpartition("@")[2] == _in_a_path(known["id"])), None)
     if found and known["resume"] == "never":
         raise RunExistsError(f'{found} holds the run {known["id"]!r}, and resume="never" was asked for')

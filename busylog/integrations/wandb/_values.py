@@ -35,8 +35,8 @@ def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def is_number(value: Any) -> bool:
-    is_scalar = prod(value.shape) == 1 if is_array(value) else isinstance(value, numbers.Real)
-    return is_scalar and not isinstance(value, str)
+    """Ask this only of a value that is not text, as NumPy's strings have a shape too."""
+    return bool(prod(value.shape) == 1) if is_array(value) else isinstance(value, numbers.Real)
 
 
 def is_array(value: Any) -> bool:
