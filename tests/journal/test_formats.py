@@ -4,12 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
-from support.backends import board, csv_scalars
-from support.scripts import log, points
+from support.backends import board, csv_scalars, wandb_run
+from support.scripts import command, log, points
 
 import busylog
 from busylog import Bus
+from busylog.integrations import wandb
 from busylog.journal import format
 from busylog.subscribers import Csv, TensorBoard
 
@@ -126,3 +128,55 @@ def test_format_2_resumes_from_its_checkpoint(format_2):
     with board(format_2) as loaded:
         assert loaded.scalars()["loss"] == csv_scalars(format_2 / "metrics.csv")["loss"] == points(range(5))
     assert len(busylog.read(format_2).scalars("norm/c")) == 4
+
+
+@pytest.fixture
+def with_features(tmp_path):
+    """By 0.2.0: two attempts of the drop-in with a watcher, a guest that was taken in and one that was not.
+
+    The SDK's own folder is left out. `events.jsonl` is what 0.2.0 read from the run.
+    """
+    source = Path(__file__).parents[1] / "runs_by_format" / "2-with-features"
+    return shutil.copytree(source, tmp_path / "whole@abc")
+
+
+def assert_begins_as_it_was_read(folder):
+    stored = list(map(json.loads, (folder / "events.jsonl").read_text().splitlines()))
+    events = list(busylog.read(folder).events())
+    # The guest that was not taken in comes last until an owner takes it, which may be after that one's start.
+    events = events[: len(stored) - 1] + [event for event in events if event.guest == "late"]
+    for (kind, fields), event in zip(stored, events, strict=True):
+        found = json.loads(msgspec.json.encode(event, enc_hook=lambda path: path.name))
+        assert (type(event).__name__, {name: found[name] for name in fields}) == (kind, fields)
+
+
+def test_format_2_with_features_reads_whole(with_features):
+    assert_begins_as_it_was_read(with_features)
+    run = busylog.read(with_features)
+    assert (run.hparams, run.results, run.damage) == ({"lr": 0.1}, {"best": 0.25}, [])
+    first, second = run.attempts
+    assert (first.status, first.error, second.status) == ("failed", "KeyError: 'loss'", "finished")
+    assert (second.command, "+# tuned" in second.diff.read_text()) == (["python", "train.py", "second"], True)
+    assert run.scalars("val/accuracy", guest="evaluator") == [(2, 0.5)]
+    assert run.scalars("test/accuracy", guest="late") == [(5, 0.75)]
+    assert "grad_norm/0.weight" in command("show", with_features, "--all").stdout
+
+
+def test_format_2_with_features_resumes_in_the_drop_in(with_features):
+    options = {"dir": with_features.parent, "subscribers": [TensorBoard(), Csv()]}
+    with wandb.init(id="abc", resume="allow", **options) as run:
+        assert (run.step, dict(run.config)) == (6, {"lr": 0.1})
+        run.log({"loss": 3.0})
+    assert_begins_as_it_was_read(with_features)
+    with board(with_features) as loaded:
+        for found in (loaded.scalars(), csv_scalars(with_features / "metrics.csv")):
+            assert (found["loss"], found["test/accuracy"]) == (points(range(7)), [(5, 0.75)])
+    assert [row["loss"] for row in wandb_run(with_features).rows if "loss" in row] == [3]
+
+
+def test_format_2_with_features_goes_back_to_its_checkpoint(with_features):
+    with Bus(with_features, [Csv()], strict=True) as bus:
+        bus.load_state_dict(json.loads((with_features / "checkpoint.json").read_text()))
+    found = csv_scalars(with_features / "metrics.csv")
+    assert (found["loss"], found["val/accuracy"]) == (points(range(3)), [(2, 0.5)])
+    assert [step for step, _ in busylog.read(with_features).scalars("grad_norm/total")] == [0, 2]
