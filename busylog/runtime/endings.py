@@ -1,9 +1,9 @@
 """The process's open sessions, and what happens to them at exit, on SIGTERM and across a fork."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import ctypes
 import os
-import select
 import signal
 import sys
 import threading
@@ -21,7 +21,8 @@ from busylog.warner import logger, terminating
 
 CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
-_LOOK_SECONDS = 0.25
+_NOT_OURS, _OURS = 0, 255
+"""Bytes for the signals' pipe that are no signal's number. They say whose handler SIGTERM has."""
 _LONGEST_TRACEBACK, _MOST_FRAMES, _LONGEST_FRAME = 20_000, 100, 2000
 
 
@@ -134,30 +135,38 @@ def cause() -> tuple[str, str | None] | tuple[()]:
 
 
 class _Watcher:
-    """Drains on SIGTERM, even while the main thread is stuck in a collective and runs no Python handler."""
+    """Drains on SIGTERM, even while the main thread is stuck in a collective and runs no Python handler.
+
+    Python writes each signal's number to a pipe. Each change of SIGTERM's handler goes into the same pipe, so
+    the order there says whose signal it was, even if a script has put busylog's handler back since.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-        self._forward_to = -1
-        self._is_installed = self._was_ours = self._is_terminating = False
+        self._forward_to, self._pid = -1, os.getpid()
+        self._is_installed = self._is_terminating = False
+        self._set_handler_unnoted = _signal.signal
         threading.Thread(target=self._watch, name="busylog signals", daemon=True).start()
 
     def install(self) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
-        self._was_ours = self._is_ours()
+        if not self._is_installed:
+            _signal.signal = self._set_handler  # `signal.signal` calls this, however it was imported.
         previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         if previous != self._writer:
             self._forward_to = previous  # It is an event loop's descriptor, which still needs its signals.
         self._is_installed = True
-        with suppress(OSError):
-            os.write(self._writer, b"\0")
+        self._note(is_ours=self._is_ours())
 
     def uninstall(self) -> None:
         if self._is_terminating or not self._is_installed:
             return
+        self._note(is_ours=False)
         self._is_installed = False
+        if _signal.signal == self._set_handler:
+            _signal.signal = self._set_handler_unnoted
         if self._is_ours():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         current = signal.set_wakeup_fd(-1)
@@ -172,6 +181,21 @@ class _Watcher:
         os.close(self._reader)
         os.close(self._writer)
 
+    def _set_handler(self, number: int, handler: object, /) -> object:
+        if number != signal.SIGTERM or threading.current_thread() is not threading.main_thread():
+            return self._set_handler_unnoted(number, handler)
+        # Between the two notes this thread is running, so Python itself calls the right handler.
+        self._note(is_ours=False)
+        try:
+            return self._set_handler_unnoted(number, handler)
+        finally:
+            self._note(is_ours=self._is_ours())
+
+    def _note(self, *, is_ours: bool) -> None:
+        if self._is_installed and self._pid == os.getpid():
+            with suppress(OSError):
+                os.write(self._writer, bytes([_OURS if is_ours else _NOT_OURS]))
+
     def _is_ours(self) -> bool:
         return signal.getsignal(signal.SIGTERM) == self._handle
 
@@ -182,7 +206,7 @@ class _Watcher:
             _die()
         self._is_terminating = True
         with suppress(OSError):
-            os.write(self._writer, b"\0")
+            os.write(self._writer, bytes([_OURS]))
         while True:  # SIGTERM would have stopped the script here, so it goes no further.
             try:
                 time.sleep(1)
@@ -193,23 +217,22 @@ class _Watcher:
 
     def _watch(self) -> None:
         global requests_to_stop
-        poller = select.poll()
-        poller.register(self._reader, select.POLLIN)
+        is_ours = False
         while not self._is_terminating:
-            # Who handles SIGTERM is noted beforehand, as a user's handler may put ours back while it runs.
-            if not poller.poll(_LOOK_SECONDS * 1000 if self._is_installed else None):
-                self._was_ours = self._is_ours()
+            [number] = os.read(self._reader, 1)
+            if number in (_OURS, _NOT_OURS):
+                is_ours = number == _OURS
                 continue
-            numbers = os.read(self._reader, 256).replace(b"\0", b"")
-            requests_to_stop += signal.SIGINT in numbers or signal.SIGTERM in numbers
-            if numbers and self._forward_to >= 0:
+            requests_to_stop += number in (signal.SIGINT, signal.SIGTERM)
+            if self._forward_to >= 0:
                 with suppress(OSError):
-                    os.write(self._forward_to, numbers)
-            if signal.SIGTERM in numbers and not self._is_terminating:
+                    os.write(self._forward_to, bytes([number]))
+            if number == signal.SIGTERM and not self._is_terminating:
                 for session in list(sessions):
                     session.flush(wait=False)
-                time.sleep(_MAIN_THREAD_GRACE_SECONDS)
-                self._is_terminating |= self._was_ours and self._is_ours()
+                if is_ours:
+                    time.sleep(_MAIN_THREAD_GRACE_SECONDS)
+                    self._is_terminating = True
         try:
             terminating.set()
             with suppress(RuntimeError):

@@ -163,6 +163,45 @@ def test_under_a_users_handler_the_bus_flushes_and_stays_open(run_dir, installed
     assert (child_pid(run_dir), child_steps(run_dir)) == (child, list(range(10)))
 
 
+@pytest.mark.parametrize("put_back", ["after the signal", "by the handler"])
+def test_a_script_that_handles_sigterm_for_a_moment_lives(run_dir, put_back):
+    source = f"""
+        from signal import signal as set_handler
+        from busylog.runtime import endings
+        endings._MAIN_THREAD_GRACE_SECONDS = 0
+        def handle(*_):
+            if {put_back == "by the handler"}: set_handler(signal.SIGTERM, old)
+        with Bus(run_dir) as bus:
+            for step in range(10):
+                old = set_handler(signal.SIGTERM, handle)
+                signal.raise_signal(signal.SIGTERM)
+                set_handler(signal.SIGTERM, old)
+                log(bus, [step])
+            signal.signal(signal.SIGINT, lambda *_: None)
+            signal.raise_signal(signal.SIGINT)
+            wait_until(lambda: endings.requests_to_stop == 11)  # The signals' thread has seen them all.
+    """
+    scripts.run(source, run_dir)
+    assert_whole(run_dir, "finished")
+
+
+def test_sigterm_drains_a_stuck_script_straight_after_it_has_put_the_handler_back(run_dir):
+    source = """
+        import ctypes
+        bus, libc, lock = Bus(run_dir), ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        log(bus, range(10))
+        libc.pthread_mutex_lock(lock)
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
+        say("ready")
+        libc.pthread_mutex_lock(lock)  # No signal ends this wait.
+    """
+    with scripts.started(source, run_dir) as process:
+        hear(process, "ready")
+        process.terminate()
+        finished(process, -signal.SIGTERM)
+    assert_whole(run_dir, "interrupted")
+
+
 def test_an_event_loop_keeps_its_signals_and_closing_restores_all(run_dir):
     source = """
         import asyncio
@@ -177,6 +216,7 @@ def test_an_event_loop_keeps_its_signals_and_closing_restores_all(run_dir):
             await arrived.wait()
         asyncio.run(main())
         assert (signal.getsignal(signal.SIGTERM), signal.set_wakeup_fd(-1)) == (signal.SIG_DFL, -1)
+        assert type(signal._signal.signal) is type(len)
     """
     scripts.run(source, run_dir)
 
