@@ -29,8 +29,8 @@ from busylog.reading.run import check_is_a_run
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings, invitations
+from busylog.runtime.barrier import CLOSE_SECONDS, Timeout
 from busylog.runtime.connection import Connection
-from busylog.runtime.endings import CLOSE_SECONDS
 from busylog.runtime.invitations import Invitation
 from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
@@ -236,7 +236,7 @@ class Bus:
             device: Whose clock to use. By default that of the GPU in use, or the host's if there is none.
             rates: Counts by name, such as `{"tokens_per_s": tokens}`. Each is logged divided by the time.
         """
-        return Timer(self._producer, name, step, axis, device, rates)
+        return Timer(self._producer, self._is_compiling, name, step, axis, device, rates)
 
     def timed(self, iterable: Iterable[T], name: str, *, axis: str = "step") -> Timed[T]:
         """Gives an iterable's items, and logs the seconds that the host waited for each.
@@ -412,12 +412,12 @@ class Bus:
             return self.stats()
         return self._checked(session.flush(timeout, to_subscribers=subscribers))
 
-    def close(self, timeout: float | None = CLOSE_SECONDS) -> Report:
+    def close(self, timeout: float | Literal["auto"] | None = "auto") -> Report:
         """Delivers what is left, waits for W&B to confirm it, and ends the run. Closing again does nothing.
 
         Args:
             timeout: The most seconds to wait, or None for no limit. `busylog sync` can deliver the rest
-                later.
+                later. "auto" waits for as long as a GPU is working off earlier steps, and 20 s more.
         """
         _refuse_on_bus_thread("close")
         return self._checked(self._close("finished", timeout))
@@ -432,11 +432,11 @@ class Bus:
         limiter = anyio.CapacityLimiter(1)
         return await anyio.to_thread.run_sync(self.flush, timeout, abandon_on_cancel=True, limiter=limiter)
 
-    async def aclose(self, timeout: float | None = CLOSE_SECONDS) -> Report:
+    async def aclose(self, timeout: float | Literal["auto"] | None = "auto") -> Report:
         """The async form of `close`.
 
         Args:
-            timeout: The most seconds to wait, or None for no limit.
+            timeout: As for `close`.
         """
         _refuse_on_bus_thread("aclose")
         return self._checked(await self._aclose("finished", timeout))
@@ -449,7 +449,7 @@ class Bus:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        report = self._close(endings.status_after(error), CLOSE_SECONDS)
+        report = self._close(endings.status_after(error), "auto")
         if error is None:
             self._checked(report)
 
@@ -457,7 +457,7 @@ class Bus:
         return self
 
     async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        report = await self._aclose(endings.status_after(error), CLOSE_SECONDS)
+        report = await self._aclose(endings.status_after(error), "auto")
         if error is None:
             self._checked(report)
 
@@ -506,7 +506,7 @@ class Bus:
             raise DeliveryError(report)
         return report
 
-    def _close(self, status: Status, timeout: float | None) -> Report:
+    def _close(self, status: Status, timeout: Timeout) -> Report:
         if (session := self._live) is None:
             return Report()
         if self._connection.is_inherited:  # A pool's worker logs again in its next task.
@@ -514,11 +514,11 @@ class Bus:
         session.begin_closing(status, timeout)
         return session.finish_closing()
 
-    async def _aclose(self, status: Status, timeout: float | None) -> Report:
+    async def _aclose(self, status: Status, timeout: Timeout) -> Report:
         if (session := self._live) is None:
             return Report()
         if self._connection.is_inherited:
-            return await self.aflush(timeout)
+            return await self.aflush(CLOSE_SECONDS if timeout == "auto" else timeout)
         session.begin_closing(status, timeout)
         with anyio.CancelScope(shield=True):
             report = await anyio.to_thread.run_sync(session.finish_closing, limiter=anyio.CapacityLimiter(1))

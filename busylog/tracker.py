@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from busylog.capture.checks import checked_prefix
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
-from busylog.capture.copies import Copies
+from busylog.capture.copies import DEVICE_VALUE_BYTES, Copies
 from busylog.capture.entries import Pending
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import GetProducer, Producer
@@ -90,15 +90,15 @@ class Tracker:
             name: The value's name.
         """
         window = self._own_window(producer) if (producer := self._producer()).is_open() else self._window
-        return Timer(self._producer, name, window=window)
+        return Timer(self._producer, self._is_compiling, name, window=window)
 
     def peek(self) -> Averages:
         """Gives this rank's averages so far, of the values that have reached the host. It never waits."""
         queue, window = (producer := self._producer()).queue, self._own_window(producer)
         queued = [
-            entry.item if isinstance(entry, Pending) else entry
+            entry.item if isinstance(entry, Pending) else entry.made()
             for entry in queue.events()
-            if not (isinstance(entry, Pending) and entry.copies) or isinstance(entry.item, WindowEnd)
+            if isinstance(entry, Pending) or (entry.update and not entry.awaited)
         ]
         return Averages(sums.finish(window.peek(queued, queue.warn), perf_counter() - self._started))
 
@@ -134,7 +134,8 @@ class Tracker:
         if futures is None or not is_admitted:
             future.settle(Averages() if futures is None else "the bus is closed")
             return future
-        number, copies = producer.set_step(step, axis), Copies.since(self._stamp, optional=True)
+        number = producer.set_step(step, axis)
+        stamp = self._stamp.device.stamp(since=self._stamp) if self._stamp else None
         on_host = perf_counter() - self._started
         peak = peak_memory() if memory else None
         end = WindowEnd(
@@ -142,7 +143,7 @@ class Tracker:
             Part(time(), axis, number, {}, prefix=window.prefix),
             has_step=step is not None,
             reset=bool(reset),
-            seconds=lambda: on_host if copies.seconds is None else copies.seconds,
+            seconds=lambda: on_host if stamp is None or stamp.seconds is None else stamp.seconds,
             future=future,
             note=utf8(str(note or "")),
             extras={window.prefix + "gpu_memory_gib": peak / 2**30} if peak else {},
@@ -152,5 +153,5 @@ class Tracker:
         producer.last_steps[TRACKED][axis] = number
         producer.on_line()
         futures.add(future)
-        producer.put(end, EVENT_BYTES, copies)
+        producer.put(end, EVENT_BYTES, Copies(True, DEVICE_VALUE_BYTES, [stamp]) if stamp else None)
         return future

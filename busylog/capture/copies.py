@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from busylog.devices.finding import device_for
+
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
-    from busylog.devices.slots import Device, Slot, Stamp
+    from busylog.devices.slots import Awaited, Device, Slot
 
 Values = dict[str, Any]
 DEVICE_VALUE_BYTES = 1000  # An estimate, for the budget, of what Python and torch spend on one.
@@ -25,81 +27,59 @@ class Source(Protocol):
     def snapshot(self, copies: Copies) -> None: ...
 
 
+class _Scalars(Struct):
+    """Scalars that are copied in one launch, and land in one dict."""
+
+    into: Values
+    keys: list[str] = []
+    tensors: list[torch.Tensor] = []
+    slot: Slot | None = None
+
+
 class Copies(Struct, gc=False):
     """Collects what a record needs copied. The queue starts the copies, once it has room for them."""
 
     optional: bool = False
     """Whether the record is still logged, without these values, if the device never answers."""
     size: int = 0
-    _stamps: Sequence[Stamp] = ()
-    seconds: float | None = None
-    """The time between the stamps by the device's clock, once they have landed."""
-    _scalars: dict[tuple[Device, torch.dtype, int], tuple[Any, list[Any], list[torch.Tensor]]] = {}
+    awaited: Sequence[Awaited] = ()
+    _scalars: dict[tuple[torch.device, torch.dtype, int], _Scalars] = {}
     _sources: Sequence[Source] = ()
-    _slots: Sequence[Slot] = ()
-    _array_length: int = 0
 
-    @classmethod
-    def since(cls, start: Stamp | None, *, optional: bool = False) -> Copies:
-        """Times the device from `start` until now."""
-        return cls(optional, DEVICE_VALUE_BYTES, [start, start.device.stamp()]) if start else cls(optional)
-
-    def add_scalar(self, device: Device, tensor: torch.Tensor, into: Any, key: str | int) -> None:
-        """`into[key]` is set when the value lands. Scalars of one dtype are copied in one launch."""
-        _, keys, tensors = self._scalars.setdefault((device, tensor.dtype, id(into)), (into, [], []))
-        keys.append(key)
-        tensors.append(tensor)
+    def add_scalar(self, tensor: torch.Tensor, into: Values, key: str) -> None:
+        """`into[key]` is set when the value lands, and removed if it never does."""
+        group = self._scalars.setdefault((tensor.device, tensor.dtype, id(into)), _Scalars(into))
+        group.keys.append(key)
+        group.tensors.append(tensor)
         self.size += DEVICE_VALUE_BYTES
 
     def add(self, source: Source) -> None:
         self._sources = (*self._sources, source)
         self.size += source.size + 1  # Never 0, which stands for nothing to copy.
 
-    def beside(self, other: Copies) -> Copies:
-        """Takes on the other's scalars and sources."""
-        self._scalars |= other._scalars
-        self._sources, self.size = (*self._sources, *other._sources), self.size + other.size
-        return self
-
-    def start(self) -> bool:
-        """Returns whether there is anything to wait for."""
-        for (device, _, _), (_, _, tensors) in self._scalars.items():
-            self._slots = (*self._slots, device.snapshot_scalars(tensors))
-            tensors.clear()
+    def start(self) -> None:
+        for (place, dtype, _), group in self._scalars.items():
+            device, count = device_for(place), len(group.tensors)
+            assert device is not None
+            group.slot = device.snapshot(
+                device.pool_for(dtype, count), count, device.copy_scalars, group.tensors
+            )
+            group.tensors, self.awaited = [], (*self.awaited, group.slot)
         for source in self._sources:
             source.snapshot(self)
-        return bool(self._slots or self._stamps)
 
     def start_array(self, device: Device, tensor: torch.Tensor) -> NDArray[Any]:
-        """Starts a source's copy. Returns a flat array that holds the values from landing until `release`."""
-        self._slots = (*self._slots, slot := device.snapshot_array(tensor))
-        self._array_length += tensor.numel()
-        return slot.read(tensor.numel())
-
-    # On the bus's thread.
+        """Starts a source's copy. Returns a flat array that holds the values from landing until release."""
+        self.awaited = (*self.awaited, slot := device.snapshot_array(tensor))
+        return slot.read()
 
     def land(self) -> bool:
-        """Returns whether all copies and stamps have arrived, and if so puts each scalar in its place."""
-        if not (all(slot.passed() for slot in self._slots) and all(each.passed() for each in self._stamps)):
-            return False
-        for slot, (into, keys, _) in zip(self._slots, self._scalars.values(), strict=False):
-            for key, value in zip(keys, slot.read(len(keys)).tolist(), strict=True):
-                into[key] = value
-        if self._stamps:
-            self.seconds = self._stamps[0].seconds_until(self._stamps[1])
-        return True
-
-    def release(self) -> None:
-        for slot in self._slots:
-            slot.release()
-        self._slots = self._stamps = ()
-
-    def abandon(self) -> int:
-        """Returns how many values are lost. Their slots are never used again, as the device may yet write."""
-        lost = self._array_length + bool(self._stamps)
-        for into, keys, _ in self._scalars.values():
-            lost += len(keys)
-            for key in keys if isinstance(into, dict) else ():  # In a row, None stands for no value.
-                into.pop(key, None)
-        self._slots = ()
-        return lost
+        """On the bus's thread, puts each scalar in its place. Returns whether the record can be logged."""
+        for group in self._scalars.values():
+            assert group.slot is not None
+            for key, value in zip(group.keys, group.slot.scalars(), strict=True):
+                if value is None:
+                    group.into.pop(key, None)
+                else:
+                    group.into[key] = value
+        return self.optional or not any(each.is_lost for each in self.awaited)

@@ -1,16 +1,22 @@
 """All that crosses the queue to the bus's thread. It has passed its checks, and is plain data."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
 from busylog.capture.copies import Copies
-from busylog.journal.records import Data, Record, Row
+from busylog.capture.readings import Lap, Reading
+from busylog.journal.records import Data, Record
 from busylog.reduce.parts import Part
 from busylog.reduce.windows import Update, WindowEnd
+
+if TYPE_CHECKING:
+    from busylog.devices.slots import Awaited
 
 
 class Destination(NamedTuple):
@@ -28,7 +34,8 @@ class Media:
     what: str
     store: Callable[[Destination], None] | None
     size: int = 0
-    copies: Copies | None = None
+    awaited: Sequence[Awaited] = ()
+    """The slots that hold the snapshot, until the files are written."""
 
 
 class Line(NamedTuple):
@@ -43,13 +50,19 @@ LateItem = Callable[[], Item | None]
 
 
 class Pending(Struct, gc=False):
-    """Any event, with what it waits for."""
+    """Any event but scalars, with what it waits for."""
 
     size: int
     source: str
     """The producer's name."""
     item: Item | LateItem | None
     copies: Copies | None
+    awaited: Sequence[Awaited] = ()
+
+    def made(self) -> Item | None:
+        if self.copies and not self.copies.land():
+            return None
+        return self.item() if callable(self.item) else self.item
 
 
 class Order(Struct):
@@ -59,5 +72,6 @@ class Order(Struct):
     """While this returns True, the order stays at the head of the queue and is called again."""
 
 
-Entry = Row | Update | Pending | Order
-"""A row of the trainer's, or an update, needs no `Pending` unless it has something to wait for."""
+Logged = Reading | Lap | Pending
+"""Each has a `size` and a `source`, and its item is `made` once all that is `awaited` has landed."""
+Entry = Logged | Order

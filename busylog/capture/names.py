@@ -1,8 +1,6 @@
-"""A loop logs the same names at every step, so they are checked once and remembered, with their layout."""
+"""Checks metrics' names. A `Vector` has the same at every step, so its are remembered, with their layout."""
 
 from collections import Counter
-from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from busylog.capture.checks import checked_name, checked_prefix, whole
@@ -14,9 +12,9 @@ EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates of Python's memory for each, fo
 
 
 class Names:
-    """The `keys` of an event, its `prefix` and its `axis`, as given, once they have been checked."""
+    """The `keys` of a `Vector`, its `prefix` and its `axis`, as given, once they have been checked."""
 
-    __slots__ = ("axis", "count", "full", "had_tensors", "keys", "prefix", "size", "usual", "values_of")
+    __slots__ = ("axis", "count", "full", "keys", "prefix", "size", "usual")
 
     def __init__(self, keys: list[Any], prefix: object, axis: str) -> None:
         self.keys, self.prefix, self.axis, self.count = keys, prefix, axis, len(keys)
@@ -25,16 +23,10 @@ class Names:
         self.full = tuple([start + name if are_plain else full_name(start, name) for name in keys])
         if len(set(self.full)) < self.count:
             raise given_twice(Counter(self.full).most_common(1)[0][0])
-        self.values_of: Callable[[Any], tuple[Any, ...]] = (
-            itemgetter(*keys) if self.count > 1 else lambda source: (source[keys[0]],) if keys else ()
-        )
-        """Returns a dict's values for these keys in one call into C. A missing key raises `KeyError`."""
         self.size = EVENT_BYTES + VALUE_BYTES * self.count + sum(map(len, self.full))
         """The estimated bytes that an event with these names takes before it is packed."""
-        self.had_tensors = False
-        """Whether the last values included tensors. If so, `snapshot` skips a comparison, to save time."""
-        self.usual: tuple[object, Layout | None] = (None, None)
-        """The last values' types, or a `Vector`'s letter, and their layout. Any thread may replace it."""
+        self.usual: tuple[str | None, Layout | None] = (None, None)
+        """The last `Vector`'s letter, and its layout. Any thread may replace it."""
 
 
 class KnownNames:
@@ -45,7 +37,7 @@ class KnownNames:
     def __init__(self) -> None:
         self._all: Memo[tuple[Any, ...], Names] = Memo()
         self.by_first: dict[object, Names] = {}
-        """For each first key, the `Names` last found with it. `snapshot` tries these before `find`."""
+        """For each first key, the `Names` last found with it. A `Vector` tries these before `find`."""
 
     def find(self, keys: list[Any], prefix: object, axis: str) -> Names:
         try:

@@ -137,7 +137,7 @@ class PlainCopier:
             if self._copies is not None and is_scalar:
                 self._device_scalars += 1
                 key = f"{path[0]} {self._device_scalars}"
-                number = tensor_value(key, value, self._landed, key, self._copies)
+                number = tensor_value(key, value, self._landed, self._copies)
                 return partial(self._landed.get, key) if number is None else number
         elif count <= _MAX_LISTED_ELEMENTS:
             is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")

@@ -4,12 +4,14 @@ import logging
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 from busylog.capture.checks import MAX_STEP, checked_name, checked_step
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Item, LateItem, Pending
 from busylog.capture.names import KnownNames
+from busylog.capture.plans import Plans
 from busylog.capture.queue import Queue
 from busylog.errors import EventError
 from busylog.reduce.ranks.identity import Ranks
@@ -33,6 +35,7 @@ class Producer:
     attach: Callable[[], None] = lambda: None
     """Turns an invited producer into an open one, or a disabled one if it can't attach."""
     is_guest: bool = False
+    plans: Plans = field(default_factory=Plans)
     names: KnownNames = field(default_factory=KnownNames)
     lowest_level_sent: int = logging.WARNING
     """The lowest level of log line that another rank sends to the writer."""
@@ -82,6 +85,9 @@ class Producer:
         self.steps[axis] = step
 
     def set_step(self, given: object, axis: str) -> int:
+        if type(given) is int and type(axis) is str and self.steps.get(axis, inf) <= given <= MAX_STEP:
+            self.steps[axis] = given  # The usual case, without the calls below.
+            return given
         step = self.step_for(given, axis)
         if given is not None:
             self.move_to(step, axis)

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from busylog.capture.entries import Entry, Line, Media, Order, Pending
+from busylog.capture.entries import Entry, Line, Logged, Media, Order, Pending
 from busylog.capture.names import EVENT_BYTES
+from busylog.capture.readings import Lap, Reading
 from busylog.errors import EventError
 from busylog.journal.records import Row
-from busylog.reduce.windows import Update, WindowEnd
+from busylog.reduce.windows import WindowEnd
 from busylog.threads import BusThread
 from busylog.warner import Warner
 
@@ -42,25 +43,27 @@ class Queue:
 
     # For producers.
 
-    def offer(self, entry: Row | Update, size: int) -> bool:
-        """The fast path: appends the entry, or returns False if the queue is filling and `put` is needed."""
-        if (added := self._added + size) > self._attention:
-            return False
-        self._added = added
+    def add(self, entry: Reading | Lap, what: str = "the event") -> None:
+        """Waits for room, and only then starts the copies. If the bus has stalled, the entry is shed."""
+        if self._added + entry.size > self._attention and not self._make_room(None, entry.size, what):
+            return
+        if entry.has_copies:
+            entry.start()
+        self._added += entry.size
         self._entries.append(entry)
-        return True
 
     def put(self, entry: Pending, what: str) -> bool:
-        """Waits for room, and only then starts the copies. False if the bus has stalled, and it was shed."""
+        """The same for any other event. Returns False if it was shed."""
         if (copies := entry.copies) is not None and not copies.size:
             copies = entry.copies = None
         item, size = entry.item, entry.size + copies.size if copies else entry.size
         if self._added + size > self._attention and not self._make_room(item, size, what or "the event"):
             return False
         if copies:
-            entry.size, entry.copies = size, copies if copies.start() else None
+            copies.start()
+            entry.size, entry.awaited = size, copies.awaited
         if type(item) is Media:  # Its bytes are freed once its files are written.
-            item.size, item.copies, entry.size = size, entry.copies, 0
+            item.size, item.awaited, entry.size = size, entry.awaited, 0
             self._media_added += size
             self._unclaimed[item] = True
         self._added += size
@@ -118,7 +121,7 @@ class Queue:
 
     def _shed_media(self) -> bool:
         for media in list(self._unclaimed):
-            if not media.copies and media.record and self.claim(media):  # Pinned memory can't be given back.
+            if not media.awaited and media.record and self.claim(media):  # Pinned memory can't be given back.
                 media.store = None
                 self._added -= media.size
                 self._media_added -= media.size
@@ -178,11 +181,11 @@ class Queue:
     @property
     def waits_for_device(self) -> bool:
         try:
-            return type(head := self._entries[0]) is Pending and head.copies is not None
+            return not isinstance(head := self._entries[0], Order) and bool(head.awaited)
         except IndexError:
             return False
 
-    def events(self) -> list[Row | Update | Pending]:
+    def events(self) -> list[Logged]:
         return [entry for entry in self._entries.copy() if not isinstance(entry, Order)]
 
     def newest(self, name: str) -> float | None:
@@ -191,7 +194,13 @@ class Queue:
                 entry = self._entries[-back]
             except IndexError:
                 break
-            found = entry.item if type(entry) is Pending and entry.copies is None else entry
+            if isinstance(entry, Order) or entry.awaited:
+                continue
+            if isinstance(entry, Pending):
+                found = entry.item
+            else:
+                is_unwanted = entry.update or (type(entry) is Reading and name not in entry.plan.names)
+                found = None if is_unwanted else entry.made()
             if type(found) is Row and name in found.layout.names:
                 return found.values[name]
         return None

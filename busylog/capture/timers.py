@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from busylog.capture.checks import checked_name
-from busylog.capture.compiled import is_compiling, outside_graph
-from busylog.capture.copies import Copies
-from busylog.capture.names import Names
+from busylog.capture.compiled import outside_graph
+from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import GetProducer, Producer
-from busylog.capture.scalars import flattened, host_number, packed, snapshot
+from busylog.capture.readings import Lap, read
 from busylog.devices.finding import device_to_time
 from busylog.errors import EventError
-from busylog.journal.records import Row, Span
 from busylog.reduce.windows import Update, Window
+from busylog.text import utf8
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from busylog.devices.slots import Stamp
 
 T = TypeVar("T")
+_Running = tuple["Stamp | None", float, Any]
+"""A block's start by the device's clock and by the host's, and the same for any block that it is inside."""
 
 
 class Timer:
@@ -36,11 +37,22 @@ class Timer:
             tensor on any device. Set one inside the block if it isn't known before.
     """
 
-    __slots__ = ("_axis", "_device", "_name", "_producer", "_running", "_step", "_window", "rates")
+    __slots__ = (
+        "_axis",
+        "_device",
+        "_is_compiling",
+        "_name",
+        "_producer",
+        "_running",
+        "_step",
+        "_window",
+        "rates",
+    )
 
     def __init__(
         self,
         producer: GetProducer,
+        is_compiling: Callable[[], bool],
         name: str,
         step: int | None = None,
         axis: str = "step",
@@ -49,48 +61,55 @@ class Timer:
         window: Window | None = None,
     ) -> None:
         self.rates: dict[str, Any] = dict(rates) if rates else {}
-        self._producer, self._name, self._step, self._axis, self._device = producer, name, step, axis, device
+        self._producer = producer
+        self._is_compiling = is_compiling
+        self._name = name
+        self._step = step
+        self._axis = axis
+        self._device = device
         self._window = window
-        self._running: list[tuple[float, float, Stamp | None]] = []
+        self._running: _Running | None = None
 
     def __enter__(self) -> Self:
-        if is_compiling():
+        if self._is_compiling():
             return outside_graph(self.__enter__)
-        if (producer := self._producer()).is_open():
-            self._name = checked_name(self._name, "a timer's name")
+        if (producer := self._producer()).state == "open" or producer.is_open():
+            if type(self._name) is not str or not self._name:
+                self._name = checked_name(self._name, "a timer's name")
             producer.set_step(self._step, self._axis)
             device = device_to_time(self._device)
-            stamp = device.stamp() if device else None
-            self._running.append((time(), perf_counter(), stamp))
+            self._running = (device.stamp() if device else None, perf_counter(), self._running)
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if is_compiling():
+    def __exit__(self, error_type: object, error: object = None, traceback: object = None) -> None:
+        if self._is_compiling():
             return outside_graph(self.__exit__, error_type)
-        ended, entered = perf_counter(), self._running.pop() if self._running else None
-        if error_type is None and (producer := self._producer()).admits() and entered:
-            self._log(producer, entered[0], ended - entered[1], entered[2])
+        ended, running = perf_counter(), self._running
+        self._running = running and running[2]
+        if error_type is not None:
+            return None
+        if not ((producer := self._producer()).state == "open" or producer.admits()) or running is None:
+            return None
+        start, seconds, now = running[0], ended - running[1], time()
+        step = producer.steps.get(self._axis, 0)
+        lap = Lap(EVENT_BYTES, producer.name, self._name, self._axis, step, now, now - seconds, seconds)
+        if start:
+            lap.stamp = start.device.stamp(since=start)
+            lap.awaited = (lap.stamp,)
+        if self.rates:
+            self._add_rates(lap, producer)
+        if self._window:
+            lap.update = Update(self._window.how, self._window)
+        if self._step is not None and self._step != step:
+            lap.step = producer.set_step(self._step, self._axis)
+        producer.queue.add(lap)
         return None
 
-    def _log(self, producer: Producer, began: float, host_seconds: float, start: Stamp | None) -> None:
-        copies = Copies.since(start)
-        axis, window = self._axis, self._window
-        counts = flattened(self.rates, "", {}) if self.rates else {}
-        if self._name in counts:
+    def _add_rates(self, lap: Lap, producer: Producer) -> None:
+        lap.counts = counts = read(producer.plans, producer.name, self.rates, None, self._axis)
+        if utf8(self._name) in counts.plan.names:
             raise EventError(f"{self._name!r} names both a timer and one of its rates")
-        names, values, _, more = snapshot(producer.names, {self._name: 0.0, **counts}, None, axis)
-        copies = copies.beside(more) if more else copies
-        now, step = time(), producer.set_step(self._step, axis)
-
-        def measured() -> Row | Update | None:
-            seconds = host_seconds if copies.seconds is None else copies.seconds
-            rates = [host_number("", count) / seconds if seconds > 0 else None for count in values[1:]]
-            if window:
-                return Update(window.how, window, names=names.full, values=[seconds, *rates])
-            span = Span(began, host_seconds, copies.seconds)
-            return packed(names, [seconds, *rates], now, step, span)
-
-        producer.put(measured if copies.size else measured(), names.size, copies)
+        lap.size, lap.has_copies = counts.size, counts.has_copies
 
 
 class Timed(Generic[T]):
@@ -102,7 +121,7 @@ class Timed(Generic[T]):
 
     def __init__(self, producer: GetProducer, iterable: Iterable[T], name: str, axis: str) -> None:
         self._producer, self._iterable, self._axis = producer, iterable, axis
-        self._names = Names([checked_name(name, "a timer's name")], None, axis)
+        self._name = checked_name(name, "a timer's name")
         producer().step_for(None, axis)
 
     def __len__(self) -> int:
@@ -112,14 +131,16 @@ class Timed(Generic[T]):
         return bool(self._iterable)
 
     def __iter__(self) -> Iterator[T]:
-        wall_start, started = time(), perf_counter()
+        name, axis = self._name, self._axis
+        began, started = time(), perf_counter()
         for item in self._iterable:
-            span = Span(wall_start, perf_counter() - started)
-            was_admitted = self._producer().admits()
+            seconds = perf_counter() - started
+            was_admitted = self._producer().state == "open" or self._producer().admits()
             try:
                 yield item
             finally:  # The loop's body has now given its step. After a `break`, the bus may have closed.
+                now = time()
                 if was_admitted and (producer := self._producer()).state == "open":
-                    step, names = producer.step_for(None, self._axis), self._names
-                    producer.put(packed(names, [span.host_seconds], time(), step, span), names.size)
-            wall_start, started = time(), perf_counter()
+                    step = producer.steps.get(axis, 0)
+                    producer.queue.add(Lap(EVENT_BYTES, producer.name, name, axis, step, now, began, seconds))
+            began, started = now, perf_counter()

@@ -133,7 +133,7 @@ def _show_progress(session: Session) -> None:
     closing = session.loop.closing
     assert closing is not None
     if not sys.stderr.isatty():
-        closing.wait(closing.deadline)
+        closing.wait()
         return
     import rich.console
     from rich.markup import escape

@@ -2,22 +2,19 @@
 
 import ctypes
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 
 from busylog.devices import self_check
-from busylog.devices.slots import Device, Fence, Pinned, Slot, copy_stacked
+from busylog.devices.slots import Device, Fence, Pinned, Pool, Slot, copy_stacked
 from busylog.warner import Warner
 
 CHECK_SECONDS = 10.0
 """How long a device's first use waits for its self-check. The device may be waiting for this very thread."""
 
 _RELAXED_CAPTURE_MODE = 2
-_ALREADY_SELECTED = nullcontext()
 _reader = threading.local()
 
 
@@ -37,31 +34,31 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
         self.one_launch_fault: str | None = "the self-check has not finished"
-        self._index, self._place = index, torch.device("cuda", index)
+        self._index, self.place = index, torch.device("cuda", index)
         self._warn = Warner()
         # On its own thread, the check is outside the caller's stream, `vmap`, autocast and dispatch modes.
         self._unstarted = [threading.Thread(target=self._check, name="busylog self-check", daemon=True)]
 
     def selected(self) -> AbstractContextManager[object]:
-        if torch.cuda.current_device() == self._index:
-            return _ALREADY_SELECTED
         return torch.cuda.device(self._index)
 
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+    def is_current(self) -> bool:
+        return torch.cuda.current_device() == self._index
+
+    is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
 
     def pin(self, size: int) -> Pinned:
         with self._capture_relaxed():
             tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         try:
-            mapped = torch.as_tensor(_AsDeviceMemory(tensor), device=self._place)
+            mapped = torch.as_tensor(_AsDeviceMemory(tensor), device=self.place)
         except (RuntimeError, TypeError, ValueError):
             return Pinned(tensor.numpy(), tensor, None)
         # torch makes a copy if it takes the memory to be another device's, and the host would never see that.
         return Pinned(tensor.numpy(), tensor, mapped if mapped.data_ptr() == tensor.data_ptr() else None)
 
     def new_fence(self, timing: bool) -> Fence:
-        return torch.Event(self._place, enable_timing=timing)  # Records far faster than torch.cuda.Event.
+        return torch.Event(self.place, enable_timing=timing)  # Records far faster than torch.cuda.Event.
 
     def prepare_reader(self) -> None:
         previous = getattr(_reader, "index", None)
@@ -79,27 +76,27 @@ class CudaDevice(Device):
                 pass
         return copy_stacked(slot, tensors)
 
-    def _grow(self, pool: list[Slot], dtype: torch.dtype | None, capacity: int) -> Slot:
+    def _grow(self, pool: Pool) -> Slot:
         # The first slot starts the self-check. At exit no thread can start, so the public copy is used.
         with suppress(IndexError, RuntimeError):
             check = self._unstarted.pop()
             check.start()
             check.join(CHECK_SECONDS)
-        return super()._grow(pool, dtype, capacity)
+        return super()._grow(pool)
 
     def _check(self) -> None:
         with suppress(RuntimeError):  # A device that has failed fails the checks too.
             self.prepare_reader()
-        public_fault = self_check.fault_in(copy_stacked, self, self._place)
-        self.one_launch_fault = fault = self_check.fault_in(_copy_in_one_launch, self, self._place)
+        public_fault = self_check.fault_in(copy_stacked, self, self.place)
+        self.one_launch_fault = fault = self_check.fault_in(_copy_in_one_launch, self, self.place)
         if public_fault:
             self._warn(
-                f"{self._place} failed its self-check ({public_fault}), so values logged from it may be "
+                f"{self.place} failed its self-check ({public_fault}), so values logged from it may be "
                 "wrong or lost. Run `busylog doctor`"
             )
         elif fault:
             self._warn(
-                f"the one-launch copy doesn't work on {self._place} ({fault}). busylog uses torch's public "
+                f"the one-launch copy doesn't work on {self.place} ({fault}). busylog uses torch's public "
                 "copy instead, which is a little slower and still never waits"
             )
 
@@ -133,19 +130,3 @@ def _copy_in_one_launch(slot: Slot, tensors: list[torch.Tensor]) -> None:
         with torch.inference_mode(False):
             slot.cells = list(slot.memory.mapped.unbind())
     torch._foreach_copy_(slot.cells[: len(tensors)], tensors)
-
-
-def device_in_use() -> torch.device:
-    """Returns the GPU that the script uses. GPU 0 is every thread's default, so it may not be that one."""
-    index = torch.cuda.current_device()
-    if index == 0 and (count := torch.cuda.device_count()) > 1:
-        has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
-        used = tuple(filter(has_context, range(count))) or (0,)
-        index = used[0] if len(used) == 1 else _fullest(used, int(time.monotonic()))
-    return torch.device("cuda", index)
-
-
-@lru_cache(1)
-def _fullest(indices: tuple[int, ...], second: int) -> int:
-    """Returns the GPU with most memory in use. `second` expires the cache, as torch takes 0.25 ms a GPU."""
-    return max(indices, key=torch.cuda.memory_allocated)

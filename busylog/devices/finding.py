@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import time
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from busylog.errors import EventError
@@ -38,30 +40,44 @@ def device_for(place: torch.device) -> Device | None:
     return known.setdefault(place, device)
 
 
-def _gpu_in_use() -> torch.device | None:
-    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
-        return None
-    from busylog.devices.cuda import device_in_use
-
-    return device_in_use()
-
-
 def device_to_time(wanted: str | int | torch.device | None) -> Device | None:
-    if wanted == "cpu":
+    """By default, the GPU that the script uses. GPU 0 is every thread's default, so it may not be that."""
+    if wanted is not None:
+        return None if wanted == "cpu" else device_for(_place_of(wanted))
+    try:
+        if not (cuda := sys.modules["torch.cuda"]).is_initialized():
+            return None
+    except (KeyError, AttributeError):  # The script has no torch, or is still importing it.
         return None
-    if wanted is None:
-        return None if (place := _gpu_in_use()) is None else device_for(place)
+    index = cuda.current_device()
+    if index == 0 and (count := cuda.device_count()) > 1:
+        used = tuple(filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, range(count))) or (0,)
+        index = used[0] if len(used) == 1 else _fullest(used, int(time.monotonic()))
+    return known.get(place := _gpu(index)) or device_for(place)
+
+
+def _place_of(wanted: str | int | torch.device) -> torch.device:
     import torch
 
     place = torch.device(wanted)
-    if place.type == "cuda" and place.index is None:
-        place = torch.device("cuda", torch.cuda.current_device())
-    return device_for(place)
+    return _gpu(torch.cuda.current_device()) if place.type == "cuda" and place.index is None else place
+
+
+@cache
+def _gpu(index: int) -> torch.device:
+    place: torch.device = sys.modules["torch"].device("cuda", index)
+    return place
+
+
+@lru_cache(1)
+def _fullest(indices: tuple[int, ...], second: int) -> int:
+    """Returns the GPU with most memory in use. `second` expires the cache, as torch takes 0.25 ms a GPU."""
+    return max(indices, key=sys.modules["torch"].cuda.memory_allocated)
 
 
 def peak_memory() -> int | None:
-    return None if (place := _gpu_in_use()) is None else sys.modules["torch"].cuda.max_memory_allocated(place)
+    device: Any = device_to_time(None)
+    return None if device is None else sys.modules["torch"].cuda.max_memory_allocated(device.place)
 
 
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:

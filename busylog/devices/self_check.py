@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from busylog.devices.slots import Device, Slot, widened
+from busylog.devices.slots import Device, Slot
 
 KNOWN_VALUES: dict[torch.dtype, tuple[float, ...]] = {
     torch.float32: (1 + 2**-23, -(2.0**100), 3.0),
@@ -22,8 +22,6 @@ KNOWN_VALUES: dict[torch.dtype, tuple[float, ...]] = {
 }
 """Each value is exact in its dtype, and the first of each tuple needs all of that dtype's bits."""
 
-_UNWRITTEN = 77
-
 
 def known_tensors(dtype: torch.dtype, place: torch.device) -> list[torch.Tensor]:
     """Unlike `torch.tensor`, `full` doesn't wait for the device."""
@@ -34,20 +32,16 @@ def fault_in(
     copy: Callable[[Slot, list[torch.Tensor]], None], device: Device, place: torch.device
 ) -> str | None:
     """Returns what is wrong with the copy, or None if it works. This waits for the device."""
-
-    def overwrite(slot: Slot, tensors: list[torch.Tensor]) -> None:
-        slot.read(len(tensors))[:] = _UNWRITTEN  # Else a copy that does nothing could pass on old values.
-        copy(slot, tensors)
-
     try:
         for dtype, values in KNOWN_VALUES.items():
-            slot = device.snapshot(widened(dtype), len(values), overwrite, known_tensors(dtype, place))
+            pool = device.pool_for(dtype, len(values))
+            slot = device.snapshot(pool, len(values), copy, known_tensors(dtype, place))
             while not slot.passed():
                 time.sleep(0.0002)
                 # A daemon thread that is inside torch at exit aborts the process.
                 if not threading.main_thread().is_alive():
                     raise SystemExit
-            if (found := tuple(slot.read(len(values)).tolist())) != values:
+            if (found := tuple(slot.scalars())) != values:
                 return f"it gave {found} for the {dtype} values {values}"
             slot.release()
     except Exception as error:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from busylog.errors import EventError
@@ -23,6 +23,8 @@ from busylog.errors import EventError
 T = TypeVar("T")
 
 _BLOCK_BYTES = 1 << 20  # Pinning takes about a millisecond a megabyte, so small slots share a block.
+_UNWRITTEN = 0x7FF9_6275_7379_6C67
+"""Fills each word of a free slot. As a float it is a NaN that no arithmetic gives."""
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -52,50 +54,97 @@ class Pinned(NamedTuple):
         return Pinned(self.array[where].view(tensor.numpy().dtype), tensor, mapped)
 
 
+class Awaited(Protocol):
+    """Something on its way from a device. Only the bus's threads make these calls."""
+
+    is_lost: bool
+
+    def passed(self) -> bool: ...
+
+    def give_up(self) -> int:
+        """Stops waiting for a device that has failed or hung. Returns how many values are lost."""
+
+    def release(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    """The free slots of one dtype and capacity. Those with no dtype have only a fence, for timing."""
+
+    device: Device
+    dtype: torch.dtype | None
+    slot_bytes: int
+    free: list[Slot] = field(default_factory=list)
+
+
 @dataclass(slots=True, eq=False)
 class Slot:
-    device: Device
-    pool: list[Slot]
+    pool: Pool
     fence: Fence
     memory: Pinned | None = None
     cells: list[torch.Tensor] = field(default_factory=list)
     """The device's view of each element, for a copy in one launch."""
+    count: int = 0
+    """How many values it holds now."""
+    is_lost: bool = False
 
     def passed(self) -> bool:
-        self.device.prepare_reader()
+        self.pool.device.prepare_reader()
         return self.fence.query()
 
-    def read(self, count: int) -> NDArray[Any]:
+    def read(self) -> NDArray[Any]:
         assert self.memory is not None
-        return self.memory.array[:count]
+        return self.memory.array[: self.count]
+
+    def scalars(self) -> list[Any]:
+        return [None] * self.count if self.is_lost else self.read().tolist()
+
+    def give_up(self) -> int:
+        """After an error no fence answers, but the memory still shows whether the copy was made."""
+        self.is_lost = bool((self._words() == _UNWRITTEN).any())
+        return self.count * self.is_lost
 
     def release(self) -> None:
-        """Call this only once the fence has passed, as the device may write to the slot until then."""
-        self.pool.append(self)
+        if not self.is_lost:  # Else the device may yet write to it.
+            self._words().fill(_UNWRITTEN)
+            self.pool.free.append(self)
+
+    def _words(self) -> NDArray[Any]:
+        assert self.memory is not None
+        array = self.memory.array
+        return array.view("i8")[: (self.count * array.itemsize + 7) // 8]
 
 
-class Stamp:
+class Stamp(Struct):
     """When a device reached a point in its stream. Its fence goes back to the pool when it is dropped."""
 
-    __slots__ = ("_slot", "device")
-
-    def __init__(self, slot: Slot) -> None:
-        self._slot, self.device = slot, slot.device
+    device: Device
+    slot: Slot
+    since: Stamp | None = None
+    seconds: float | None = None
+    """The time from `since` to this, once both have passed."""
+    is_lost: bool = False
 
     def passed(self) -> bool:
-        return self._slot.passed()
+        if (since := self.since) is not None and self.slot.passed() and since.slot.passed():
+            self.seconds, self.since = since.slot.fence.elapsed_time(self.slot.fence) / 1000, None
+        return self.since is None
 
-    def seconds_until(self, end: Stamp) -> float:
-        """Both stamps must have passed."""
-        return self._slot.fence.elapsed_time(end._slot.fence) / 1000
+    def give_up(self) -> int:
+        self.is_lost = self.seconds is None
+        return int(self.is_lost)
+
+    def release(self) -> None:
+        pass
 
     def __del__(self) -> None:
-        self._slot.release()  # The slot has no memory, so its fence need not have passed.
+        self.slot.pool.free.append(self.slot)  # It has no memory, so its fence need not have passed.
 
 
 class Device(ABC):
     def __init__(self) -> None:
-        self._pools: defaultdict[tuple[torch.dtype | None, int], list[Slot]] = defaultdict(list)
+        self._pools: dict[tuple[torch.dtype, int], Pool] = {}
+        self._timing = Pool(self, None, 0)
         self._growing = threading.RLock()  # Reentrant, as a signal handler may emit.
         self._block: Pinned | None = None
         self._block_used = 0
@@ -107,6 +156,10 @@ class Device(ABC):
     @abstractmethod
     def selected(self) -> AbstractContextManager[object]:
         """Makes this the calling thread's current device."""
+
+    def is_current(self) -> bool:
+        """Whether `selected` would change nothing. A kind that has several devices must answer this."""
+        return True
 
     @abstractmethod
     def is_capturing(self) -> bool: ...
@@ -121,57 +174,66 @@ class Device(ABC):
     def prepare_reader(self) -> None:
         """Makes it safe for the calling thread to query this device's fences."""
 
-    def snapshot_scalars(self, tensors: list[torch.Tensor]) -> Slot:
-        """The tensors must be 0-dimensional and share a dtype."""
-        return self.snapshot(widened(tensors[0].dtype), len(tensors), self.copy_scalars, tensors)
+    def pool_for(self, dtype: torch.dtype, count: int, *, widens: bool = True) -> Pool:
+        dtype = widened(dtype) if widens else dtype
+        size = max(dtype.itemsize << (count - 1).bit_length(), 8)  # Whole words keep slots aligned.
+        return self._pools.get((dtype, size)) or self._pools.setdefault(
+            (dtype, size), Pool(self, dtype, size)
+        )
 
     def snapshot_array(self, tensor: torch.Tensor) -> Slot:
         """Copies the tensor flattened, and in a `widened` dtype unless it is uint8."""
-        dtype = torch.uint8 if tensor.dtype is torch.uint8 else widened(tensor.dtype)
-        return self.snapshot(dtype, tensor.numel(), _copy_array, tensor)
+        pool = self.pool_for(tensor.dtype, tensor.numel(), widens=tensor.dtype is not torch.uint8)
+        return self.snapshot(pool, tensor.numel(), _copy_array, tensor)
 
-    def stamp(self) -> Stamp:
-        with self.selected():
-            stamp = Stamp(slot := self._take(None, 1))
-            slot.fence.record()
+    def stamp(self, since: Stamp | None = None) -> Stamp:
+        if not self.is_current():
+            with self.selected():
+                return self.stamp(since)
+        if self.is_capturing():
+            raise _refusal()
+        try:
+            slot = self._timing.free.pop()
+        except IndexError:
+            slot = self._grow(self._timing)
+        stamp = Stamp(self, slot, since)
+        slot.fence.record()
         return stamp
 
-    def snapshot(self, dtype: torch.dtype, count: int, copy: Callable[[Slot, T], None], source: T) -> Slot:
-        with self.selected():
-            slot = self._take(dtype, count)
-            try:
-                copy(slot, source)
-            except Exception:  # torch refuses a copy before it queues one.
-                slot.release()
-                raise
-            slot.fence.record()
+    def snapshot(self, pool: Pool, count: int, copy: Callable[[Slot, T], None], source: T) -> Slot:
+        if not self.is_current():
+            with self.selected():
+                return self.snapshot(pool, count, copy, source)
+        if self.is_capturing():
+            raise _refusal()
+        try:
+            slot = pool.free.pop()
+        except IndexError:
+            slot = self._grow(pool)
+        slot.count = count
+        try:
+            copy(slot, source)
+        except Exception:  # torch refuses a copy before it queues one.
+            slot.release()
+            raise
+        slot.fence.record()
         return slot
 
     def copy_scalars(self, slot: Slot, tensors: list[torch.Tensor]) -> None:
+        """The tensors must have no dimensions, and share a dtype."""
         copy_stacked(slot, tensors)
 
     def refuse_if_capturing(self) -> None:
         if self.is_capturing():
-            raise EventError(
-                "a device value or timer can't be logged during CUDA graph capture, as the graph's replays "
-                "would not log it: emit the graph's outputs after replay"
-            )
+            raise _refusal()
 
-    def _take(self, dtype: torch.dtype | None, count: int) -> Slot:
-        self.refuse_if_capturing()
-        capacity = 1 << (count - 1).bit_length()
-        pool = self._pools[dtype, capacity]
-        try:
-            return pool.pop()
-        except IndexError:
-            return self._grow(pool, dtype, capacity)
-
-    def _grow(self, pool: list[Slot], dtype: torch.dtype | None, capacity: int) -> Slot:
-        self.slots.append(slot := Slot(self, pool, self.new_fence(timing=dtype is None)))
-        if dtype is not None:
+    def _grow(self, pool: Pool) -> Slot:
+        self.slots.append(slot := Slot(pool, self.new_fence(timing=pool.dtype is None)))
+        if pool.dtype is not None:
             # A tensor made in inference mode can't be written to outside it.
             with self._growing, torch.inference_mode(False):
-                slot.memory = self._carve(capacity * dtype.itemsize, dtype)
+                slot.memory = self._carve(pool.slot_bytes, pool.dtype)
+            slot.memory.array.view("i8").fill(_UNWRITTEN)
         return slot
 
     def _carve(self, size: int, dtype: torch.dtype) -> Pinned:
@@ -180,8 +242,15 @@ class Device(ABC):
         if self._block is None or self._block_used + size > _BLOCK_BYTES:
             self._block, self._block_used = self.pin(_BLOCK_BYTES), 0
         start = self._block_used
-        self._block_used += max(size, 8)  # Keeps the next slot aligned.
+        self._block_used += size
         return self._block.part(start, size, dtype)
+
+
+def _refusal() -> EventError:
+    return EventError(
+        "a device value or timer can't be logged during CUDA graph capture, as the graph's replays "
+        "would not log it: emit the graph's outputs after replay"
+    )
 
 
 def copy_stacked(slot: Slot, tensors: list[torch.Tensor]) -> None:

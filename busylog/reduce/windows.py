@@ -71,8 +71,6 @@ class Update(Struct, gc=False):
     weights: Any = 1
     """A number, a sequence of one weight for all names, or a weight for each of `weight_names`."""
     weight_names: tuple[str, ...] | None = None
-    size: int = 0
-    source: str = ""
     number: int = 0
 
     def sums(self) -> sums.Sums:

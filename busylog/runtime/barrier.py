@@ -4,25 +4,27 @@ import math
 import threading
 import time
 from contextlib import suppress
+from typing import Any, Literal
 
 from busylog.journal.records import Status
+from busylog.warner import terminating
 
+Timeout = float | Literal["auto"] | None
+"""With "auto", it is `CLOSE_SECONDS` from when the last value that it waits for came from a device."""
+CLOSE_SECONDS = 20
 _SHORTEST_CLOSE_SECONDS = 0.25  # Even `close(timeout=0)` gives the journal its last write.
 
 
 class Barrier:
-    def __init__(
-        self, timeout: float | None, status: Status | None = None, to_subscribers: bool = True
-    ) -> None:
+    def __init__(self, timeout: Timeout, status: Status | None = None, to_subscribers: bool = True) -> None:
         """A barrier with a `status` is a close, and one without is a flush."""
-        if timeout is not None and not timeout >= 0:
+        self._is_patient = timeout == "auto"
+        limit: Any = CLOSE_SECONDS if self._is_patient else math.inf if timeout is None else timeout
+        if isinstance(limit, str) or not limit >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, or None, not {timeout!r}")
-        self.status, self.timeout = status, math.inf if timeout is None else float(timeout)
-        began, seconds = time.monotonic(), max(self.timeout, _SHORTEST_CLOSE_SECONDS if status else 0)
-        self.abandon_devices_at = began + 0.75 * seconds
-        self.stop_writing_at = began + 0.85 * seconds
-        self.deadline = began + seconds
-        self.halfway = began + seconds / 2
+        self.status, self.timeout = status, float(limit)
+        self._began = time.monotonic()
+        self._seconds = max(self.timeout, _SHORTEST_CLOSE_SECONDS if status else 0)
         self.error: tuple[str, str | None] | tuple[()] = ()
         """The error that ended the run and its traceback, or () if there was none."""
         self.to_subscribers = to_subscribers
@@ -32,13 +34,38 @@ class Barrier:
         self._gate = threading.Lock()
         self._gate.acquire()
 
+    @property
+    def halfway(self) -> float:
+        return self._began + self._seconds / 2
+
+    @property
+    def abandon_devices_at(self) -> float:
+        return self._began + 0.75 * self._seconds
+
+    @property
+    def stop_writing_at(self) -> float:
+        return self._began + 0.85 * self._seconds
+
+    @property
+    def deadline(self) -> float:
+        return self._began + self._seconds
+
+    def note_device_progress(self) -> None:
+        """A GPU may be many steps behind the script, so the time starts again for as long as it gets on."""
+        if self._is_patient and not terminating.is_set():
+            self._began = time.monotonic()
+
+    def cut_short(self) -> None:
+        self._seconds = -math.inf
+
     def finish(self) -> None:
         self.is_done = True
         with suppress(RuntimeError):
             self._gate.release()
 
-    def wait(self, until: float) -> bool:
-        while not self.is_done and (left := until - time.monotonic()) > 0:
+    def wait(self, until: float = math.inf, *, grace: float = 0) -> bool:
+        """Waits no longer than `grace` seconds past the deadline, which may move meanwhile."""
+        while not self.is_done and (left := min(until, self.deadline + grace) - time.monotonic()) > 0:
             if self._gate.acquire(timeout=min(left, 0.1)):
                 self.finish()
         return self.is_done

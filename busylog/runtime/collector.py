@@ -27,6 +27,7 @@ from busylog.journal.lock import marks_of_tidying, try_lock
 from busylog.journal.reader import damage_message
 from busylog.journal.records import Record, Row, Taken
 from busylog.journal.writer import JournalWriter
+from busylog.runtime.barrier import Barrier
 from busylog.threads import Lane
 from busylog.warner import Warner
 
@@ -111,7 +112,7 @@ class Collector:
         self._look_seconds = LOOK_SECONDS
         self._nudge.set()
 
-    def gate(self, until: float = math.inf, *, lingers: bool = False) -> Callable[[], bool]:
+    def gate(self, barrier: Barrier | None, *, lingers: bool = False) -> Callable[[], bool]:
         """Returns an order that holds the queue until what guests wrote before its turn is collected.
 
         With `lingers`, guests that are still attached get a moment more to write what they have emitted.
@@ -126,6 +127,7 @@ class Collector:
                 self._nudge.set()
             if self._answered >= question:
                 return False
+            until = barrier.halfway if barrier else math.inf
             if (
                 time.monotonic() < min(until, self._progress_at + _PATIENCE_SECONDS)
                 and not self._journal.trouble

@@ -8,9 +8,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from busylog.capture.entries import Item, Line, Media, Order, Pending
+from busylog.capture.entries import Line, Logged, Media, Order, Pending
 from busylog.capture.kinds.alert import subject_of
-from busylog.capture.names import EVENT_BYTES
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
@@ -45,7 +44,7 @@ class Dispatcher:
         shared = (ranks, self._timeline, self._add_record, queue.warn)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self._latest: dict[str, int | float] = {}
-        self.emitted = self.lost = self.dropped = self.from_subscribers = 0
+        self.emitted = self.landed = self.lost = self.dropped = self.from_subscribers = 0
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
@@ -55,8 +54,8 @@ class Dispatcher:
         self._stuck_since = math.inf
         self._paused_at: dict[str, int] = {}
 
-    def tick(self, is_urgent: bool, abandon_devices_at: float) -> None:
-        self._drain(time.monotonic() >= abandon_devices_at)
+    def tick(self, is_urgent: bool, abandon_devices: bool) -> None:
+        self._drain(abandon_devices)
         self.reducer.tick(is_urgent)
         is_stuck = time.monotonic() - self._stuck_since > _LINE_PATIENCE_SECONDS
         for entry in self._queue.lines(out_of_turn=is_stuck):
@@ -64,27 +63,19 @@ class Dispatcher:
         self._end_frame()
 
     def _drain(self, abandon_devices: bool) -> None:
-        batch, steps = self._batch, self.reducer.steps[TRAINER]
-        taken, frame_end = 0, _FRAME_BYTES
+        batch, taken, frame_end = self._batch, 0, _FRAME_BYTES
         for entry in self._queue.drain():
             if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
                 break
-            if type(entry) is Row:
-                if steps.open and entry.axis in steps.open:
-                    steps.reach(entry.axis, entry.step)
-                if self._at_step_zero is not None:
-                    self._warn_if_no_step_is_given(entry, self._at_step_zero)
-                batch.append(entry)
-                taken += EVENT_BYTES + len(entry.data)
-            elif type(entry) is Order:
+            if isinstance(entry, Order):
                 self._end_frame()
                 if entry.call():
                     break
-            elif type(entry) is Pending and entry.copies and not self._has_landed(entry, abandon_devices):
+                continue
+            if entry.awaited and not self._has_landed(entry, abandon_devices):
                 break
-            else:
-                self._take(entry)
-                taken += entry.size  # type: ignore[union-attr]
+            self._take(entry)
+            taken += entry.size
             if taken >= frame_end:
                 self._end_frame()
                 frame_end = taken + _FRAME_BYTES
@@ -92,36 +83,38 @@ class Dispatcher:
         if taken:
             self._queue.free(taken)
 
-    def _has_landed(self, entry: Pending, abandon_devices: bool) -> bool:
-        """Also True if the device is given up on, which drops the entry unless its copies are optional."""
-        assert entry.copies is not None
-        self._stuck_since, stuck_since = math.inf, min(self._stuck_since, time.monotonic())
+    def _has_landed(self, entry: Logged, abandon_devices: bool) -> bool:
+        """Also True if the device is given up on. What has reached the host by then is kept."""
+        stuck_since, self._stuck_since = self._stuck_since, math.inf
         try:
-            if entry.copies.land():
+            if all(each.passed() for each in entry.awaited):
+                self.landed += 1
                 return True
             if not abandon_devices:
-                self._stuck_since = stuck_since
+                self._stuck_since = min(stuck_since, time.monotonic())
                 return False
         except Exception as error:
             cause = Failure.of(error).message
-            self._queue.warn(f"a device failed, and its values are lost ({cause})", "device")
-        lost = entry.copies.abandon()
-        if isinstance(entry.item, Media) and self._queue.claim(entry.item):
-            self._queue.free(entry.item.size, media=True)
+            self._queue.warn(f"a device failed, and the values still on it are lost ({cause})", "device")
+        lost = sum(each.give_up() for each in entry.awaited)
+        if lost and type(entry) is Pending and isinstance(entry.item, Media):
             lost = 1
+            if self._queue.claim(entry.item):
+                self._queue.free(entry.item.size, media=True)
         self.lost += lost
-        entry.item = entry.item if entry.copies.optional else None
         return True
 
     def _take(self, entry: Any) -> None:
+        awaited = entry.awaited
         try:
-            item = self._item_of(entry) if type(entry) is Pending else entry
+            if type(item := entry.made()) is Media:
+                item, awaited = self._hand_to_encoder(item), ()  # The media writer releases them.
             if type(item) is Row or type(item) is Data:
                 if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
                     steps.reach(item.axis, item.step or 0)
                 if self._at_step_zero is not None and type(item) is Row and entry.source == TRAINER:
                     self._warn_if_no_step_is_given(item, self._at_step_zero)
-                self._add_record(item)
+                self._batch.append(item) if type(item) is Row else self._add_record(item)
             elif type(item) is Update:
                 self.reducer.add(entry.source, item)
             elif type(item) is WindowEnd:
@@ -136,16 +129,15 @@ class Dispatcher:
             self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
         if entry.source != TRAINER:
             self.from_subscribers += 1
-        if type(entry) is Pending and entry.copies is not None:
-            entry.copies.release()
+        for each in awaited:
+            each.release()
 
-    def _item_of(self, entry: Pending) -> Item | None:
-        item: Item | None = entry.item() if callable(entry.item) else entry.item
-        if type(item) is Media and item.store is not None:  # `store` is None if the media was shed.
-            # A file with no record takes the previous record's position, so that the next barrier waits.
-            self._media.add(self._journal.end + len(self._batch) - (item.record is None), item)
-            item, entry.copies = item.record, None  # The media writer releases them.
-        return item
+    def _hand_to_encoder(self, media: Media) -> Data | None:
+        if media.store is None:  # It was shed.
+            return None
+        # A file with no record takes the previous record's position, so that the next barrier waits.
+        self._media.add(self._journal.end + len(self._batch) - (media.record is None), media)
+        return media.record
 
     def _add_record(self, record: Record | Result) -> None:
         if isinstance(record, Result):

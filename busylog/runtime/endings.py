@@ -16,10 +16,10 @@ from typing import Any, Protocol
 
 from busylog.events import Status
 from busylog.masking import masked_errors
+from busylog.runtime.barrier import CLOSE_SECONDS
 from busylog.text import utf8
 from busylog.warner import logger, terminating
 
-CLOSE_SECONDS = 20
 _MAIN_THREAD_GRACE_SECONDS = 0.2
 _NOT_OURS, _OURS = 0, 255
 """Bytes for the signals' pipe that are no signal's number. They say whose handler SIGTERM has."""

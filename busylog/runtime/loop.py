@@ -116,10 +116,10 @@ class Loop:
         self.queue.order(call, *arguments)
         self.queue.wake()
 
-    def wait_for_guests(self, until: float = math.inf, *, lingers: bool = False) -> None:
+    def wait_for_guests(self, barrier: Barrier | None = None, *, lingers: bool = False) -> None:
         """Makes whatever is queued next come after all that guests have written so far."""
         if self.collector:
-            self.queue.order(self.collector.gate(until, lingers=lingers))
+            self.queue.order(self.collector.gate(barrier, lingers=lingers))
 
     def send_barrier(self, barrier: Barrier) -> None:
         self._barriers.add(barrier)
@@ -181,7 +181,12 @@ class Loop:
             self._tasks.cancel_scope.cancel()
 
     def _tick(self, is_urgent: bool) -> None:
-        self.dispatcher.tick(is_urgent, self.closing.abandon_devices_at if self.closing else math.inf)
+        closing, landed = self.closing, self.dispatcher.landed
+        is_given_up = closing is not None and time.monotonic() >= closing.abandon_devices_at
+        waiting = closing if closing and not (closing.has_left_queue or is_given_up) else None
+        self.dispatcher.tick(is_urgent, is_given_up)
+        if waiting and self.dispatcher.landed > landed:
+            waiting.note_device_progress()
         self._wake_workers()
 
     def _send_steps(self) -> None:

@@ -45,9 +45,9 @@ class MediaWriter:
             job = self._jobs[0][1]
             if self._queue.claim(job):
                 await self._encode(job)
-                if job.copies:
-                    job.copies.release()
-                job.store = job.copies = None
+                for slot in job.awaited:
+                    slot.release()
+                job.store, job.awaited = None, ()
                 self._queue.free(job.size, media=True)
             self._jobs.popleft()
             self._on_change()

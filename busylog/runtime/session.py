@@ -1,7 +1,6 @@
 """An attempt, which is one opening of a run, from open to close. Its methods run on the callers' threads."""
 
 import itertools
-import math
 import time
 from collections.abc import Callable, Mapping
 from contextvars import Context, ContextVar
@@ -22,7 +21,7 @@ from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.report import Report
 from busylog.runtime import endings, invitations, reporting
-from busylog.runtime.barrier import Barrier
+from busylog.runtime.barrier import CLOSE_SECONDS, Barrier, Timeout
 from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.loop import Guest, Loop, Role
 from busylog.runtime.surroundings import Surroundings
@@ -139,7 +138,7 @@ class Session:
             self._last = Checkpoint(*place, loop.start, last_steps, folder)
             loop.order(loop.dispatcher.mark, self._last)
             if hurry and (self._hurry is None or self._hurry.is_done):
-                self._hurry = Barrier(endings.CLOSE_SECONDS, to_subscribers=False)
+                self._hurry = Barrier(CLOSE_SECONDS, to_subscribers=False)
                 loop.send_barrier(self._hurry)
         return dict(msgspec.to_builtins(self._last))
 
@@ -159,20 +158,21 @@ class Session:
             note = StartedFrom(time.time(), to.run_id, to.run_dir, to.steps.get("step", 0))
             loop.order(loop.journal.append_note, note)
 
-    def _pause(self, why: Pause | None, until: float = math.inf) -> None:
+    def _pause(self, why: Pause | None, barrier: Barrier | None = None) -> None:
         """Completes reduced steps. Guests' events go first, so a flush covers them or a rewind drops them."""
-        self.loop.wait_for_guests(until)
+        self.loop.wait_for_guests(barrier)
         self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), why)
 
     # Flushing and closing.
 
-    def flush(self, timeout: float | None = 60, *, wait: bool = True, to_subscribers: bool = True) -> Report:
+    def flush(self, timeout: Timeout = 60, *, wait: bool = True, to_subscribers: bool = True) -> Report:
         barrier = Barrier(timeout, to_subscribers=to_subscribers)
         if self.state != "open":
             return self.report()
-        self._pause("flush", barrier.halfway)
+        self._pause("flush", barrier)
         self.loop.send_barrier(barrier)
-        barrier.wait(barrier.deadline if wait else 0)
+        if wait:
+            barrier.wait()
         return self.report(barrier)
 
     def set_status(self, status: Status | None) -> None:
@@ -184,7 +184,7 @@ class Session:
         was_stopped = ending == "interrupted" or endings.requests_to_stop > requests_to_stop
         return "interrupted" if status == "failed" and was_stopped else status or ending
 
-    def begin_closing(self, status: Status, timeout: float | None = endings.CLOSE_SECONDS) -> None:
+    def begin_closing(self, status: Status, timeout: Timeout = "auto") -> None:
         """From here on the trainer's events are refused. Subscribers may emit until they have closed.
 
         It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
@@ -200,23 +200,23 @@ class Session:
                 self.checkpoint(hurry=False)  # For a `state_dict` call after the run has closed.
             self.trainer.state, self.state = "closed", "closing"
         if self.state != "forked" and not barrier.is_sent:
-            self.loop.wait_for_guests(barrier.halfway, lingers=self.role == "owner")
+            self.loop.wait_for_guests(barrier, lingers=self.role == "owner")
             self.loop.send_barrier(barrier)
 
     def finish_closing(self) -> Report:
         """Waits for the loop to end. The first Ctrl-C is held back until then, and the second is not."""
         if self.state == "forked" or (closing := self.loop.closing) is None:
             return Report()
-        deadline = closing.deadline
         try:
             try:
-                closing.wait(closing.deadline + 0.5)
+                closing.wait(grace=0.5)
             except KeyboardInterrupt:
                 if closing.status != "interrupted":
                     self.queue.warn("finishing the logs. Press Ctrl-C again to stop at once")
-                    closing.wait(closing.deadline + 0.5)
+                    closing.wait(grace=0.5)
                 raise
         finally:
+            deadline = closing.deadline
             self.stop()
             report = self.report()
             if (is_first := endings.remove(self)) and report.problems:
@@ -228,7 +228,7 @@ class Session:
     def stop(self) -> None:
         """Ends the threads and child processes, and gives up on whatever closing may still wait for."""
         if closing := self.loop.closing:
-            closing.deadline = 0
+            closing.cut_short()
         self.queue.wake()
         for worker in (*self.workers, *self._companion):
             worker.stop()

@@ -15,6 +15,7 @@ from busylog.journal.records import Subscribed
 from busylog.reading.run import last_status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime import endings
+from busylog.runtime.barrier import CLOSE_SECONDS
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
 from busylog.warner import logger
 
@@ -24,7 +25,7 @@ def tidy_up(run_dir: Path, deadline: float) -> None:
 
     Nothing is lost if it fails: `read` shows guests' events, and the next owner takes them.
     """
-    deadline = min(deadline, time.monotonic() + endings.CLOSE_SECONDS)
+    deadline = min(deadline, time.monotonic() + CLOSE_SECONDS)
     with suppress(OSError, BusylogError, RuntimeError):  # Some Pythons can't start a thread at exit.
         while time.monotonic() < deadline and (files := guests.listed(run_dir)):
             if (holder := lock.holder(run_dir / FILE_NAME)) == "owner":

@@ -65,7 +65,7 @@ def test_a_usual_call_makes_a_few_calls_however_many_values_it_has(shape):
             found.append(work_of(lambda call=call: call(2)))
     (calls, in_c), (more_calls, more_in_c) = found
     assert calls == more_calls <= most < first[0]
-    assert more_in_c - in_c == 190 * ("tensors" in shape)  # A `tolist` for each.
+    assert more_in_c - in_c == 380 * ("tensors" in shape)  # A `tolist` and an `append` for each.
 
 
 def test_no_dict_is_built_for_each_row_and_each_layout_is_made_once(run_dir, monkeypatch):
@@ -124,8 +124,8 @@ def test_what_is_remembered_of_names_that_never_repeat_is_bounded(run_dir, monke
         for step in range(2000):
             bus.emit(Metrics({f"never{step}": 1.0}, step))
         bus.flush()
-        known = bus._live.trainer.names
-        assert len(known.by_first) <= len(known._all) + 1 < 50
+        plans = bus._live.trainer.plans
+        assert len(plans.last) <= len(plans._all) + 1 < 50
         assert sum(layout.names[0].startswith("never") for layout in list(layouts._alive.values())) < 200
     assert len(busylog.read(run_dir).to_pandas()) == 2000
 

@@ -4,7 +4,7 @@ from support import simulated_gpu
 from support.simulated_gpu import driver
 
 from busylog import Metrics
-from busylog.devices import cuda, finding
+from busylog.devices import finding
 from busylog.testing import RecordingBus
 
 
@@ -12,7 +12,7 @@ from busylog.testing import RecordingBus
 def unused_gpu(monkeypatch):
     """The next use of a GPU is busylog's first. On the simulated one, it is every kernel's first too."""
     monkeypatch.setattr(finding, "known", {})
-    cuda._fullest.cache_clear()
+    finding._fullest.cache_clear()
     if simulated_gpu.is_installed():
         driver.state.kernels.clear()
         driver.state.contexts &= {0}

@@ -132,7 +132,7 @@ def test_dropped_trackers_and_failed_timers_give_their_events_back(bus):
         epoch()
     gc.collect()
     timing = [slot for slot in finding.device_for(torch.device("cuda", 0)).slots if slot.memory is None]
-    assert len(timing) == len(timing[0].pool) < 10
+    assert len(timing) == len(timing[0].pool.free) < 10
 
 
 def test_a_graph_is_captured_beside_the_bus(bus):

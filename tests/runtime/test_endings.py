@@ -57,7 +57,7 @@ def test_a_bus_in_a_multiprocessing_child_drains_at_its_end(run_dir):
 
 def test_a_second_ctrl_c_ends_at_once(run_dir):
     source = """
-        busylog.bus.CLOSE_SECONDS = 1000
+        busylog.runtime.barrier.CLOSE_SECONDS = 1000
         with Bus(run_dir, [InChild(hangs_at=0)]) as bus:
             log(bus, range(10))
             wait_until((run_dir / "hung").exists)

@@ -10,6 +10,7 @@ import torch
 from busylog.devices.slots import Device, Pinned
 
 FAKE_PLACE = torch.device("xpu", 7)
+_UNTOUCHED = 0x5A5A_5A5A_5A5A_5A5A
 
 
 class DeviceTensor(torch.Tensor):
@@ -62,8 +63,8 @@ class FakeDevice(Device):
         return False
 
     def pin(self, size):
-        written, host = torch.zeros(size, dtype=torch.uint8), np.zeros(size, np.uint8)
-        self.blocks.append((written.numpy(), np.zeros(size, np.uint8), host))
+        written, host = torch.full((size,), _UNTOUCHED & 0xFF, dtype=torch.uint8), np.zeros(size, np.uint8)
+        self.blocks.append((written.numpy().view("i8"), host.view("i8")))
         return Pinned(host, written, None)
 
     def new_fence(self, timing):
@@ -75,10 +76,10 @@ class FakeDevice(Device):
 
     def enqueue(self, fence):
         writes = []
-        for written, seen, host in self.blocks:
-            where = np.flatnonzero(written != seen)
-            seen[where] = written[where]
+        for written, host in self.blocks:
+            where = np.flatnonzero(written != _UNTOUCHED)
             writes.append((host, where, written[where]))
+            written[where] = _UNTOUCHED
         self.stream.append((fence, writes, self.clock))
         if not self.paused:
             self.advance()

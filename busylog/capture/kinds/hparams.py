@@ -45,7 +45,7 @@ def take(event: HParams, capture: Capture) -> None:
     given, copier = resolved_where_possible(event.values), PlainCopier(capture.copies)
     values = masking.masked(copier.mapping(given), name)
     metrics: dict[str, Any] = {}
-    scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies, takes_text=True)
+    scalars.gather({} if event.metrics is None else event.metrics, metrics, capture.copies)
     metrics |= {key: masking.masked({key: text})[key] for key, text in metrics.items() if type(text) is str}
     for path in copier.past_limits[:1]:
         capture.producer.queue.warn(

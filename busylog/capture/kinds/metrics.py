@@ -1,19 +1,15 @@
-import struct
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from time import time
 from typing import Any, get_args
 
 from busylog.capture.checks import MAX_STEP, checked_prefix, checked_step, checked_time
-from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, OnAxis, declare
-from busylog.capture.names import EVENT_BYTES, Names
 from busylog.capture.producer import Producer
-from busylog.capture.scalars import packed, snapshot
+from busylog.capture.readings import read
 from busylog.capture.weighted import UNWEIGHTED, put_update
 from busylog.errors import EventError
-from busylog.journal.records import Row, Span
-from busylog.reduce.reducer import REDUCED, TRAINER
+from busylog.journal.records import Span
+from busylog.reduce.reducer import REDUCED
 from busylog.reduce.sums import Reduction, checked_how
 from busylog.reduce.windows import Update
 
@@ -85,28 +81,13 @@ def put_metrics(producer: Producer, event: Metrics) -> None:
     ):
         put_update(producer, update, event.values, event.weight, event.prefix)
     else:
-        names, values, layout, copies = snapshot(producer.names, event.values, event.prefix, axis)
-        try:
-            data = layout.pack(*values) if layout is not None and producer.name == TRAINER else None
-        except struct.error:  # An integer has 64 bits or more.
-            data = None
-        if data is None or not producer.queue.offer(Row(now, layout, step, data), EVENT_BYTES + len(data)):  # type: ignore[arg-type]
-            _put_in_full(producer, names, values, copies, now, step)
+        reading = read(producer.plans, producer.name, event.values, event.prefix, axis)
+        reading.time, reading.step = now, step
+        producer.queue.add(reading)
     if step < last:
         producer.move_to(step, axis)
     elif event.step is not None:
         producer.steps[axis] = step
-
-
-def _put_in_full(
-    producer: Producer, names: Names, values: Sequence[Any], copies: Copies | None, now: float, step: int
-) -> None:
-    """The slow way, for new names or types, values on a device, a subscriber's event or a full queue."""
-    if copies:
-        copies.optional = True
-        producer.put(partial(packed, names, values, now, step), names.size, copies)
-    elif row := packed(names, values, now, step):
-        producer.put(row, names.size)
 
 
 def update_for(event: Reducible, producer: Producer, now: float, step: int, last: int) -> Update | None:

@@ -49,7 +49,7 @@ def take(event: Progress, capture: Capture) -> None:
     phase, step = checked_name(event.phase, "a phase"), checked_step(event.step)
     total, epoch = (None if given is None else checked_step(given) for given in (event.total, event.epoch))
     fields = _Stored(phase, step, total, epoch, {}, utf8(str(event.suffix)), bool(event.done))
-    scalars.gather(event.values or {}, fields.values, capture.copies, takes_text=True)
+    scalars.gather(event.values or {}, fields.values, capture.copies)
     capture.copies.optional = True
     capture.producer.on_line()
     capture.put(fields)
