@@ -5,6 +5,7 @@ All are daemons, so that none can hang an exit, and all start up front, as `atex
 
 import asyncio
 import math
+import selectors
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,18 +31,35 @@ class BusThread(threading.Thread):
         self.start()
 
 
+class _Selector(selectors.DefaultSelector):
+    def select(self, timeout: float | None = None) -> Any:
+        return [] if timeout == 0 else super().select(timeout)
+
+
+def loop_without_io() -> asyncio.AbstractEventLoop:
+    """An event loop that asks the system for events only when it has nothing left to do.
+
+    Each system call lets go of the GIL, and to get that back from a busy trainer costs more than most tasks.
+    """
+    return asyncio.SelectorEventLoop(_Selector())
+
+
 class Wakeup:
-    """Wakes one task. A call that comes before the task waits is not lost."""
+    """Wakes one task. A call that comes before the task waits is not lost.
+
+    This and `Lane.run` use asyncio's own futures. On cold caches, a wake-up through anyio's events and cancel
+    scopes costs several times as much.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._event: anyio.Event | None = None
+        self._woken: asyncio.Future[None] | None = None
         self._due = False
 
     def set(self) -> None:
         self._due = True
-        if self._event is not None:
-            self._event.set()
+        if self._woken is not None:
+            _settle(self._woken, None, None)
 
     def set_from_thread(self) -> None:
         self._due = True
@@ -49,36 +67,55 @@ class Wakeup:
             with suppress(RuntimeError):  # The loop has ended.
                 self._loop.call_soon_threadsafe(self.set)  # anyio's `from_thread` calls would block.
 
-    async def wait(self, seconds: float = math.inf) -> None:
-        self._loop, self._event = asyncio.get_running_loop(), anyio.Event()
-        if not self._due:
-            with anyio.move_on_after(seconds):
-                await self._event.wait()
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """Returns whether it had to wait, and so let other tasks run."""
+        self._loop = loop = asyncio.get_running_loop()
+        if has_waited := not self._due:
+            self._woken = loop.create_future()
+            timer = loop.call_later(seconds, self.set) if seconds < math.inf else None
+            try:
+                await self._woken
+            finally:
+                self._woken = None
+                if timer is not None:
+                    timer.cancel()
         self._due = False
+        return has_waited
+
+
+def _settle(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    if not future.done():
+        future.set_result(result) if error is None else future.set_exception(error)
 
 
 class Lane:
     """One thread that makes blocking calls for a task, in order."""
 
     def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], Any] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self.join = BusThread(name, self._serve).join
 
     def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((future, function, arguments))
+        self._jobs.put(partial(self._do, future, function, arguments))
         return future
 
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self.start(function, *arguments))
+    def post(self, call: Callable[[], object]) -> None:
+        """For a call that never raises, and whose end nobody waits for."""
+        self._jobs.put(call)
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put(partial(self._do_for_task, future, function, arguments))
+        return future
 
     def stop(self, last: Callable[[], object] = lambda: None) -> None:
-        self._jobs.put((Future(), last, ()))
+        self.start(last)
         self._jobs.put(None)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            self._do(*job)
+            job()
             del job  # Its arguments may be large.
 
     @staticmethod
@@ -88,6 +125,19 @@ class Lane:
                 future.set_result(function(*arguments))
             except Exception as error:
                 future.set_exception(error)
+
+    @staticmethod
+    def _do_for_task(
+        future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]
+    ) -> None:
+        if future.cancelled():
+            return
+        try:
+            outcome: tuple[T | None, Exception | None] = function(*arguments), None
+        except Exception as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # The loop has ended.
+            future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
 
 
 class _DaemonExecutor(ThreadPoolExecutor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from busylog.capture.copies import Copies
 from busylog.capture.plans import Conversion, Move, OnDevice, OnHost, Plan, Plans
 from busylog.capture.scalars import LETTERS, as_dict, host_number, made_ready
 from busylog.errors import EventError
-from busylog.journal.layouts import layout_of
+from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row, Span, row_of
 from busylog.reduce.windows import Update
 from busylog.text import utf8
@@ -170,15 +171,21 @@ class Lap(Struct, gc=False):
         if self.stamp and on_device is None:
             return None
         seconds = self.host_seconds if on_device is None else on_device
-        names, values = [utf8(self.name)], [seconds]
+        names: tuple[str, ...] = (self.name,)
+        values = [seconds]
         if (counts := self.counts) and seconds > 0:
             for name, count in zip(counts.plan.names, counts.landed(), strict=True):
                 if count is not None:
-                    names.append(name)
+                    names += (name,)
                     values.append(host_number(name, count) / seconds)
+        layout = _layout_of_lap(self.axis, names)
         if (update := self.update) is not None:
-            update.names, update.values = tuple(names), values
+            update.names, update.values = layout.names, values
             return update
-        layout = layout_of(self.axis, tuple(names), "d" * len(names))
         span = Span(self.began, self.host_seconds, on_device)
         return Row(self.time, layout, self.step, layout.pack(*values), span)
+
+
+@lru_cache(256)
+def _layout_of_lap(axis: str, names: tuple[str, ...]) -> Layout:
+    return layout_of(axis, tuple(map(utf8, names)), "d" * len(names))

@@ -13,7 +13,7 @@ from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
 from busylog.journal.reader import scan
-from busylog.journal.records import Note, Record, Taken
+from busylog.journal.records import Note, Record, Row, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.threads import Lane, Wakeup
 from busylog.warner import Warner
@@ -39,12 +39,14 @@ class LiveJournal:
         self.outline = writer.outline if writer else Outline()
         # A subscriber can be ahead of a journal that lost its end, and no position is used twice.
         self.end = max(self.outline.end, cursors.furthest(writer.path.parent)) if writer else 0
+        self.last_news = 0
+        """The position after the last frame that held anything but plain rows of metrics."""
         self.retries = Retries()
         self.displacement: str | None = None
         self.unstored = 0
         """How many events were dropped from a full buffer before they reached the disk."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
-        self._lane = Lane("journal") if writer else None
+        self.lane = Lane("journal") if writer else None
         self._wakeup = Wakeup()
         self._recent: deque[Frame] = deque()
         self._unwritten: deque[Frame] = deque()
@@ -76,6 +78,11 @@ class LiveJournal:
         return self._unwritten_bytes < self._max_bytes or not self._disk_works
 
     @property
+    def is_about_to_change(self) -> bool:
+        """Whether a write is about to start, after which `on_change` is called."""
+        return bool(self._unwritten) and self._writing_since is None and self.retries.failure is None
+
+    @property
     def released(self) -> int:
         """How far subscribers may read. While the disk works, they get only what the journal's file has."""
         self._released = max(self._released, self._written if self._disk_works else self.end)
@@ -83,6 +90,10 @@ class LiveJournal:
 
     def append_records(self, records: list[Record], taken: Taken | None = None) -> None:
         self._append(format.records_frame(self.end, records, taken))
+        for record in records:
+            if type(record) is not Row or record.note is not None:
+                self.last_news = self.end
+                break
 
     def append_note(self, note: Note) -> None:
         self.outline.notes.append((self.end, note))
@@ -142,10 +153,10 @@ class LiveJournal:
 
     async def keep_writing(self) -> None:
         look_at = 0.0
-        while self.writer and self._lane:
+        while self.writer and self.lane:
             if self._syncs or time.monotonic() >= look_at:
                 look_at = time.monotonic() + _LOOK_SECONDS
-                self.displacement = await self._on_disk(self._lane, self.writer.displacement)
+                self.displacement = await self._on_disk(self.lane, self.writer.displacement)
                 if self.displacement:
                     self._warn(self.displacement)
             if not self._unwritten and not self._syncs:
@@ -153,7 +164,7 @@ class LiveJournal:
                 continue
             waiting = len(self._syncs)
             try:
-                await self._write(self.writer, self._lane, sync=waiting > 0)
+                await self._write(self.writer, self.lane, sync=waiting > 0)
             except OSError as error:
                 failure = Failure.of(error)
                 self.retries.failed(failure)
@@ -206,10 +217,10 @@ class LiveJournal:
         return sum(frame.end - frame.first for frame in self._unwritten.copy())
 
     def stop(self) -> None:
-        if self.writer and self._lane:
+        if self.writer and self.lane:
             if self._writing_since is None:
                 self.writer.close()
-            self._lane.stop(self.writer.close)  # A write that is stuck keeps the lock.
+            self.lane.stop(self.writer.close)  # A write that is stuck keeps the lock.
 
 
 def _batch(frames: Iterable[Frame], start: int, stop: int) -> tuple[list[Frame], int]:

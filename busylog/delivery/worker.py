@@ -14,6 +14,7 @@ from busylog.delivery.endpoint import Endpoint, InThread
 from busylog.delivery.host import DISPLACED, Host, Outcome, Services, Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
+from busylog.events import Log
 from busylog.failures import Failure
 from busylog.journal.cursors import Cursor
 from busylog.journal.records import Status
@@ -47,6 +48,7 @@ class Worker:
         with_files = (kind.event for kind in KINDS.values() if kind.fields and kind.fields.has_files)
         takes_files = any(issubclass(event, subscriber.accepts) for event in with_files)
         self._files_end = files_end if takes_files else lambda: math.inf
+        self._takes_lines = issubclass(Log, subscriber.accepts)
         self._subscriber, self._journal, self._warn = subscriber, journal, services.warn
         self._lane, self._retries = Lane(self.name), WriteRetries()
         self._delivered = self._shed = self._probed = 0
@@ -73,9 +75,13 @@ class Worker:
         )
 
     def wake_if_due(self) -> None:
-        """Called when there are new events. A few may wait for `write_interval`, if a journal keeps them."""
+        """Called when there are new events. A few may wait for `write_interval`, if a journal keeps them.
+
+        Someone may be reading a subscriber that takes log lines, so for that one only plain metrics wait.
+        """
         may_wait = self._journal.writer and not self._barriers and self._journal.end < self.position + _FEW
-        if not may_wait or time.monotonic() >= self._write_due:
+        has_news = self._takes_lines and self.position < self._journal.last_news
+        if not may_wait or has_news or time.monotonic() >= self._write_due:
             self.wakeup.set()
 
     async def flush(self, position: int) -> None:
@@ -178,6 +184,7 @@ class Worker:
         return (await self._call(Host.poll)).failure if is_polled else None
 
     async def _write(self, start: int, limit: int, stop: int | None = None) -> Outcome:
+        began = time.monotonic()
         read = self._journal.reader(start, self._available if stop is None else stop)
 
         def read_and_write() -> Outcome:
@@ -190,7 +197,8 @@ class Worker:
         outcome = self._noted(await self._lane.run(read_and_write))
         if outcome.failure is None:
             self._delivered += outcome.events
-            self._write_due = time.monotonic() + self._subscriber.write_interval
+            # A little early, or the tick that ends the interval would come just before it is over.
+            self._write_due = began + 0.98 * self._subscriber.write_interval
             self._flush_due = min(self._flush_due, time.monotonic() + self._subscriber.flush_interval)
         return outcome
 

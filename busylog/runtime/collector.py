@@ -98,7 +98,9 @@ class Collector:
         self._guests: dict[str, _Guest] = {}
         """By file name."""
         self._folder: Path | None = None
-        self._is_owner, self._look_seconds = is_owner, threading.TIMEOUT_MAX
+        self._is_owner, self._is_started, self._has_files = is_owner, False, False
+        self._look_at = 0.0
+        self._guests_path = os.fspath(writer.path.with_name(GUESTS_FOLDER))
         self._lane, self._nudge = Lane("guests"), threading.Event()
         self.is_closing = False
         """Once this is set, no more events are collected, as the subscribers would miss them."""
@@ -109,8 +111,15 @@ class Collector:
 
     def start(self) -> None:
         """Starts looking for guests on a timer. Before this call, the thread looks only when a gate asks."""
-        self._look_seconds = LOOK_SECONDS
+        self._is_started = True
         self._nudge.set()
+
+    def tick(self) -> None:
+        """Until there is a guest, the journal's thread looks for one, as that is about to wake anyway."""
+        is_due = self._is_started and not self._has_files and time.monotonic() >= self._look_at
+        if is_due and self._journal.lane:
+            self._look_at = math.inf
+            self._journal.lane.post(self._look_for_first_guest)
 
     def gate(self, barrier: Barrier | None, *, lingers: bool = False) -> Callable[[], bool]:
         """Returns an order that holds the queue until what guests wrote before its turn is collected.
@@ -170,12 +179,23 @@ class Collector:
         self._nudge.set()
         self._lane.stop()
 
+    # On the journal's thread.
+
+    def _look_for_first_guest(self) -> None:
+        self._look_at = time.monotonic() + LOOK_SECONDS / 2  # So at the next tick, unless ticks are urgent.
+        try:
+            may_have_files = os.access(self._guests_path, os.F_OK) and bool(os.listdir(self._guests_path))
+        except OSError:
+            may_have_files = True
+        if may_have_files or self._journal.displacement:
+            self._nudge.set()
+
     # On its own thread.
 
     def _wait_for_news(self) -> tuple[int, list[_Guest]]:
-        """Polls until a guest has news or a gate asks, so that a run with no guests never wakes the loop."""
+        """Polls until a guest has news or a gate asks, so that idle guests never wake the loop."""
         while True:
-            self._nudge.wait(self._look_seconds)
+            self._nudge.wait(LOOK_SECONDS if self._is_started and self._has_files else None)
             self._nudge.clear()
             asked, with_news = self._asked, []
             if self._is_stopped:
@@ -190,6 +210,7 @@ class Collector:
 
     def _list(self) -> None:
         names = guests.names_in(folder) if (folder := self._writer.folder_now()) else None
+        self._has_files = bool(names)
         if folder is None or names is None or self._writer.folder_now() != folder:
             self._guests = {}  # The cursors are kept, as the run's folder may only be moving.
             return

@@ -9,9 +9,10 @@ from busylog.journal.format import FILE_NAME
 from busylog.journal.index import WORTH_STORING_BYTES, Index
 from busylog.journal.writer import JournalWriter
 from busylog.processes import spawning
-from busylog.threads import Lane
+from busylog.threads import Lane, Wakeup
 
-_LOOK_SECONDS = 2.0
+_PAUSE_SECONDS = 2.0
+"""An update waits this long first, so that a flood of events gets few of them."""
 _GROWTH_OVER_INDEX = 8
 """The index is rewritten whole, so an update waits until the journal grows by this many times its size."""
 _WORTH_STORING_AT_CLOSE_BYTES = 1 << 15
@@ -20,13 +21,22 @@ _CLOSE_SECONDS = 2.0
 
 class Indexer:
     def __init__(self, writer: JournalWriter) -> None:
-        self._writer, self._lane = writer, Lane("index")
+        self._writer, self._lane, self._wakeup = writer, Lane("index"), Wakeup()
         self._covered, self._size, self._is_stopped = writer.indexed, 0, False
+
+    def wake_if_due(self) -> None:
+        if self._writer.outline.size >= self._covered + self._worthwhile_growth:
+            self._wakeup.set()
+
+    @property
+    def _worthwhile_growth(self) -> int:
+        return max(WORTH_STORING_BYTES, _GROWTH_OVER_INDEX * self._size)
 
     async def keep_up(self) -> None:
         while True:
-            await anyio.sleep(_LOOK_SECONDS)
-            await self._update_after(max(WORTH_STORING_BYTES, _GROWTH_OVER_INDEX * self._size))
+            await self._wakeup.wait()
+            await anyio.sleep(_PAUSE_SECONDS)
+            await self._update_after(self._worthwhile_growth)
 
     async def finish(self) -> None:
         with anyio.move_on_after(_CLOSE_SECONDS):  # Readers index whatever is left.

@@ -36,10 +36,10 @@ from busylog.runtime.collector import Collector
 from busylog.runtime.dispatch import Dispatcher
 from busylog.runtime.indexer import Indexer
 from busylog.runtime.media_writer import MediaWriter
-from busylog.threads import BusThread, Lane, Wakeup
+from busylog.threads import BusThread, Lane, Wakeup, loop_without_io
 from busylog.warner import Warner, logger
 
-TICK_SECONDS, _LINKED_TICK_SECONDS = 0.2, 0.1
+TICK_SECONDS, _LINKED_TICK_SECONDS = 0.25, 0.1
 """Ticks are rare, as each holds the GIL for about 1 ms. Ranks wait for each other's, so they tick faster."""
 _URGENT_TICK_SECONDS = 0.002
 _MOST_ROUNDS, _ROUNDS_SECONDS = 4, 5.0
@@ -138,7 +138,7 @@ class Loop:
     def _main(self) -> None:
         self._thread = threading.get_ident()
         try:
-            anyio.run(self._run)
+            anyio.run(self._run, backend_options={"loop_factory": loop_without_io})
         except BaseException as error:
             cause = Failure.of(error).message
             self.death = f"the bus's own thread died of an error ({cause}), and has logged nothing since"
@@ -175,9 +175,11 @@ class Loop:
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
                 self._send_steps()
+                if self.collector:
+                    self.collector.tick()
                 is_urgent = self.queue.length and (is_awaited or self.queue.is_filling)
-                await self._wakeup.wait(_URGENT_TICK_SECONDS if is_urgent else usual)
-                await anyio.lowlevel.checkpoint()
+                if not await self._wakeup.wait(_URGENT_TICK_SECONDS if is_urgent else usual):
+                    await anyio.lowlevel.checkpoint()  # Else a flood would keep the other tasks from running.
             self._tasks.cancel_scope.cancel()
 
     def _tick(self, is_urgent: bool) -> None:
@@ -187,7 +189,8 @@ class Loop:
         self.dispatcher.tick(is_urgent, is_given_up)
         if waiting and self.dispatcher.landed > landed:
             waiting.note_device_progress()
-        self._wake_workers()
+        if not self.journal.is_about_to_change:  # Else a subscriber would be woken twice for one batch.
+            self._wake_workers()
 
     def _send_steps(self) -> None:
         """Queues the trainer's current steps for the reducer, because `set_step` itself queues nothing."""
@@ -198,6 +201,8 @@ class Loop:
 
     def _wake_workers(self) -> None:
         self.journal.trim(min((worker.position for worker in self._workers), default=self.journal.end))
+        if self._indexer:
+            self._indexer.wake_if_due()
         released = self.journal.released
         for worker in self._workers:
             if worker.position < released:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -35,12 +34,14 @@ from busylog.text import counted, printable
 
 def _worth_showing(events: Sequence[Any]) -> list[Any]:
     """Keeps only each layout's first row, which sets the order of names, and its last, which is printed."""
-    places = defaultdict(list)
-    for at, event in enumerate(events):
-        if type(event) is Row and event.note is None:
-            places[event.layout, event.guest].append(at)
-    between = {at for alike in places.values() for at in alike[1:-1]}
-    return [event for at, event in enumerate(events) if at not in between]
+    # Any other event has a key of its own, and so stays.
+    keys = [
+        (event.layout, event.guest) if type(event) is Row and event.note is None else at
+        for at, event in enumerate(events)
+    ]
+    places = range(len(events))
+    lasts, firsts = dict(zip(keys, places, strict=True)), dict(zip(keys[::-1], places[::-1], strict=True))
+    return [events[at] for at in sorted({*firsts.values(), *lasts.values()})]
 
 
 class Console(Subscriber):
@@ -84,7 +85,7 @@ class Console(Subscriber):
         hide: Iterable[str] = (),
         file: TextIO | None = None,
     ) -> None:
-        self.flush_interval = every
+        self.flush_interval, self.write_interval = every, min(every, 2.0)
         self._wording, self._screen = Wording(every, names, hide), Screen(file)
         self._newest: dict[tuple[str | None, str], tuple[int, dict[str, float | str]]] = {}
         """For each guest and axis, the newest step and the values that have yet to be printed."""
@@ -98,8 +99,8 @@ class Console(Subscriber):
         self._rank, self._warn = run.rank, run.warn
 
     def write(self, events: Sequence[Any]) -> None:
-        wording, screen, events = self._wording, self._screen, without_detail(self, events)
-        for event in as_metrics(_worth_showing(events) if wording.every else events):
+        wording, screen = self._wording, self._screen
+        for event in as_metrics(without_detail(self, _worth_showing(events) if wording.every else events)):
             if isinstance(event, Metrics) and event.note is not None:
                 screen.show_line(wording.averages(event))
             elif isinstance(event, Progress):

@@ -10,7 +10,6 @@ from itertools import chain, groupby
 from math import isfinite
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import msgspec
 
@@ -52,7 +51,7 @@ class Sheet(msgspec.Struct):
     progress: Progress = Progress()
 
 
-class _Places(NamedTuple):
+class _Places(msgspec.Struct):
     """The cells that a layout's values go to."""
 
     runs: list[tuple[slice, slice]]
@@ -80,8 +79,8 @@ class CsvFile:
         lines: list[Cells] = []
         text, left_over = [], []
         for row in rows:
-            values, step = row.layout.unpack(row.data), row.step
-            runs, bits, others = places[row.layout]
+            place, values, step = places[row.layout], row.layout.unpack(row.data), row.step
+            bits, others = place.bits, place.left_over
             if others:
                 left_over += [(row.layout.names[at], row.axis, step, values[at]) for at in others]
             if bits and (not cells or cells[0] != step or filled & bits):
@@ -92,7 +91,7 @@ class CsvFile:
                     lines = []
                 cells, filled = [step, *blank], 0
                 may_have_splits, highest = may_have_splits or step <= highest, max(step, highest)
-            for target, source in runs:
+            for target, source in place.runs:
                 cells[target] = values[source]
             filled |= bits
         if data := b"".join([*text, _as_csv(lines)]):

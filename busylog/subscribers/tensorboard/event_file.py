@@ -28,6 +28,7 @@ from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
 _CHUNK_BYTES = 1 << 20
 _layout_of, _guest_of = attrgetter("layout"), attrgetter("guest")
+_layout_and_step_of = attrgetter("layout", "step")
 
 
 class EventFileWriter:
@@ -39,7 +40,7 @@ class EventFileWriter:
         """For each axis, the newest step and its rows' layouts. It is None once a repeat was warned of."""
         self._of_guests: Memo[Layout, Row] | None = Memo()
         """For each layout, the newest row from a guest. It is None once a shared name was warned of."""
-        self._without_repeats: Memo[tuple[Layout, ...], bool] = Memo()
+        self._without_repeats: Memo[frozenset[Layout], bool] = Memo()
 
     def append(self, events: Sequence[Any], write: Callable[[Iterable[bytes]], int]) -> None:
         """Passes the events' records to `write`, which returns the file's new size.
@@ -177,12 +178,14 @@ class EventFileWriter:
     def _look_for_repeats(self, rows: list[Row]) -> None:
         if (at_step := self._at_step) is None:
             return
+        kinds = tuple(dict.fromkeys(map(_layout_of, rows)))
         if (
-            len(rows) > 2
-            and len({row.step for row in rows}) == len(rows)
-            and len(set(map(_layout_of, rows))) == 1
+            len(rows) > 2 * len(kinds)
+            and (len(kinds) == 1 or frozenset(kinds) in self._without_repeats)
+            and len(set(map(_layout_and_step_of, rows))) == len(rows)
         ):
-            rows = [rows[0], rows[-1]]  # Each row has its own step, so only the ends can hold a repeat.
+            # The layouts share an axis and no name, and none comes twice at a step. Only the ends matter.
+            rows = rows[: len(kinds)] + rows[-len(kinds) :]
         crowded = {}
         for row in rows:
             found = at_step.get(axis := row.layout.axis)
@@ -192,7 +195,7 @@ class EventFileWriter:
                 found[1].append(row.layout)
                 crowded[id(found)] = found
         for step, layouts in crowded.values():
-            if tuple(layouts) in self._without_repeats:
+            if len(alike := frozenset(layouts)) == len(layouts) and alike in self._without_repeats:
                 continue
             names: set[str] = set()
             for layout in layouts:
@@ -205,4 +208,4 @@ class EventFileWriter:
                     self._at_step = None
                     return
                 names.update(layout.names)
-            self._without_repeats.keep(tuple(layouts), True, names)
+            self._without_repeats.keep(alike, True, names)
