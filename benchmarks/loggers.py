@@ -89,7 +89,7 @@ class Busylog(Logger):
     def is_whole(self, steps: int, keys: int) -> bool:
         in_journal = sum(len(event.values) for event in busylog.read(self.folder).events())
         in_wandb = wandb_rows(self.folder) if self.with_wandb else steps
-        return in_journal == _tensorboard_scalars(self.folder) == steps * keys and (
+        return in_journal == tensorboard_scalars(self.folder) == steps * keys and (
             in_wandb > 0 if self.thin else in_wandb == steps
         )
 
@@ -127,7 +127,7 @@ class Writer(Logger):
         self._writer.close()
 
     def is_whole(self, steps: int, keys: int) -> bool:
-        return _tensorboard_scalars(self.folder) == len(range(0, steps, self.every)) * keys
+        return tensorboard_scalars(self.folder) == len(range(0, steps, self.every)) * keys
 
 
 class SparseWriter(Writer):
@@ -244,7 +244,7 @@ def _floats(values: Values) -> Values:
     return {name: value.item() for name, value in values.items()}
 
 
-def _tensorboard_scalars(folder: Path) -> int:
+def tensorboard_scalars(folder: Path) -> int:
     from tensorboard.compat.proto.event_pb2 import Event
 
     count = 0

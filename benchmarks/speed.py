@@ -19,10 +19,13 @@ import long_runs
 import msgspec
 import shapes
 import steps
+import usual
 from loggers import OPTIONAL_PEERS
 from method import Table
 
 BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
+    "usual": lambda scale: [usual.whole_loop(scale)],
+    "after-a-step": lambda scale: [usual.after_a_step(scale)],
     "shapes": lambda scale: [shapes.on_the_caller(scale)],
     "process": lambda scale: [shapes.in_the_process(scale)],
     "long": lambda scale: [long_runs.costs(scale), long_runs.sizes(scale)],

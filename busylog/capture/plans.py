@@ -104,13 +104,13 @@ class Plan:
     """All that follows from the names and the sorts of a mapping's values."""
 
     __slots__ = (
-        "_layout",
         "_letters",
         "arrays",
         "axis",
         "has_copies",
         "has_gaps",
         "launches",
+        "layout",
         "moves",
         "names",
         "plain_values_of",
@@ -126,7 +126,8 @@ class Plan:
             survey.arrays,
         )
         self._letters, self.has_gaps = survey.letters, not all(survey.letters)
-        self._layout: Layout | None = None
+        self.layout: Layout | None = None
+        """That of the values that are not None. Only rows need it, so the first row makes it."""
         if len(set(self.names)) < len(self.names):
             self._refuse_repeats()
         self.launches: list[tuple[Pool, list[int]]] = [
@@ -152,13 +153,12 @@ class Plan:
             if count > 1:
                 raise given_twice(name)
 
-    @property
-    def layout(self) -> Layout | None:
-        """That of the values that are not None, if there are any. It is made for the plan's first row."""
-        if self._layout is None and (types := "".join(self._letters)):
+    def make_layout(self) -> Layout | None:
+        """None if every value is None."""
+        if types := "".join(self._letters):
             names = tuple([name for name, letter in zip(self.names, self._letters, strict=True) if letter])
-            self._layout = layout_of(self.axis, names, types)
-        return self._layout
+            self.layout = layout_of(self.axis, names, types)
+        return self.layout
 
 
 class Plans:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -20,6 +21,8 @@ from busylog.text import utf8
 
 if TYPE_CHECKING:
     from busylog.devices.slots import Awaited, Stamp
+
+_is_given = partial(is_not, None)
 
 
 class Reading(Struct, gc=False):
@@ -71,10 +74,10 @@ class Reading(Struct, gc=False):
             if self.weights:
                 update.weights = self.weights.landed()
             return update
-        if (layout := plan.layout) is None:
+        if (layout := plan.layout or plan.make_layout()) is None:
             return None
         try:
-            data = layout.pack(*([each for each in values if each is not None] if plan.has_gaps else values))
+            data = layout.pack(*(filter(_is_given, values) if plan.has_gaps else values))
         except struct.error:  # A value was lost, or an integer has 64 bits or more.
             pairs = zip(plan.names, values, strict=True)
             kept = {name: host_number(name, value) for name, value in pairs if value is not None}

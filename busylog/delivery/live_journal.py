@@ -13,7 +13,7 @@ from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
 from busylog.journal.reader import scan
-from busylog.journal.records import Note, Record, Row, Taken
+from busylog.journal.records import Note, Record, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.threads import Lane, Wakeup
 from busylog.warner import Warner
@@ -88,12 +88,11 @@ class LiveJournal:
         self._released = max(self._released, self._written if self._disk_works else self.end)
         return self._released
 
-    def append_records(self, records: list[Record], taken: Taken | None = None) -> None:
-        self._append(format.records_frame(self.end, records, taken))
-        for record in records:
-            if type(record) is not Row or record.note is not None:
-                self.last_news = self.end
-                break
+    def append_records(self, records: list[Record], taken: Taken | None, has_news: bool) -> Frame:
+        self._append(frame := format.records_frame(self.end, records, taken))
+        if has_news:
+            self.last_news = self.end
+        return frame
 
     def append_note(self, note: Note) -> None:
         self.outline.notes.append((self.end, note))

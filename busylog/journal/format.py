@@ -105,7 +105,8 @@ _encode_note = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
 
 
 def records_frame(first: int, records: Sequence[Record], taken: Taken | None = None) -> Frame:
-    layouts = {record.layout.id: record.layout for record in records if type(record) is Row}
+    used = {record.layout: None for record in records if type(record) is Row}
+    layouts = {layout.id: layout for layout in used}
     return Frame(
         EVENTS, first, first + len(records), _encode_records([*records, taken] if taken else records), layouts
     )

@@ -28,10 +28,15 @@ from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
-_FRAME_BYTES = 1 << 19  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
+_FRAME_BYTES = 1 << 20  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
 _TICK_BYTES = 32 << 20
 _LINE_PATIENCE_SECONDS = 1.0
 _REPEATS_AT_STEP_ZERO = 10
+
+
+def _is_news(record: Record) -> bool:
+    """Whether it is more than a point on a curve. A tracker's averages are printed, so they count."""
+    return not isinstance(record, Row) or record.note is not None
 
 
 class Dispatcher:
@@ -48,6 +53,7 @@ class Dispatcher:
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
         self._hparams: list[tuple[int, Data]] = []
         self._batch: list[Record] = []
+        self._has_news = False
         self._recorders = Recorders(self._timeline, self._batch.append)
         self._at_step_zero: Counter[Layout] | None = Counter()
         """How often the trainer has logged each layout at step 0. None once the check is over."""
@@ -64,10 +70,11 @@ class Dispatcher:
 
     def _drain(self, abandon_devices: bool) -> None:
         batch, taken, frame_end = self._batch, 0, _FRAME_BYTES
+        entry: Any
         for entry in self._queue.drain():
             if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
                 break
-            if isinstance(entry, Order):
+            if type(entry) is Order:
                 self._end_frame()
                 if entry.call():
                     break
@@ -107,14 +114,17 @@ class Dispatcher:
     def _take(self, entry: Any) -> None:
         awaited = entry.awaited
         try:
-            if type(item := entry.made()) is Media:
-                item, awaited = self._hand_to_encoder(item), ()  # The media writer releases them.
-            if type(item) is Row or type(item) is Data:
+            if type(item := entry.made()) is Row:
                 if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
-                    steps.reach(item.axis, item.step or 0)
-                if self._at_step_zero is not None and type(item) is Row and entry.source == TRAINER:
+                    steps.reach(item.axis, item.step)
+                if self._at_step_zero is not None and entry.source == TRAINER:
                     self._warn_if_no_step_is_given(item, self._at_step_zero)
-                self._batch.append(item) if type(item) is Row else self._add_record(item)
+                self._batch.append(item)
+            elif type(item) is Data:
+                self._take_data(item, entry.source)
+            elif type(item) is Media:
+                awaited = ()  # The media writer releases them.
+                self._take_media(item, entry.source)
             elif type(item) is Update:
                 self.reducer.add(entry.source, item)
             elif type(item) is WindowEnd:
@@ -132,12 +142,18 @@ class Dispatcher:
         for each in awaited:
             each.release()
 
-    def _hand_to_encoder(self, media: Media) -> Data | None:
+    def _take_data(self, record: Data, source: str) -> None:
+        if record.axis in (steps := self.reducer.steps[source]).open:
+            steps.reach(record.axis, record.step or 0)
+        self._add_record(record)
+
+    def _take_media(self, media: Media, source: str) -> None:
         if media.store is None:  # It was shed.
-            return None
+            return
         # A file with no record takes the previous record's position, so that the next barrier waits.
         self._media.add(self._journal.end + len(self._batch) - (media.record is None), media)
-        return media.record
+        if media.record is not None:
+            self._take_data(media.record, source)
 
     def _add_record(self, record: Record | Result) -> None:
         if isinstance(record, Result):
@@ -148,6 +164,7 @@ class Dispatcher:
         elif type(record) is Data and record.kind == "Alert" and (subject := subject_of(record)):
             for recorder in self._recorders.each.values():
                 recorder.log_up_to(*subject)
+        self._has_news |= _is_news(record)
         self._batch.append(record)
 
     def log_held_steps(self) -> bool:
@@ -183,13 +200,20 @@ class Dispatcher:
     def add_guests(self, records: list[Record], taken: Taken) -> None:
         """Guests' events bypass the queue, so a device that has hung doesn't hold them up."""
         self._end_frame()
+        self._has_news = any(map(_is_news, records))
         self._append(records, taken)
 
     def _append(self, records: list[Any], taken: Taken | None = None) -> None:
-        self._journal.append_records(records, taken)
-        newest = {record.layout: at for at, record in enumerate(records) if type(record) is Row}
-        for at in sorted(newest.values()):
-            self._latest.update(records[at].values)
+        layouts = self._journal.append_records(records, taken, self._has_news).layouts
+        self._has_news = False
+        newest: dict[Layout, Row] = {}
+        for record in reversed(records):
+            if len(newest) == len(layouts):
+                break
+            if type(record) is Row:
+                newest.setdefault(record.layout, record)
+        for row in reversed(newest.values()):
+            self._latest.update(row.values)
 
     def latest(self, name: str) -> int | float | None:
         """The newest value of `name` that has left the queue. Any thread may call this."""

@@ -28,7 +28,7 @@ from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
 _CHUNK_BYTES = 1 << 20
 _layout_of, _guest_of = attrgetter("layout"), attrgetter("guest")
-_layout_and_step_of = attrgetter("layout", "step")
+_step_of, _layout_and_step_of = attrgetter("step"), attrgetter("layout", "step")
 
 
 class EventFileWriter:
@@ -96,13 +96,13 @@ class EventFileWriter:
         count = max(_CHUNK_BYTES * len(sizes) // sum(sizes), 1)
         for start in range(0, len(rows), count):
             some = rows[start : start + count]
+            if len(layouts := by_layout(some)) == 1:
+                yield self._template(some[0].layout).joined(some)
+                continue
             records = [b""] * len(some)
-            for layout, places in by_layout(some).items():
-                template = self._template(layout)
-                if len(places) == len(some):
-                    records = template.records(some)
-                    break
-                for at, record in zip(places, template.records([some[at] for at in places]), strict=True):
+            for layout, places in layouts.items():
+                alike = [some[at] for at in places]
+                for at, record in zip(places, self._template(layout).records(alike), strict=True):
                     records[at] = record
             yield b"".join(records)
 
@@ -110,7 +110,7 @@ class EventFileWriter:
         if not values:
             return b""
         row = row_of(wall_time, axis, step, values)
-        return self._template(row.layout).records([row])[0]
+        return self._template(row.layout).joined([row])
 
     def _template(self, layout: Layout) -> ScalarTemplate:
         if (template := self._templates.get(layout)) is None:
@@ -179,11 +179,9 @@ class EventFileWriter:
         if (at_step := self._at_step) is None:
             return
         kinds = tuple(dict.fromkeys(map(_layout_of, rows)))
-        if (
-            len(rows) > 2 * len(kinds)
-            and (len(kinds) == 1 or frozenset(kinds) in self._without_repeats)
-            and len(set(map(_layout_and_step_of, rows))) == len(rows)
-        ):
+        are_apart = len(kinds) == 1 or frozenset(kinds) in self._without_repeats
+        points = map(_step_of if len(kinds) == 1 else _layout_and_step_of, rows)
+        if len(rows) > 2 * len(kinds) and are_apart and len(set(points)) == len(rows):
             # The layouts share an axis and no name, and none comes twice at a step. Only the ends matter.
             rows = rows[: len(kinds)] + rows[-len(kinds) :]
         crowded = {}

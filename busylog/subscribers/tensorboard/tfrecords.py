@@ -78,8 +78,20 @@ class ScalarTemplate:
 
     def records(self, rows: Sequence[Row]) -> list[bytes]:
         """Returns a record for each row. All rows must have the layout whose names the tags stand for."""
-        if len(rows) * (len(self._from_the_end) + _OVERHEAD_IN_VALUES) < _WORTH_AN_ARRAY:
+        if self._are_few(rows):
             return list(map(self._record, rows))
+        buffer = self._filled(rows)
+        records: list[bytes] = np.frombuffer(buffer, f"V{len(buffer) // len(rows)}").tolist()
+        return records
+
+    def joined(self, rows: Sequence[Row]) -> bytes:
+        """The same, in one piece."""
+        return b"".join(map(self._record, rows)) if self._are_few(rows) else bytes(self._filled(rows))
+
+    def _are_few(self, rows: Sequence[Row]) -> bool:
+        return len(rows) * (len(self._from_the_end) + _OVERHEAD_IN_VALUES) < _WORTH_AN_ARRAY
+
+    def _filled(self, rows: Sequence[Row]) -> bytearray:
         steps = [row.step for row in rows]
         step_size = len(_varint(max(steps)))  # Shorter steps are padded, which protobuf allows.
         data = b"\x09" + bytes(8) + b"\x10" + bytes(step_size) + self._summary
@@ -98,8 +110,7 @@ class ScalarTemplate:
             field("<f4", 0, size - 3)[:, np.add(self._from_the_end, size - 4)] = values
         checksums = np.array(list(map(crc32c, field(f"V{size - 16}", 12)[:, 0].tolist())), np.uint32)
         field("<u4", size - 4)[:, 0] = _masked(checksums)
-        records: list[bytes] = field(f"V{size}", 0)[:, 0].tolist()
-        return records
+        return buffer
 
     def _record(self, row: Row) -> bytes:
         data = bytearray(b"\x09" + _pack_time(row.time) + b"\x10" + _varint(row.step) + self._summary)
