@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from method import Table, in_rounds, ratios
@@ -12,6 +13,7 @@ from steps import seconds_of
 
 import busylog
 from busylog import Bus, HParams, Metrics
+from busylog.runtime import dispatch
 from busylog.subscribers import TensorBoard
 
 NAMES = ["val/loss", "val/accuracy", *(f"train/metric{index}" for index in range(8))]
@@ -49,6 +51,9 @@ def commands(scale: float) -> Table:
                 raise RuntimeError("ls left runs out")
         _write(root / "long", points, NAMES[:1])
         calls[f"`plot` of {points:,} points"] = ["plot", root / "long"]
+        with mock.patch.object(dispatch, "_FRAME_BYTES", 1):
+            _write(root / "slow", points, NAMES[:1])
+        calls["The same, if they were written a step at a time"] = ["plot", root / "slow"]
         rounds = max(int(7 * scale), 1)
         found = in_rounds([*calls], rounds, lambda name: seconds_of(lambda: _command(*calls[name])))
     return ratios("Commands", "s", found)

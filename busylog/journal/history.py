@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from busylog.journal import format
+from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
-from busylog.journal.reader import OnDamage, ignore, scan
+from busylog.journal.reader import OnDamage, Scanner, ignore
 from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Row
 
 _BATCH_BYTES = 1 << 17
@@ -96,14 +97,7 @@ def kept_in_place(
         records = batch[max(start - first, 0) : stop - first]
         return max(first, start), cuts.applied(max(first, start), records)
 
-    for offset, following, frame in scan(path, outline.offset_before(start), on_damage):
-        if frame.first >= stop:
-            break
-        if frame.kind != format.EVENTS or frame.end <= start:
-            continue
-        if (records := format.records_of(frame)) is None:
-            on_damage(offset, following)
-            continue
+    for offset, frame, records in _decoded(path, outline, start, stop, on_damage):
         if frame.first != end or offset >= full_at:
             if batch:
                 yield finished()
@@ -112,6 +106,26 @@ def kept_in_place(
         end = frame.end
     if batch:
         yield finished()
+
+
+def _decoded(
+    path: Path, outline: Outline, start: int, stop: int, on_damage: OnDamage, joined: bool = True
+) -> Iterator[tuple[int, Frame, list[Record]]]:
+    """Yields the frames that have events from `start` to `stop`, each with its offset and its records."""
+    for offset, following, frame in Scanner(path, outline.offset_before(start), on_damage).frames(
+        joined=joined
+    ):
+        if frame.first >= stop:
+            break
+        if frame.kind != format.EVENTS or frame.end <= start:
+            continue
+        if (records := format.records_of(frame)) is not None:
+            yield offset, frame, records
+        elif joined:  # Read them one by one, so that a bad frame costs only itself.
+            yield from _decoded(path, outline, max(frame.first, start), stop, on_damage, joined=False)
+            return
+        else:
+            on_damage(offset, following)
 
 
 def kept_records(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from busylog.journal import format
-from busylog.journal.format import EVENTS, NOTE, STRETCH, STRETCH_BYTES, Frame
+from busylog.journal.format import DECLARATION, EVENTS, NOTE, STRETCH, STRETCH_BYTES, Frame
 from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
 from busylog.journal.records import Data, Note, Record, Rewound, by_layout
@@ -87,6 +87,9 @@ class Outline(msgspec.Struct):
         for start, stop, frame in scan(path, self.stretches[-1].offset, on_damage):
             if start < known:
                 continue
+            if frame.kind == DECLARATION and frame.first == self.end:  # No reason to end the batch.
+                self.extend(start, stop, frame)
+                continue
             records = format.records_of(frame) if frame.kind == EVENTS else None
             if records is None or frame.first != self.end or start >= batch_ends_at:
                 self._take_events(batch, on_rows)
@@ -121,7 +124,7 @@ class Outline(msgspec.Struct):
                 record.fields, self.alert_count = record.fields.copy(), self.alert_count + 1
                 self.alerts.append(record)
                 del self.alerts[_ALERTS_AT_EACH_END:-_ALERTS_AT_EACH_END]
-        if on_rows:
+        if on_rows and records:
             on_rows(first, records, places)
 
     def _take_note(self, frame: Frame) -> bool:

@@ -1,6 +1,7 @@
 """Reads frames from a journal that may be growing, torn or damaged."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from busylog.errors import JournalError
 from busylog.journal import format
 from busylog.journal.format import (
     DECLARATION,
+    EVENTS,
     FILE_HEADER_SIZE,
     FRAME_HEADER_SIZE,
     FRAME_MAGIC,
@@ -23,6 +25,8 @@ OnDamage = Callable[[int, int], None]
 """Is called with the byte offsets between which nothing could be read."""
 
 _READ_BYTES = 1 << 18
+_FEWEST_TO_JOIN, _MOST_JOINED_BYTES, _LONGEST_TO_JOIN = 50, 1 << 16, 1 << 10
+_OTHER_THAN_EVENTS = re.compile(re.escape(FRAME_MAGIC) + b"[^%c]" % EVENTS)
 
 
 def ignore(start: int, stop: int) -> None:
@@ -41,9 +45,13 @@ class Scanner:
         self._known: dict[int, Layout] = {}
         """The layouts of this stretch and of the previous one, in case a declaration is damaged."""
         self._of_this_stretch: dict[int, Layout] = {}
+        self._tried_up_to = 0
 
-    def frames(self) -> Iterator[tuple[int, int, Frame]]:
-        """Yields (start offset, end offset, frame) for each whole frame, and stops quietly at a torn tail."""
+    def frames(self, *, joined: bool = False) -> Iterator[tuple[int, int, Frame]]:
+        """Yields (start offset, end offset, frame) for each whole frame, and stops quietly at a torn tail.
+
+        With `joined`, small frames of events that follow each other come as one.
+        """
         with self._path.open("rb", buffering=0) as file:
             descriptor = file.fileno()
             size = os.fstat(descriptor).st_size
@@ -66,8 +74,16 @@ class Scanner:
                 elif is_sound and stop <= len(data) and crc32c(payload := data[start:stop]) == checksum:
                     if kind >= DECLARATION:
                         self._declare(kind, payload, offset, base + stop)
+                    frame = Frame(kind, first, first + count, payload, self._known)
+                    if (
+                        joined
+                        and kind == EVENTS
+                        and length <= _LONGEST_TO_JOIN
+                        and offset >= self._tried_up_to
+                    ):
+                        frame, stop = self._joined(data, base, at) or (frame, stop)
                     self._offset, at = base + stop, stop
-                    yield offset, base + stop, Frame(kind, first, first + count, payload, self._known)
+                    yield offset, base + stop, frame
                 else:
                     # Bytes may be missing from the middle of a frame, so its length is no guide to the next.
                     following = _next_frame(descriptor, offset + 1, size)
@@ -75,6 +91,20 @@ class Scanner:
                         return
                     self._on_damage(offset, following)
                     self._offset, data, base, at = following, b"", following, 0
+
+    def _joined(self, data: bytes, base: int, at: int) -> tuple[Frame, int] | None:
+        stop = min(at + _MOST_JOINED_BYTES, len(data))
+        if other := _OTHER_THAN_EVENTS.search(data, at, stop):
+            stop = other.start()
+        self._tried_up_to = base + stop
+        if data.count(FRAME_MAGIC, at, stop) < _FEWEST_TO_JOIN:
+            return None
+        from busylog.journal.joining import joined
+
+        if (found := joined(data[at:stop])) is None:
+            return None
+        found[0].layouts = self._known
+        return found[0], at + found[1]
 
     def _declare(self, kind: int, payload: bytes, start: int, stop: int) -> None:
         if kind == STRETCH:

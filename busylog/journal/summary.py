@@ -2,6 +2,8 @@
 
 The rows of each layout are summed up in a few dozen chunks, whose neighbours merge as the run grows. A rewind
 drops the chunks that it touches, and only their rows are read again.
+
+Names that come in ever new subsets would make a layout for each row. Such rows are summed up name by name.
 """
 
 import math
@@ -15,6 +17,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from busylog.journal.grouping import Grouping
 from busylog.journal.history import kept_in_place
 from busylog.journal.layouts import Layout, declared
 from busylog.journal.outline import Outline
@@ -89,6 +92,7 @@ class Summary(msgspec.Struct):
     """How many of the journal's rewinds have been applied."""
     detailed: set[bytes] = set()
     """The declarations of a model watcher's rows."""
+    grouping: Grouping = msgspec.field(default_factory=Grouping)
 
     @property
     def is_too_wide(self) -> bool:
@@ -96,14 +100,14 @@ class Summary(msgspec.Struct):
         return self.names > MOST_NAMES
 
     def add(self, first: int, records: list[Any], places: dict[Layout, Sequence[int]]) -> None:
-        for layout, found in places.items():
+        for layout, (positions, rows) in self.grouping.groups(first, records, places, self.chunks).items():
             self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
             if self.is_too_wide:
                 return
-            if records[found[0]].detail:
+            if rows[0].detail:
                 self.detailed.add(layout.declaration)
-            chunks, positions = self.chunks.get(layout.declaration, []), [first + at for at in found]
-            self.chunks[layout.declaration] = _added(chunks, layout, positions, [records[at] for at in found])
+            chunks = self.chunks.get(layout.declaration, [])
+            self.chunks[layout.declaration] = _added(chunks, layout, positions, rows)
         self.end = max(self.end, first + len(records))
 
     def catch_up(self, path: Path, outline: Outline, on_damage: OnDamage) -> None:
@@ -119,6 +123,7 @@ class Summary(msgspec.Struct):
     def _drop_from(self, position: int) -> int:
         """Drops the chunks that reach `position`, and returns the position from which to read again."""
         start = min(position, self.end)
+        self.grouping.forget_from(position)
         for declaration, chunks in list(self.chunks.items()):
             while chunks and chunks[-1].last >= position:
                 start = min(start, chunks.pop().first)

@@ -28,7 +28,7 @@ from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
-_FRAME_BYTES = 1 << 20  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
+_FRAME_BYTES = 3 << 18  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
 _TICK_BYTES = 32 << 20
 _LINE_PATIENCE_SECONDS = 1.0
 _REPEATS_AT_STEP_ZERO = 10

@@ -146,6 +146,32 @@ def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
     assert b"name" not in (run_dir / index.FILE_NAME).read_bytes()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_names_in_random_subsets_are_summed_up_like_a_fixed_set(run_dir, decoded, seed):
+    chance, names, step = random.Random(seed), [f"name{index}" for index in range(25)], 0
+    for _ in range(4):
+        with Bus(run_dir, []) as bus:
+            for _ in range(150):
+                some = chance.sample(names, chance.choice([1, 2, 12, 20]))
+                kind = chance.choice([float, float, int, np.float32])
+                for _ in range(chance.choice([1, 1, 1, 1, 3])):
+                    bus.emit(Metrics({name: kind(chance.randrange(1000)) for name in some}, step := step + 1))
+                if chance.random() < 0.015:
+                    bus.rewind(step := chance.randrange(step))
+        assert sorted(busylog.read(run_dir).names) == sorted(names)
+        decoded.clear()
+        found = (run := busylog.read(run_dir)).summary
+        assert min((frame.first for frame in decoded), default=math.inf) > run._index.outline().end - 20
+        values = {name: [] for name in names}
+        for event in run.events():
+            for name, value in event.values.items():
+                values[name].append((value, event.step))
+        for name, each in found.items():
+            assert (each.count, (each.last, each.last_step)) == (len(values[name]), values[name][-1])
+            assert ((each.min, each.min_step), each.max) == (min(values[name]), max(values[name])[0])
+        assert len(run._index.summary()[1].chunks) < 130
+
+
 def test_damage_anywhere_gives_no_wrong_value_and_costs_only_its_neighbourhood(run_dir):
     with Bus(run_dir, []) as bus:
         for step in range(
