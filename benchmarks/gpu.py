@@ -1,6 +1,6 @@
 """Runs all that needs a GPU: the doctor, the demo, the CUDA tests and the GPU benchmarks.
 
-It takes under 8 minutes, goes on past a failure, and writes gpu.json and gpu.md. It needs no network, and
+It takes under 10 minutes, goes on past a failure, and writes gpu.json and gpu.md. It needs no network, and
 busylog need not be installed. A wheel in `wheels/` stands in for a package that this Python lacks.
 """
 
@@ -18,8 +18,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-TOTAL_SECONDS = 465
-BENCHMARKS = {"emit": 40, "timer": 40, "graphed": 100, "gpu-bound": 100, "launch-bound": 100, "watched": 80}
+TOTAL_SECONDS = 570
+BENCHMARKS = {
+    "emit": 40,
+    "usual": 120,
+    "timer": 40,
+    "graphed": 100,
+    "gpu-bound": 100,
+    "launch-bound": 100,
+    "watched": 80,
+    "reduce-overhead": 150,
+}
 
 
 class Stage(NamedTuple):

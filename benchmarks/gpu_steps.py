@@ -1,6 +1,7 @@
 """The benchmarks that need a GPU, each with its goal. `gpu.py` runs each in a process of its own."""
 
 import argparse
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,13 @@ import inside
 import msgspec
 import numpy as np
 import torch
+import usual
 from method import Estimate, Table, in_rounds, opened, ratios
 from steps import NAMES, Step, seconds_of, time_added, training
 from torch import nn
+from torch._dynamo.utils import counters
+
+import busylog
 
 CONTENDERS = ["nothing", "nothing, again", "busylog", "busylog + W&B", ".item() alone", "SummaryWriter"]
 _ITEM, _IDLE, _BEHIND = "ten .item() calls, idle", "emit, idle", "emit, behind 200 ms of kernels"
@@ -84,13 +89,66 @@ def _watched(scale: float) -> Table:
     return table
 
 
+def _usual(scale: float) -> Table:
+    table = usual.whole_loop(scale, "cuda", seconds=3, rounds=3)
+    _judge(table, "The usual loop adds under 2% to a launch-bound step", table.data[usual.OURS][3], 2, "+.2f")
+    return table
+
+
+class _Graphed(inside.Watched):
+    """Compiled into CUDA graphs. torch's compiler can't trace the simulated GPU, so there it stays eager."""
+
+    def __init__(self, *setting: object, every: int, is_compiled: bool) -> None:
+        super().__init__(*setting, every=every)
+        if is_compiled:
+            self.model.compile(mode="reduce-overhead")
+
+    def log(self) -> None:
+        super().log()
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def _reduce_overhead(scale: float) -> Table:
+    """A replayed graph reuses its memory, so the watcher's values are compared with an eager model's."""
+    sizes, every = ((256, 2, 16, 128), 3) if scale >= 0.1 else ((16, 1, 2, 8), 2)
+    is_real = torch.version.cuda != "simulated"
+    with tempfile.TemporaryDirectory() as root:
+        trainings = {
+            name: _Graphed(
+                Path(root, name), sizes, "cuda", every=every, is_compiled=is_real and name != "eager"
+            )
+            for name in ("eager", "reduce-overhead")
+        }
+        warm_up = 4 * every if is_real else every  # A graph is recorded only after a few runs.
+        for each in trainings.values():
+            each.seconds_a_step(warm_up)
+        rounds, steps = max(int(5 * scale), 1), 10 * every if is_real else 1
+        seconds = in_rounds([*trainings], rounds, lambda name: 1000 * trainings[name].seconds_a_step(steps))
+        for each in trainings.values():
+            each.logger.close()
+        expected, found = ([*busylog.read(each.logger.folder).events()] for each in trainings.values())
+    for wanted, row in zip(expected, found, strict=True):
+        if (row.step, row.values.keys()) != (wanted.step, wanted.values.keys()):
+            raise RuntimeError(f"the compiled model's row at step {row.step} is not the eager one's")
+        # Means near zero, and the tiny updates of this learning rate, are mostly rounding.
+        names = [name for name in row.values if not name.startswith(("output_mean", "update_ratio"))]
+        np.testing.assert_allclose(
+            *([each.values[name] for name in names] for each in (row, wanted)), 0.05, 1e-4
+        )
+    if skips := counters["inductor"]["cudagraph_skips"]:
+        raise RuntimeError(f"with a watcher, torch left {skips} graphs out of CUDA graphs")
+    return ratios(f"A step with `watch(every={every})`, whose values agree", "ms", seconds)
+
+
 BENCHMARKS: dict[str, Callable[[float], Table]] = {
     "emit": _emit,
+    "usual": _usual,
     "timer": extras.timer_error,
     "graphed": partial(_step, "CUDA-graphed", (256, 2, 16, 128), 2),
     "gpu-bound": partial(_step, "GPU-bound", (2048, 3, 8, 2048), 0.5),
     "launch-bound": partial(_step, "launch-bound", (256, 4, 16, 128), 2),
     "watched": _watched,
+    "reduce-overhead": _reduce_overhead,
 }
 
 

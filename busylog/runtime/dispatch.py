@@ -28,7 +28,8 @@ from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
-_FRAME_BYTES = 3 << 18  # In the queue's bytes. Encoding a frame holds the GIL for under a millisecond.
+_FRAME_BYTES, _FRAME_RECORDS = 1 << 20, 1500
+"""In the queue's bytes. Encoding a frame holds the GIL for under a millisecond, and a reader holds a few."""
 _TICK_BYTES = 32 << 20
 _LINE_PATIENCE_SECONDS = 1.0
 _REPEATS_AT_STEP_ZERO = 10
@@ -83,7 +84,7 @@ class Dispatcher:
                 break
             self._take(entry)
             taken += entry.size
-            if taken >= frame_end:
+            if taken >= frame_end or len(batch) >= _FRAME_RECORDS:
                 self._end_frame()
                 frame_end = taken + _FRAME_BYTES
         self._end_frame()

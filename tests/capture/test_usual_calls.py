@@ -1,11 +1,11 @@
-"""The usual calls stay on the quick path. That is shown by counting, and never by timing."""
+"""The usual calls follow their plans. That is shown by counting, and never by timing."""
 
 import io
-import sys
 
 import numpy as np
 import pytest
 import torch
+from support.counting import work_of
 
 import busylog
 from busylog import Bus, EventError, Metrics, Text, Vector, memo
@@ -34,24 +34,10 @@ def usual_calls(bus, count):
         "reduce": (6, lambda step: bus.emit(Metrics(floats, step, reduce="mean"))),
         "a tracker": (4, lambda step: tracker.update(floats)),
         "a tracker's tensors": (6, lambda step: tracker.update(tensors, 32)),
+        "nested": (6, lambda step: bus.emit(Metrics({"train": floats, "lr": 0.1}, step))),
+        "a value that is None": (4, lambda step: bus.emit(Metrics({"none": None, **floats}, step))),
         "a vector": (25, lambda step: bus.emit(Vector(names, vector, step))),
     }
-
-
-def work_of(call):
-    """How many of busylog's functions it calls, and how many functions in C."""
-    counts = {"call": 0, "c_call": 0}
-
-    def count(frame, event, argument):
-        if event in counts and frame.f_globals["__name__"].startswith("busylog"):
-            counts[event] += 1
-
-    sys.setprofile(count)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return counts["call"], counts["c_call"]
 
 
 @pytest.mark.parametrize("shape", list(usual_calls(Bus(None, enabled=False), 1)))
@@ -65,7 +51,20 @@ def test_a_usual_call_makes_a_few_calls_however_many_values_it_has(shape):
             found.append(work_of(lambda call=call: call(2)))
     (calls, in_c), (more_calls, more_in_c) = found
     assert calls == more_calls <= most < first[0]
-    assert more_in_c - in_c == 380 * ("tensors" in shape)  # A `tolist` and an `append` for each.
+    # An `append` for each value that is not taken with all the rest, and a `tolist` for each tensor.
+    assert more_in_c - in_c == 190 * (2 if "tensors" in shape else shape == "nested")
+
+
+def test_a_timer_and_a_timed_item_only_note_their_clocks():
+    with Bus(None, []) as bus:
+        loader = iter(bus.timed(range(9), "wait"))
+
+        def timer():
+            with bus.timer("time", 1):
+                pass
+
+        timer(), next(loader)
+        assert (work_of(timer)[0], work_of(lambda: next(loader))[0]) == (7, 2)
 
 
 def test_no_dict_is_built_for_each_row_and_each_layout_is_made_once(run_dir, monkeypatch):

@@ -281,6 +281,37 @@ def test_after_a_sticky_error_the_script_ends_with_its_own_traceback_and_a_flush
     assert (run.status, run.scalars("lr"), run.scalars("loss")) == ("failed", [(1, 0.1)], [])
 
 
+def test_values_that_reached_the_host_before_a_sticky_error_are_kept(run_dir):
+    source = """
+        import torch
+        from support.gpu import busy_device
+        busylog.runtime.loop.TICK_SECONDS = 1000  # So the bus asks no fence before the error.
+        bus = Bus(run_dir, [])
+        values, beyond = torch.arange(9.0).cuda(), torch.full((1,), 9, device="cuda")
+        values[beyond - 1]
+        def log(step):
+            bus.emit(Metrics({"loss": values[step], "count": beyond[0]}, step))
+            bus.emit(Metrics({"mean": values[step]}, reduce="mean", weight=values[2]))
+            bus.emit(Vector(["a", "b"], values[step : step + 2]))
+            bus.emit(Image("picture", values.view(3, 3) / 9))
+        log(0)
+        bus.flush()
+        for step in range(1, 6):
+            log(step)
+        torch.cuda.synchronize()
+        with busy_device():
+            values[beyond]  # A kernel's assertion fails.
+            log(6)
+        torch.cuda.synchronize()
+    """
+    errors = scripts.run(source, run_dir, launcher=simulated_gpu.launcher(), code=1).stderr
+    assert "7 values never came back" in errors
+    run, kept = busylog.read(run_dir), [(step, step) for step in range(6)]
+    assert (run.scalars("loss"), run.scalars("mean"), run.scalars("a")) == (kept, kept, kept)
+    assert run.scalars("count") == [(step, 9) for step in range(6)]
+    assert [event.step for event in run.events() if isinstance(event, Image)] == list(range(6))
+
+
 def test_find_syncs(run_dir):
     lines = [
         "import torch",

@@ -23,7 +23,7 @@ from busylog import (
     Video,
 )
 from busylog.integrations import wandb
-from busylog.subscribers import Csv, TensorBoard, WandB
+from busylog.subscribers import Console, Csv, TensorBoard, WandB
 from busylog.testing import Recorder, RecordingBus
 
 pytestmark = pytest.mark.cuda
@@ -98,6 +98,29 @@ def test_from_a_gpu_into_every_backend_with_no_wait(run_dir):
         assert {name: len(images) for name, images in loaded.images().items()} == {"picture": 3, "clip": 3}
     assert {name: offline.scalars(name) for name in EXPECTED} == EXPECTED
     assert all(len(offline.scalars(name)) == 3 for name in ("picture", "clip", "sound", "spread", *timed))
+
+
+def test_the_usual_loop_reaches_every_backend_with_no_wait(run_dir):
+    from support.backends import board_scalars, csv_scalars, wandb_run
+
+    weight, others = torch.zeros((), device="cuda", requires_grad=True), torch.arange(9.0).cuda().unbind()
+    counter, names = torch.zeros((), device="cuda"), [f"metric{index}" for index in range(9)]
+
+    def epoch(number):
+        for step in bus.timed(range(10 * number, 10 * number + 10), "time/data"):
+            with bus.timer("time/step", step):
+                loss = weight + counter.add_(1)
+            bus.emit(Metrics({"loss": loss, **dict(zip(names, others, strict=True))}, step))
+
+    with Bus(run_dir, [TensorBoard(), Csv(), Console(), WandB()], strict=True) as bus:
+        never_waits(epoch)
+    expected = {name: [(step, index) for step in range(30)] for index, name in enumerate(names)}
+    expected["loss"], offline = [(step, step + 1) for step in range(30)], wandb_run(run_dir)
+    in_wandb = {name: offline.scalars(name) for name in (*expected, "time/data", "time/step")}
+    for found in (board_scalars(run_dir), csv_scalars(run_dir / "metrics.csv"), in_wandb):
+        assert found.items() >= expected.items()
+        for name in ("time/data", "time/step"):
+            assert [step for step, seconds in found[name] if seconds >= 0] == list(range(30))
 
 
 @simulated_only

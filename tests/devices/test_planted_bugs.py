@@ -5,11 +5,12 @@ import textwrap
 
 import pytest
 import test_cuda
+import test_plans_on_a_gpu
 import torch
 from support.gpu import simulated_only
 
 from busylog import DeliveryError, Metrics
-from busylog.capture import histograms
+from busylog.capture import histograms, readings
 from busylog.devices import cuda, finding, slots
 from busylog.testing import RecordingBus
 
@@ -43,6 +44,10 @@ BUGS = {
             test_cuda.test_nothing_is_read_before_the_device_gets_there,
             "DID NOT RAISE|is None|behind work on a device",
         ),
+    ),
+    "a plan that ignores the device": (
+        (readings._follow, " or value.device != how.device", ""),
+        (test_plans_on_a_gpu.test_a_plan_that_no_longer_fits_is_never_a_wrong_value, "same device|assert"),
     ),
     "a wait that torch doesn't see": (
         (slots.Device.stamp, "slot.fence.record()", "slot.fence.record(); slot.fence.synchronize()"),

@@ -5,13 +5,16 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
+from support import scripts, simulated_gpu
 from support.device import FAKE_PLACE, on_device
 from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, Metrics, Text, Video
 from busylog.capture import queue
+from busylog.runtime import barrier
 from busylog.testing import Recorder, RecordingBus
 
 
@@ -60,6 +63,53 @@ def test_a_hung_device_costs_only_its_own_values(device, run_dir, warned):
     assert (report.lost, report.problems) == (3, ("3 values never came back from a device",))
     assert [event.values for event in recorder.events] == [{"lr": 0.1}, {"lr": 0.2}]
     assert "never came back" in warned()[0]
+
+
+@pytest.mark.slow
+def test_close_waits_for_a_gpu_that_is_far_behind(run_dir):
+    source = """
+        import torch
+        with Bus(run_dir, []) as bus:
+            value = torch.zeros((), device="cuda").add_(0)
+            for step in range(250):
+                torch.cuda._sleep(200_000_000)  # A tenth of a second.
+                bus.emit(Metrics({"loss": value}, step))
+                value.add_(0.5)
+            with Bus.attach(run_dir) as guest:
+                guest.emit(Metrics({"score": 1}, 0))
+    """
+    assert scripts.run(source, run_dir, launcher=simulated_gpu.LAUNCHER).stderr == ""
+    run = busylog.read(run_dir)
+    assert (run.status, run.scalars("loss")) == ("finished", scripts.points(range(250)))
+
+
+def test_the_time_of_a_close_starts_again_at_each_fence_only_by_default(device, monkeypatch):
+    monkeypatch.setattr(barrier, "CLOSE_SECONDS", 100)
+    for timeout, has_moved in (("auto", True), (100, False)):
+        device.paused = True
+        bus = Bus(None, [], strict=True)
+        for step in range(3):
+            bus.emit(Metrics({"loss": on_device(1.0)}, step))
+        bus._live.begin_closing("finished", timeout)
+        deadline = (closing := bus._live.loop.closing).deadline
+        device.advance(1)
+        wait_until(lambda bus=bus: bus.stats().emitted == 1)
+        device.advance(1)
+        wait_until(lambda bus=bus: bus.stats().emitted == 2)
+        assert (closing.deadline > deadline) == has_moved
+        device.resume()
+        assert bus.close().emitted == 3
+
+
+def test_by_default_a_hung_device_is_still_given_up(device, monkeypatch):
+    monkeypatch.setattr(barrier, "CLOSE_SECONDS", 4)
+    device.paused = True
+    bus = Bus(None, [recorder := Recorder()])
+    for step in range(2):
+        bus.emit(Metrics({"loss": on_device(1.0), "lr": 0.1}, step))
+    device.advance(1)
+    assert bus.close().lost == 1
+    assert [event.values for event in recorder.events] == [{"loss": 1, "lr": 0.1}, {"lr": 0.1}]
 
 
 def test_timers_use_the_devices_clock_and_nest(device):

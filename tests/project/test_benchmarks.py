@@ -22,7 +22,19 @@ def test_a_few_faults_lose_and_double_nothing():
 def test_the_speed_benchmarks_run(tmp_path):
     command = [sys.executable, FOLDER / "speed.py", "--scale", "0.01", "--out", tmp_path]
     output = subprocess.check_output(command, text=True)
-    assert all(title in output for title in ("p99.9", "through close", "CPU step", "GPU", "video", "pandas"))
+    assert all(
+        title in output
+        for title in (
+            "usual loop",
+            "after a step",
+            "p99.9",
+            "through close",
+            "CPU step",
+            "GPU",
+            "video",
+            "pandas",
+        )
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["latency.png", "speed.json", "steps.png"]
 
 
@@ -46,7 +58,7 @@ def test_the_gpu_run_works_on_the_simulated_gpu_and_gives_no_figure(tmp_path):
     assert "on cuda" in stages["demo"]["stdout"]
     assert ("no figures" in page, "%" in page, "µs" in page) == (True, False, False)
     real_page = gpu.markdown(stages, simulated=False)
-    assert len(re.findall(r"\| (met|missed|within the noise) \|", real_page)) == 7
+    assert len(re.findall(r"\| (met|missed|within the noise) \|", real_page)) == 8
 
 
 def test_the_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):

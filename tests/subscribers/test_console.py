@@ -8,7 +8,8 @@ from support import scripts
 from support.scripts import log
 from support.waiting import wait_until
 
-from busylog import Bus, HParams, Metrics, Text
+import busylog
+from busylog import Bus, HParams, Log, Metrics, Text
 from busylog.subscribers import Console
 
 
@@ -74,3 +75,20 @@ def test_lines_go_above_a_tqdm_bar_and_wrap_between_fields(run_dir):
         "bar 2/2",
         "",
     ]
+
+
+def test_metrics_wait_for_the_next_printing_but_lines_do_not(run_dir):
+    console = Console(every=1000, file=(file := io.StringIO()))
+    console.write_interval = 1000
+    with Bus(run_dir, [console]) as bus:
+        bus.emit(Metrics({"loss": 1.0}, 0))
+        wait_until(lambda: bus.stats().subscribers["Console"].delivered == 1)
+        for step in (1, 2):
+            bus.emit(Metrics({"loss": 1.0}, step))
+            wait_until(lambda step=step: len(busylog.read(run_dir).scalars("loss")) > step)
+        assert bus.stats().subscribers["Console"].delivered == 1
+        bus.emit(Log("a line"))
+        wait_until(lambda: "a line" in file.getvalue())
+        (tracker := bus.tracker()).update({"average": 1.0})
+        tracker.emit()
+        wait_until(lambda: "average" in file.getvalue())
