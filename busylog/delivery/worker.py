@@ -180,8 +180,9 @@ class Worker:
     async def _idle(self) -> Failure | None:
         poll_due = (now := time.monotonic()) + self.endpoint.poll_seconds
         await self.wakeup.wait(min(self._flush_due, self.tick_due, poll_due) - now)
-        is_polled = poll_due < math.inf and self.position >= self._available
-        return (await self._call(Host.poll)).failure if is_polled else None
+        if self.position < self._available:  # Before any flush, which would leave these events out.
+            return await self._deliver() if self._ending is None else None
+        return (await self._call(Host.poll)).failure if poll_due < math.inf else None
 
     async def _write(self, start: int, limit: int, stop: int | None = None) -> Outcome:
         began = time.monotonic()

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from busylog.journal.records import Status
-from busylog.warner import terminating
 
 Timeout = float | Literal["auto"] | None
 """With "auto", it is `CLOSE_SECONDS` from when the last value that it waits for came from a device."""
@@ -52,7 +51,7 @@ class Barrier:
 
     def note_device_progress(self) -> None:
         """A GPU may be many steps behind the script, so the time starts again for as long as it gets on."""
-        if self._is_patient and not terminating.is_set():
+        if self._is_patient:
             self._began = time.monotonic()
 
     def cut_short(self) -> None:

@@ -30,6 +30,7 @@ class Closable(Protocol):
     run_dir: Path | None
 
     def flush(self, *, wait: bool) -> object: ...
+    def expect_a_kill(self) -> None: ...
     def begin_closing(self, status: Status) -> None: ...
     def finish_closing(self) -> object: ...
     def disown(self) -> None: ...
@@ -229,6 +230,7 @@ class _Watcher:
                     os.write(self._forward_to, bytes([number]))
             if number == signal.SIGTERM and not self._is_terminating:
                 for session in list(sessions):
+                    session.expect_a_kill()
                     session.flush(wait=False)
                 if is_ours:
                     time.sleep(_MAIN_THREAD_GRACE_SECONDS)
@@ -237,6 +239,8 @@ class _Watcher:
             terminating.set()
             with suppress(RuntimeError):
                 threading.Timer(CLOSE_SECONDS + 2, _die).start()  # Whatever may be stuck, the process ends.
+            for session in list(sessions):
+                session.expect_a_kill()
             _close_all("interrupted")
         finally:
             _die()

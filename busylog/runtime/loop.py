@@ -99,6 +99,8 @@ class Loop:
         self._workers: list[Worker] = []
         self._barriers: set[Barrier] = set()
         self.closing: Barrier | None = None
+        self.expects_a_kill = False
+        """Set at SIGTERM. From then on, a slow device doesn't put off the deadline of a close."""
         self._steps_sent: dict[str, int] = {}
         self._has_ended, self._started, self._warnings = False, threading.Event(), Lane("warnings")
         if not is_replay:
@@ -187,7 +189,7 @@ class Loop:
         is_given_up = closing is not None and time.monotonic() >= closing.abandon_devices_at
         waiting = closing if closing and not (closing.has_left_queue or is_given_up) else None
         self.dispatcher.tick(is_urgent, is_given_up)
-        if waiting and self.dispatcher.landed > landed:
+        if waiting and self.dispatcher.landed > landed and not self.expects_a_kill:
             waiting.note_device_progress()
         if not self.journal.is_about_to_change:  # Else a subscriber would be woken twice for one batch.
             self._wake_workers()

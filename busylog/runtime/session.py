@@ -175,6 +175,9 @@ class Session:
             barrier.wait()
         return self.report(barrier)
 
+    def expect_a_kill(self) -> None:
+        self.loop.expects_a_kill = True
+
     def set_status(self, status: Status | None) -> None:
         self._outcome = status, endings.requests_to_stop
         self._error = endings.cause() if self._surroundings and status not in (None, "finished") else ()

@@ -121,7 +121,10 @@ class Subscriber:
     flush_interval: float = 5.0
     """The seconds from a `write` until the bus calls `flush` without being asked to."""
     write_interval: float = 0.0
-    """The seconds for which a few events may wait for more, so that `write` is called less often."""
+    """The seconds for which a few events may wait for more, so that `write` is called less often.
+
+    If the subscriber accepts `Log` events, someone may be reading along, so only metrics wait.
+    """
     cursor_delay: float = 0.0
     """The seconds by which the stored cursor trails `flush`. Set this for an SDK that buffers its input."""
     tick_interval: float = math.inf

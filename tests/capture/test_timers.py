@@ -32,7 +32,7 @@ def test_a_timer_lands_on_the_step_that_its_block_gave(clock):
 
 def test_a_timers_step_holds_inside_its_block(clock):
     with RecordingBus() as bus:
-        with bus.timer("time", 4, axis="epoch", device="cpu", rates={"no time passed": 1}):
+        with bus.timer("time", 4, axis="epoch", device="cpu", rates={"no time passed": 1, "time": None}):
             bus.emit(Metrics({"loss": 1.0}, axis="epoch"))
         assert [(e.axis, e.step, *e.values) for e in bus.recorded.events] == [
             ("epoch", 4, "loss"),

@@ -1,5 +1,6 @@
 """What the bus does behind a device that is slow or hung, with fences that the test moves by hand."""
 
+import signal
 import threading
 import time
 from types import SimpleNamespace
@@ -83,22 +84,26 @@ def test_close_waits_for_a_gpu_that_is_far_behind(run_dir):
     assert (run.status, run.scalars("loss")) == ("finished", scripts.points(range(250)))
 
 
-def test_the_time_of_a_close_starts_again_at_each_fence_only_by_default(device, monkeypatch):
+@pytest.mark.parametrize("how", ["by default", "with a timeout", "after SIGTERM"])
+def test_the_time_of_a_close_starts_again_at_each_fence_only_by_default(device, monkeypatch, how):
     monkeypatch.setattr(barrier, "CLOSE_SECONDS", 100)
-    for timeout, has_moved in (("auto", True), (100, False)):
-        device.paused = True
-        bus = Bus(None, [], strict=True)
-        for step in range(3):
-            bus.emit(Metrics({"loss": on_device(1.0)}, step))
-        bus._live.begin_closing("finished", timeout)
-        deadline = (closing := bus._live.loop.closing).deadline
+    device.paused = True
+    bus = Bus(None, [], strict=True)
+    for step in range(3):
+        bus.emit(Metrics({"loss": on_device(1.0)}, step))
+    if how == "after SIGTERM":
+        ours = signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, ours)
+        wait_until(lambda: bus._live.loop.expects_a_kill)
+    bus._live.begin_closing("finished", 100 if how == "with a timeout" else "auto")
+    deadline = (closing := bus._live.loop.closing).deadline
+    for count in (1, 2):
         device.advance(1)
-        wait_until(lambda bus=bus: bus.stats().emitted == 1)
-        device.advance(1)
-        wait_until(lambda bus=bus: bus.stats().emitted == 2)
-        assert (closing.deadline > deadline) == has_moved
-        device.resume()
-        assert bus.close().emitted == 3
+        wait_until(lambda count=count: bus.stats().emitted == count)
+    assert (closing.deadline > deadline) == (how == "by default")
+    device.resume()
+    assert bus.close().emitted == 3
 
 
 def test_by_default_a_hung_device_is_still_given_up(device, monkeypatch):

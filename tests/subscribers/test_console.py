@@ -92,3 +92,16 @@ def test_metrics_wait_for_the_next_printing_but_lines_do_not(run_dir):
         (tracker := bus.tracker()).update({"average": 1.0})
         tracker.emit()
         wait_until(lambda: "average" in file.getvalue())
+
+
+def test_a_timed_printing_has_the_newest_values(run_dir):
+    console = Console(every=1000, file=(file := io.StringIO()))
+    console.write_interval = 1000
+    with Bus(run_dir, [console]) as bus:
+        loop, [worker] = bus._live.loop, bus._live.workers
+        log(bus, [0])
+        wait_until(lambda: worker.report().delivered == 1)
+        log(bus, [1])
+        wait_until(lambda: loop.journal._written == 2)
+        loop.order(lambda: (setattr(worker, "_flush_due", 0), worker.wakeup.set())[1])  # Its time has come.
+        wait_until(lambda: "step 1" in file.getvalue())
