@@ -4,6 +4,9 @@ A fault kills one rank or all of them, often with their child processes; or ends
 clock; or has the stand-in for W&B answer 429 or 500. Up to the last checkpoint, the journal, TensorBoard and
 CSV must hold each point exactly once, and the stand-in must hold each at least once. The same goes for all
 that two guests have flushed. They outlive the trainer's attempts.
+
+In some folders the trainer is a script for the drop-in, with timers. There the stand-in must hold each of the
+script's rows exactly once, at its own step.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,9 +95,45 @@ def train(
             step += 1
             if chance.random() < 0.05:
                 state = bus.state_dict() if rank == 0 or seed % 2 else {}
-                if rank == 0 and bus.flush(subscribers=False).ok:
-                    checkpoint.with_suffix(".part").write_text(json.dumps({"bus": state, "step": step}))
-                    checkpoint.with_suffix(".part").replace(checkpoint)
+                if rank == 0:
+                    save(bus, state, step, checkpoint)
+
+
+def script(
+    rank: int, run_dir: Path, environment: dict[str, str], shifts: Any, emitted: Any, seed: int
+) -> None:
+    """The same for the drop-in, alone. It goes back to its checkpoint in either of the two ways."""
+    from busylog.integrations import wandb
+
+    os.environ.update(environment, WANDB_RESUME="allow")
+    os.dup2(os.open(run_dir.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    shift_clock(shifts, rank)
+    chance, checkpoint = random.Random(seed), run_dir.with_suffix(".json")
+    saved = json.loads(checkpoint.read_text()) if checkpoint.exists() else {"step": 0}
+    step, options = saved["step"], {"settings": {"x_file_stream_transmit_interval": 1}}
+    if step and seed % 2:
+        options["resume_from"] = f"{run_dir.name}?_step={step - 1}"
+    Subscriber.flush_interval = 0.05
+    with wandb.init(
+        dir=run_dir.parent, id=run_dir.name, subscribers=[TensorBoard(), Csv()], **options
+    ) as run:
+        if not step:
+            run.bus.rewind(0)
+        elif "resume_from" not in options:
+            run.bus.load_state_dict(saved["bus"])
+        while True:
+            with run.bus.timer("time", step):
+                time.sleep(random.random() * 0.01)
+            run.log({"plain": step / 2}, step=step)
+            emitted[step], step = time.monotonic(), step + 1
+            if chance.random() < 0.05:
+                save(run.bus, run.bus.state_dict(), step, checkpoint)
+
+
+def save(bus: Bus, state: dict[str, Any], step: int, checkpoint: Path) -> None:
+    if bus.flush(subscribers=False).ok:
+        checkpoint.with_suffix(".part").write_text(json.dumps({"bus": state, "step": step}))
+        checkpoint.with_suffix(".part").replace(checkpoint)
 
 
 def visit(number: int, run_dir: Path, flushed: Any) -> None:
@@ -127,11 +167,14 @@ class Tally:
     syncs: int = 0
     points: int = 0
     on_service: int = 0
+    script_rows: int = 0
     oldest_loss_seconds: float = 0.0
 
 
 class Job:
     """One run's folder, through its attempts."""
+
+    trainer, world = staticmethod(train), WORLD
 
     def __init__(self, run_dir: Path, service: Service, chance: random.Random, tally: Tally) -> None:
         self.run_dir, self.service, self.chance, self.tally = run_dir, service, chance, tally
@@ -166,7 +209,7 @@ class Job:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
         shared = (self.run_dir, os.environ | address, self.shifts, emitted, chance.getrandbits(32))
-        ranks = [_processes.Process(target=train, args=(rank, *shared)) for rank in range(WORLD)]
+        ranks = [_processes.Process(target=self.trainer, args=(rank, *shared)) for rank in range(self.world)]
         rows = len(self.service.rows)
         for process in ranks:
             process.start()
@@ -195,7 +238,7 @@ class Job:
             process.join()
         if (self.run_dir / "journal.busylog").exists():
             run, safe = busylog.read(self.run_dir), self.all_that_is_safe()
-            self.compare("the journal", {name: run.scalars(name) for name in AXES}, safe)
+            self.compare("the journal", {name: run.scalars(name) for name in run.names}, safe)
             if ranks[0] in victims and (first_lost := emitted[len(run.scalars("plain"))]):
                 self.tally.oldest_loss_seconds = max(self.tally.oldest_loss_seconds, killed_at - first_lost)
             if is_last or chance.random() < 0.2:
@@ -207,7 +250,7 @@ class Job:
             self.start_guests()
             self.tally.faults["ends of a guest"] += 1
         elif draw < 0.66:
-            self.shifts[self.chance.randrange(WORLD)] += self.chance.choice([-60, -5, 5, 60])
+            self.shifts[self.chance.randrange(self.world)] += self.chance.choice([-60, -5, 5, 60])
             self.tally.faults["clock shifts"] += 1
         else:
             status, until = self.chance.choice([429, 500]), time.monotonic() + self.chance.random() * 6
@@ -226,12 +269,15 @@ class Job:
             name: found for path in self.run_dir.glob("*.csv") for name, found in csv_scalars(path).items()
         }
         self.compare("the CSV", in_csv, safe)
+        self.compare_service(safe)
+        self.tally.syncs += 1
+
+    def compare_service(self, safe: dict[str, list[Any]]) -> None:
         for name, points in safe.items():
             held = Counter((row[AXES[name]], row[name]) for row in self.service.rows if name in row)
             assert not set(points) - set(held), f"W&B lacks {name} at {sorted(set(points) - set(held))}"
             self.tally.points += len(points)
             self.tally.on_service += sum(held[point] for point in points)
-        self.tally.syncs += 1
 
     def compare(self, backend: str, found: dict[str, list[Any]], safe: dict[str, list[Any]]) -> None:
         for name, points in safe.items():
@@ -239,8 +285,23 @@ class Job:
             assert held == points, f"{backend} has {name} wrong at {sorted(set(held) ^ set(points))}: {held}"
 
 
-def run(faults: int, seed: int) -> Tally:
-    chance, tally = random.Random(seed), Tally()
+class ScriptJob(Job):
+    trainer, world = staticmethod(script), 1
+
+    @property
+    def safe(self) -> dict[str, list[tuple[int, float]]]:
+        return {"plain": super().safe["plain"]}
+
+    def compare_service(self, safe: dict[str, list[Any]]) -> None:
+        """Timers and guests only ride in the script's rows, and may be summed up there."""
+        rows = self.service.rows
+        self.compare("W&B", {"plain": [(row["_step"], row["plain"]) for row in rows]}, self.safe)
+        assert not self.safe["plain"] or any("time" in row for row in rows), "W&B has no timer"
+        self.tally.script_rows += len(self.safe["plain"])
+
+
+def run(faults: int, seed: int, kinds: Sequence[type[Job]] = (Job, ScriptJob, Job)) -> Tally:
+    chance, tally, next_kinds = random.Random(seed), Tally(), itertools.cycle(kinds)
     while tally.faults.total() < faults:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -253,7 +314,7 @@ def run(faults: int, seed: int) -> Tally:
             }.items():
                 patch.setenv(name, value)
             with serving(patch, allows_rewind=chance.random() < 0.7) as service:
-                job, attempts = Job(Path(folder, "run"), service, chance, tally), 1
+                job, attempts = next(next_kinds)(Path(folder, "run"), service, chance, tally), 1
                 while attempts < ATTEMPTS_A_FOLDER and tally.faults.total() < faults - 1:
                     job.attempt(is_last=False)
                     attempts += 1
@@ -273,5 +334,6 @@ if __name__ == "__main__":
         f"After {tally.syncs} syncs, {tally.points:,} safe points were each in the "
         f"journal, TensorBoard and CSV once, "
         f"and in W&B {tally.on_service / tally.points:.2f} times on average.\n"
+        f"W&B had each of the drop-in's {tally.script_rows:,} safe rows once, at its own step.\n"
         f"The oldest plain point lost without a flush was {tally.oldest_loss_seconds:.2f} s old."
     )

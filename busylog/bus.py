@@ -26,6 +26,7 @@ from busylog.events import Event, Reduction, Status
 from busylog.files import located
 from busylog.journal.writer import claim_new
 from busylog.reading.run import check_is_a_run
+from busylog.reduce.ranks import tasks
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings, invitations
@@ -66,7 +67,7 @@ class Bus:
         strict: Makes `flush` and `close` raise `DeliveryError` where they would only report a problem.
         rank: This process's rank. By default the process group's, or else the launcher's.
         writer: The rank that writes the run. "all" gives each rank a folder, `rank0` and so on.
-        rank_timeout: How many seconds a combined value waits for a late rank.
+        rank_timeout: How many seconds a combined value waits for a rank that is silent, or has gone past it.
         ranks: "local" makes this bus stand alone, and write, whatever job the process is part of.
         max_bytes: The most memory that events on their way may take, by default 256 MiB.
         provenance: Whether to keep each attempt's command, commit, packages and exception in the folder.
@@ -108,6 +109,8 @@ class Bus:
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
         job, folder = job._replace(folder=str(self._run_dir or "")), None
+        if self._run_dir is not None and job.is_task:
+            job = tasks.settled(job, self._run_dir)
         if self._run_dir is not None and job.writes:
             folder = self._run_dir / f"rank{job.rank}" if writer == "all" else self._run_dir
             if if_exists == "resume":
@@ -128,14 +131,16 @@ class Bus:
 
         Args:
             run_dir: The run's folder.
-            name: Becomes the `guest` of each event. By default "guest".
+            name: Becomes the `guest` of each event. By default "guest", or "guest-2" and so on if that
+                one is attached.
 
         Raises:
             JournalError: The folder holds no run.
         """
-        name = "guest" if name is None else invitations.checked_name(name)
+        folder = located(run_dir)
+        name = invitations.free_name(folder) if name is None else invitations.checked_name(name)
         bus = cls.__new__(cls)
-        bus._set_up(folder := located(run_dir), Ranks(), strict=False)
+        bus._set_up(folder, Ranks(), strict=False)
         if not _is_switched_off():
             check_is_a_run(folder)
             bus._connect(folder, Ranks(), Guest(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES))

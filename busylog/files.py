@@ -1,7 +1,6 @@
 """File writes that happen whole or not at all."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,14 +60,19 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def overwrite(descriptor: int, offset: int, data: bytes) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        offset, data = offset + written, data[written:]
+
+
 def write_at(descriptor: int, size: int, chunks: Iterable[bytes]) -> int:
     """Extends a file of `size` bytes with all of the chunks, or with none. Returns the new size."""
     end = size
     try:
         for chunk in chunks:
-            while chunk:
-                end += (written := os.pwrite(descriptor, chunk, end))
-                chunk = chunk[written:]
+            overwrite(descriptor, end, chunk)
+            end += len(chunk)
     except Exception:
         with suppress(OSError):
             os.ftruncate(descriptor, size)
@@ -109,9 +113,3 @@ def size_of(path: Path) -> int | None:
         return path.stat().st_size
     except FileNotFoundError:
         return None
-
-
-def copy(source: Path, target: Path) -> None:
-    """The target appears whole, or not at all."""
-    with replacing(target) as scratch:
-        shutil.copyfile(source, scratch)

@@ -13,7 +13,7 @@ from busylog.text import printable
 logger = logging.getLogger("busylog")
 
 terminating = threading.Event()
-"""Set once SIGTERM has stopped the main thread, which then holds whatever locks it held."""
+"""Set once a signal has stopped the main thread, which then holds whatever locks it held."""
 
 
 class Warner:

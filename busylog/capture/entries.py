@@ -23,6 +23,8 @@ class Destination(NamedTuple):
     folder: Path
     """The run's media folder."""
     with_gif: bool
+    sent_away: tuple[type, ...]
+    """The classes of the events that go to a subscriber which reads their files."""
     on_progress: Callable[[], None]
 
 

@@ -31,7 +31,7 @@ class Queue:
         self.warn, self.wake = warn, wake
         self.shed = 0
         # The journal's buffer has the last quarter. Media can't take it all, so scalars go on without it.
-        self._limit, self._media_limit = max_bytes * 3 // 4, max_bytes * 5 // 8
+        self._limit, self.media_limit = max_bytes * 3 // 4, max_bytes * 5 // 8
         self._longest_record = max(max_bytes // 16, _LARGE_RECORD_BYTES)
         self._high_water = min(_HIGH_WATER_BYTES, self._limit // 4)
         self._attention = self._high_water  # Until `_added` passes this, no check for room is needed.
@@ -76,9 +76,9 @@ class Queue:
         self._entries.append(Order(partial(function, *arguments)))
 
     def check_size(self, size: int, what: str) -> None:
-        if size > self._media_limit:
+        if size > self.media_limit:
             raise EventError(
-                f"{what} takes {size:,} bytes, and one event may take {self._media_limit:,}, which is "
+                f"{what} takes {size:,} bytes, and one event may take {self.media_limit:,}, which is "
                 "5/8 of the bus's max_bytes: log less at once, or raise max_bytes"
             )
 
@@ -101,7 +101,7 @@ class Queue:
             if not is_media and backlog > 3 * self._high_water and not self.waits_for_device:
                 time.sleep(0.005)  # A flood yields the GIL to the bus, long before the queue is full.
         seen, since = self._progress, time.monotonic()
-        while self.held + size > (self._media_limit if is_media else self._limit):
+        while self.held + size > (self.media_limit if is_media else self._limit):
             if self._progress != seen:
                 seen, since = self._progress, time.monotonic()
             elif time.monotonic() - since >= STALL_SECONDS:

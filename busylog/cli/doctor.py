@@ -20,7 +20,7 @@ import msgspec
 
 from busylog.cli.findings import Finding, attempt
 from busylog.files import located
-from busylog.journal.lock import try_lock
+from busylog.journal.lock import Lease, is_locked
 from busylog.reduce.ranks import identity
 from busylog.text import duration, printable
 
@@ -117,14 +117,15 @@ def _scratch_file(folder: Path) -> Any:
 
 
 def _lock(folder: Path) -> Finding:
-    with _scratch_file(folder) as first, open(first.name, "r+b") as second:
-        if (is_locked := try_lock(first.fileno())) is None:
-            return Finding(f"{folder} has no locks, so a lease keeps two jobs on one run apart")
-        if is_locked and try_lock(second.fileno()) is False:
-            return Finding(f"{folder} can be locked")
-    return Finding(
-        f"{folder} takes two locks at once, so two jobs on one run would not be kept apart", ok=False
-    )
+    with _scratch_file(folder) as file:
+        lease = Lease(place := Path(file.name).parent)
+        try:
+            is_sound = is_locked(lease.path)
+        finally:
+            lease.release(place)
+    if is_sound:
+        return Finding(f"{folder} can be locked")
+    return Finding(f"{folder} has no locks that hold, so a lease alone keeps two jobs on one run apart")
 
 
 def _sync(folder: Path) -> Finding:

@@ -123,7 +123,7 @@ class _Printer(Console):
 
 
 def _events(records: Iterable[Any], media: Path) -> list[Event]:
-    return [event for record in records if (event := to_event(record, media))]
+    return [event for record in records if (event := to_event(record, media, is_for_reader=True))]
 
 
 def _selector(patterns: Sequence[str]) -> Select:

@@ -9,6 +9,7 @@ from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from busylog.delivery.curves import Curves
 from busylog.events import Event, Metrics, Rewind, Status
 from busylog.failures import Failure
 from busylog.journal import cursors, format
@@ -18,7 +19,7 @@ from busylog.journal.index import Index
 from busylog.journal.lock import Claim
 from busylog.journal.outline import Outline
 from busylog.journal.records import Record, Rewound, Row
-from busylog.reading.restore import as_metrics, is_whole, records_in, to_event
+from busylog.reading.restore import as_metrics, is_whole, records_in, show_script_rows, to_event
 from busylog.report import Report
 from busylog.subscribers.base import Batch, History, Run, Subscriber
 from busylog.subscribers.selection import selector
@@ -124,6 +125,9 @@ class Host:
             history=lambda: History(self._history, self._unchanged_before),
             save_state=self._store,
         )
+        self._curves = None
+        if self._subscriber.separates_curves:
+            self._curves = Curves(cursor.state, self._subscriber.takes_script_rows)
         return self._call(self._subscriber.open, self._run)
 
     def write(self, frames: Sequence[Frame], start: int, stop: int, limit: int) -> Outcome:
@@ -227,7 +231,12 @@ class Host:
         return events, stop, missing + stop - end
 
     def _restored(self, record: Record | Rewound) -> Row | Event | None:
-        return record if type(record) is Row else to_event(record, self._setting.media)
+        if type(record) is Row:
+            return record
+        event = to_event(record, self._setting.media, is_for_reader=not self._subscriber.reads_files)
+        if self._subscriber.takes_script_rows:
+            show_script_rows(record, event)
+        return event
 
     def _accepts(self, event: object) -> bool:
         return self._takes_metrics if type(event) is Row else isinstance(event, self._subscriber.accepts)
@@ -235,7 +244,13 @@ class Host:
     def _as_wanted(self, events: list[Any], end: int | None, as_rows: bool = True) -> Batch:
         """Applies the subscriber's `only`, and turns rows into `Metrics` unless it takes rows."""
         events = self._select(events)
+        if self._curves:
+            events = self._curves.apart(events)
         batch = Batch(events if self._takes_rows and as_rows else as_metrics(events))
+        if self._subscriber.takes_script_rows:
+            for given, made in zip(events, batch, strict=True):
+                if type(given) is Row:
+                    show_script_rows(given, made)
         batch.end = end
         return batch
 

@@ -1,8 +1,11 @@
 """The journal as the bus sees it: recent frames in memory, all of them on disk."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -25,6 +28,8 @@ _WRITE_BYTES = 4 << 20
 _CACHE_BYTES = 8 << 20
 _STUCK_SECONDS = 4.0
 _LOOK_SECONDS = 1.0
+SYNC_SECONDS = 3.0
+_MOST_UNSYNCED_BYTES = 16 << 20
 
 
 def _weight(frame: Frame) -> int:
@@ -47,6 +52,9 @@ class LiveJournal:
         """How many events were dropped from a full buffer before they reached the disk."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
         self.lane = Lane("journal") if writer else None
+        # A sync can take many seconds beside a checkpoint's writes, and appends must not wait for it.
+        self._sync_lane = Lane("sync") if writer else None
+        self._sync_at = time.monotonic() + SYNC_SECONDS
         self._wakeup = Wakeup()
         self._recent: deque[Frame] = deque()
         self._unwritten: deque[Frame] = deque()
@@ -155,10 +163,11 @@ class LiveJournal:
         while self.writer and self.lane:
             if self._syncs or time.monotonic() >= look_at:
                 look_at = time.monotonic() + _LOOK_SECONDS
-                self.displacement = await self._on_disk(self.lane, self.writer.displacement)
+                self.displacement = await self._on_disk(self.lane, self._look, self.writer)
                 if self.displacement:
                     self._warn(self.displacement)
-            if not self._unwritten and not self._syncs:
+            self._start_sync_if_due(self.writer)
+            if not (self._unwritten or self._syncs or self.writer.is_in_doubt):
                 await self._wakeup.wait(_LOOK_SECONDS)
                 continue
             waiting = len(self._syncs)
@@ -179,6 +188,24 @@ class LiveJournal:
                 self._on_change()
                 await self._wakeup.wait(min(self.retries.delay(awaited=bool(self._syncs)), 1))
 
+    @staticmethod
+    def _look(writer: JournalWriter) -> str | None:
+        writer.keep_alive()
+        return writer.displacement()
+
+    def _start_sync_if_due(self, writer: JournalWriter) -> None:
+        def sync() -> None:
+            began = time.monotonic()
+            with suppress(OSError):  # The writer is then in doubt, and the next write syncs and reports.
+                writer.sync()
+            # An object store takes the whole file at each sync, which then gets slow.
+            self._sync_at = began + max(SYNC_SECONDS, 4 * (time.monotonic() - began))
+
+        is_large = writer.unsynced_bytes > _MOST_UNSYNCED_BYTES // 4 and self._sync_at < math.inf
+        if self._sync_lane and writer.unsynced_bytes and (is_large or time.monotonic() >= self._sync_at):
+            self._sync_at = math.inf
+            self._sync_lane.post(sync)
+
     async def _write(self, writer: JournalWriter, lane: Lane, sync: bool) -> None:
         goal = self.end
         while self._unwritten and self._unwritten[0].first <= goal:
@@ -197,8 +224,8 @@ class LiveJournal:
             self._unwritten_bytes -= size
             self._written = frames[-1].end
             self._on_change()
-        if sync:
-            await self._on_disk(lane, writer.sync)
+        if self._sync_lane and (sync or writer.is_in_doubt or writer.unsynced_bytes > _MOST_UNSYNCED_BYTES):
+            await self._on_disk(self._sync_lane, writer.sync)
         self.retries.succeeded()
 
     async def _on_disk(self, lane: Lane, call: Callable[..., T], *arguments: object) -> T:
@@ -216,10 +243,11 @@ class LiveJournal:
         return sum(frame.end - frame.first for frame in self._unwritten.copy())
 
     def stop(self) -> None:
-        if self.writer and self.lane:
-            if self._writing_since is None:
+        if self.writer and self.lane and self._sync_lane:
+            if self._writing_since is None and self._sync_at < math.inf:
                 self.writer.close()
-            self.lane.stop(self.writer.close)  # A write that is stuck keeps the lock.
+            # A write that is stuck keeps the lock.
+            self.lane.stop(partial(self._sync_lane.stop, self.writer.close))
 
 
 def _batch(frames: Iterable[Frame], start: int, stop: int) -> tuple[list[Frame], int]:

@@ -3,14 +3,17 @@
 import os
 import shlex
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
+from busylog.events import WandBCall
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
+from busylog.reading.run import read
 from busylog.subscribers.registry import BUILT_IN, build, find
 from busylog.subscribers.subscription import Subscription
 
@@ -81,6 +84,9 @@ def from_the_start(
 
 
 def _built(run_dir: Path, backend: str, options: dict[str, Any]) -> Subscription:
+    if backend == "wandb":  # The drop-in's runs begin with a call.
+        first_events = islice(read(run_dir).events(), 10)
+        options = {"scripted": any(isinstance(event, WandBCall) for event in first_events), **options}
     return Subscription.checked(build(backend, options), run_dir, [])
 
 

@@ -58,7 +58,7 @@ class Worker:
         self._early: tuple[int, int] | None = None
         """The start and end of an event that a probe delivered ahead of its turn, so it is not sent twice."""
         self._url: str | None = None
-        self._is_open, self._flushed, self._flush_due, self._write_due = False, 0, math.inf, 0.0
+        self._is_open, self.flushed, self._flush_due, self._write_due = False, 0, math.inf, 0.0
         self._barriers: list[tuple[int, anyio.Event]] = []
         self._ending: tuple[Status, anyio.Event] | None = None
 
@@ -95,7 +95,7 @@ class Worker:
 
     async def close(self, position: int, status: Status, stop_writing_at: float) -> None:
         """A subscriber that is too far behind still gets time to flush what it has, and to close."""
-        if not self._is_open or self._flushed < position or self._has_to_resend:
+        if not self._is_open or self.flushed < position or self._has_to_resend:
             with anyio.move_on_after(stop_writing_at - time.monotonic()):
                 await self.flush(position)
         self.had_all, self._ending = self.position >= position, (status, closed := anyio.Event())
@@ -128,7 +128,7 @@ class Worker:
         if is_awaited or time.monotonic() >= self._flush_due:
             failure = await self._flush()
             for position, done in self._barriers if failure is None else ():
-                if position <= self._flushed:
+                if position <= self.flushed:
                     done.set()
             return failure
         if time.monotonic() >= self.tick_due:
@@ -161,7 +161,7 @@ class Worker:
         outcome = await self._call(Host.open, self._setting, self.position)
         if outcome.failure is None:
             self._is_open = True
-            self.position = self._flushed = outcome.position
+            self.position = self.flushed = outcome.position
             if not self._retries.strikes:  # A process that opens and then dies again is not on the mend.
                 self._retries.succeeded()
         return outcome.failure
@@ -172,7 +172,7 @@ class Worker:
         is_stored = outcome.failure is None and outcome.position == position
         self._flush_due = math.inf if is_stored else time.monotonic() + self._subscriber.flush_interval
         if outcome.failure is None:
-            self._flushed = position
+            self.flushed = position
             if position >= self._available:
                 self._retries.succeeded()
         return outcome.failure
@@ -292,9 +292,9 @@ class Worker:
             await self.wakeup.wait(left)
 
     async def _finish(self, status: Status) -> None:
-        failure = await self._flush() if self._is_open and self._flushed < self.position else None
+        failure = await self._flush() if self._is_open and self.flushed < self.position else None
         if self._is_open:
-            failure = (await self._call(Host.close, status, self._flushed)).failure or failure
+            failure = (await self._call(Host.close, status, self.flushed)).failure or failure
         if failure is not None:
             self._retries.failed(failure)
         await self._lane.run(self.endpoint.release)

@@ -56,7 +56,7 @@ class FrameworkRun:
     @property
     def writes(self) -> bool:
         """Whether this rank is the writer. Asking opens the run."""
-        return self.bus.enabled and self._options.get("writer", 0) in ("all", self.bus.rank)
+        return self.bus.enabled and self.bus._ranks.writes
 
     @property
     def folder(self) -> Path | None:

@@ -13,6 +13,8 @@ from busylog.journal.records import Data, Note, Record, Rewound, Row, Scalars, T
 
 FILE_NAME = "journal.busylog"
 MEDIA_FOLDER, GUESTS_FOLDER = "media", "guests"
+IN_TRANSIT = ".in-transit"
+"""The suffix of a folder in the media folder that is kept only until the subscribers have its file."""
 VERSION = 2
 
 FILE_MAGIC = b"BUSYLOG\n"

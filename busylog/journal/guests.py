@@ -1,24 +1,20 @@
 """Guests' journals. Each guest writes its own, and the run's owner copies the events from there."""
 
-import fcntl
 import heapq
 import os
 import re
-import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
-from zlib import crc32
 
 from busylog.journal import format
 from busylog.journal.format import GUESTS_FOLDER, Frame
-from busylog.journal.lock import lock_own, try_lock
+from busylog.journal.lock import is_locked, machine, try_lock
 from busylog.journal.outline import Outline
 from busylog.journal.reader import Scanner
 from busylog.journal.records import Closed, Data, Encoded, Record
@@ -30,13 +26,6 @@ _FILE_NAME = re.compile(r"(?P<id>[0-9a-f]{16}-[0-9a-f]+)\.(?P<machine>[0-9a-f]{8
 _TOUCH_SECONDS = 10.0
 
 
-@cache
-def _machine() -> str:
-    """Returns an id of this host and boot. Processes that share the id can see each other's locks."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{crc32(os.fsencode(socket.gethostname()) + (boot.read_bytes() if boot.exists() else b'')):08x}"
-
-
 class GuestFile(NamedTuple):
     id: str
     """The id begins with the time, so guests sort roughly by age."""
@@ -44,10 +33,18 @@ class GuestFile(NamedTuple):
     is_from_here: bool
     path: Path
 
-    def is_locked(self) -> bool:
-        with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
-            return try_lock(file.fileno(), fcntl.LOCK_SH) is False
-        return False
+    def is_locked(self) -> bool | None:
+        """Returns None if the file system has no locks."""
+        return is_locked(_lock_of(self.path))
+
+    def remove(self) -> None:
+        _lock_of(self.path).unlink(missing_ok=True)
+        self.path.unlink()
+
+
+def _lock_of(journal: Path) -> Path:
+    """A file of its own, as SMB lets nobody read a file that is locked."""
+    return journal.with_name(f".{journal.name.partition('.')[0]}.lock")
 
 
 def names_in(run_dir: Path) -> list[str] | None:
@@ -64,7 +61,7 @@ def guest_file(run_dir: Path, file_name: str) -> GuestFile | None:
     ).is_file():
         return None
     name = unquote(os.fsencode(found["name"]), errors="replace")
-    return GuestFile(found["id"], name, found["machine"] == _machine(), path)
+    return GuestFile(found["id"], name, found["machine"] == machine(), path)
 
 
 def listed(run_dir: Path) -> list[GuestFile]:
@@ -72,23 +69,27 @@ def listed(run_dir: Path) -> list[GuestFile]:
 
 
 class GuestWriter(JournalWriter):
-    """Writes a guest's journal. It locks and touches the file only to show that the guest is alive."""
+    """Writes a guest's journal. Its lock and its touches only show that the guest is alive."""
 
     def __init__(self, run_dir: Path, name: str, session: str) -> None:
         (run_dir / GUESTS_FOLDER).mkdir(exist_ok=True)
-        file_name = f"{time.time_ns():016x}-{session}.{_machine()}.{quote(name, safe='')}.busylog"
-        self._open(run_dir / GUESTS_FOLDER / file_name)
-        lock_own(self._descriptor)
+        file_name = f"{time.time_ns():016x}-{session}.{machine()}.{quote(name, safe='')}.busylog"
+        path = run_dir / GUESTS_FOLDER / file_name
+        self._lock = _lock_of(path).open("wb", buffering=0)
+        try_lock(self._lock.fileno())
+        self._open(path)
         self._touched_at, self._is_deleted = time.monotonic(), False
 
     def folder_now(self) -> Path | None:
         return folder.parent if (folder := super().folder_now()) else None
 
-    def displacement(self) -> str | None:
+    def keep_alive(self) -> None:
         if time.monotonic() - self._touched_at > _TOUCH_SECONDS:
             self._touched_at = time.monotonic()
             with suppress(OSError):
                 os.utime(self._descriptor)
+
+    def displacement(self) -> str | None:
         # Once the guest has closed, its journal may rightly be removed.
         if not any(isinstance(note, Closed) for _, note in self.outline.notes[-1:]):
             self._is_deleted = self.folder_now() is None  # A move is harmless, as the owner follows it.
@@ -101,7 +102,14 @@ class GuestWriter(JournalWriter):
 
     def append(self, frames: Sequence[Frame]) -> None:
         super().append(frames)
-        os.close(os.dup(self._descriptor))  # NFS sends buffered writes whenever a descriptor is closed.
+        try:
+            self._hand_over()
+        except OSError:
+            self._write_failures += 1
+
+    def close(self) -> None:
+        super().close()
+        self._lock.close()
 
 
 class GuestReader:

@@ -28,12 +28,13 @@ class Limits(NamedTuple):
             return True  # Why the last attempt failed is worth keeping.
         if self.undone_by and not _survives(record, self.undone_by):
             return False
-        return record.axis not in self.steps or record.step is None or record.step < self.steps[record.axis]
+        counter = record.counter
+        return counter not in self.steps or record.step is None or record.step < self.steps[counter]
 
 
 def _survives(record: Record, rewind: Rewound) -> bool:
     if record.guest is not None:  # A guest runs at its own pace, so only its step counts.
-        return record.axis not in rewind.steps or (record.step or 0) <= rewind.steps[record.axis]
+        return record.counter not in rewind.steps or (record.step or 0) <= rewind.steps[record.counter]
     if not isinstance(record, Row):
         return False
     if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
@@ -56,7 +57,9 @@ class Cuts:
             if position >= spans[-1][0]:
                 continue  # A later rewind went back to before this one, and so undid it.
             if rewind.to is None:
-                steps = {**steps, rewind.axis: min(rewind.step, steps.get(rewind.axis, rewind.step))}
+                steps = steps | {
+                    each: min(rewind.step, steps.get(each, rewind.step)) for each in rewind.counters
+                }
                 spans.append((position, Limits(steps)))
             else:
                 spans.append((position, Limits(steps, rewind)))

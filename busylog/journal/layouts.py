@@ -16,6 +16,9 @@ from busylog.memo import Memo, bytes_for
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+SCRIPT_ROWS = "wandb.log"
+"""The counter of a W&B script's rows. It is apart from the bus's steps, but is shown as the axis "step"."""
+
 DTYPES = {"f": "<f4", "d": "<f8", "q": "<i8", "Q": "<u8"}
 _decode = msgspec.msgpack.Decoder(
     tuple[str, tuple[str, ...], Annotated[str, msgspec.Meta(pattern=r"\A[fdqQ]+\Z")]]
@@ -24,12 +27,17 @@ _alive: WeakValueDictionary[int, Layout] = WeakValueDictionary()
 _recent: Memo[tuple[str, tuple[str, ...], str], Layout] = Memo()
 
 
+def shown_axis(counter: str) -> str:
+    return "step" if counter == SCRIPT_ROWS else counter
+
+
 class Layout:
     """`types` has one of `struct`'s letters for each name: f, d, q or Q."""
 
     def __init__(self, id: int, declaration: bytes) -> None:
         self.id, self.declaration = id, declaration
-        self.axis, self.names, self.types = _decode(declaration)
+        self.counter, self.names, self.types = _decode(declaration)
+        self.axis = shown_axis(self.counter)
         if not len(self.types) == len(self.names) == len(set(self.names)):
             raise msgspec.ValidationError("a layout needs one type for each name, and no name twice")
         self.memory = bytes_for(self.names)

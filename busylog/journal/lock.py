@@ -1,33 +1,55 @@
-"""Gives a run one owner at a time: by `flock`, or by filelock's lease where the mount has no locks.
+"""Gives a run one owner at a time, whether the mount's `flock` is sound, missing, local or mandatory.
 
-A lease is a file that its holder touches twice a second. Others watch it by their own timers, so no two
-clocks are compared.
+Each process that wants the run makes a lease, which is a file of its own, and then looks for others. Of two
+that come together, at least one sees the other. A lease is alive while it is locked, or while its holder goes
+on touching it. Others watch that by their own timers. Nothing is ever read from a locked file, which SMB
+forbids.
 """
 
+import errno
 import fcntl
 import os
+import random
+import socket
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from secrets import token_hex
 from typing import Literal, NamedTuple
+from zlib import crc32
 
-from busylog.errors import RunLockedError
+from busylog.errors import DISK_FULL, ConfigError, RunLockedError
 from busylog.journal.format import GUESTS_FOLDER
 
 LEASE_SECONDS = 5.0
-_BEAT_SECONDS = 0.5
-_LEASE_FILE, _TIDYING = ".lease", ".tidying-"
+_LEASE, _TIDYING = ".lease-", ".tidying-"
 _TIDYING_SECONDS = 60.0
+_LONG_DEAD_SECONDS = 300.0
+_TRIES = 4
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+
+
+@cache
+def machine() -> str:
+    """Returns an id of this host and boot. Processes that share the id can see each other's locks."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return f"{crc32(os.fsencode(socket.gethostname()) + (boot.read_bytes() if boot.exists() else b'')):08x}"
+
+
+def this_process() -> str:
+    return f"{machine()}-{os.getpid()}"
 
 
 class Claim(NamedTuple):
-    """The identity of a file that we hold open. While its path leads to it, the folder is still ours."""
+    """The identity of a journal that we hold open. While its path leads to it, the folder is still ours."""
 
     path: Path
     identity: tuple[int, int]
+    lease: str = ""
+    """The name of a file beside it, which another job removes to take over."""
 
     @classmethod
     def of(cls, path: Path, descriptor: int) -> "Claim":
@@ -35,9 +57,11 @@ class Claim(NamedTuple):
 
     def holds(self) -> bool:
         try:
-            return ((found := self.path.stat()).st_dev, found.st_ino) == self.identity
+            found = self.path.stat()
         except OSError:
             return False
+        has_lease = not self.lease or os.path.exists(self.path.with_name(self.lease))
+        return (found.st_dev, found.st_ino) == self.identity and has_lease
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:
@@ -51,24 +75,137 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:
     return True
 
 
-def lock_own(descriptor: int) -> bool | None:
-    for _ in range(25):  # A reader holds the lock for a moment to learn if the run is live.
-        if (is_locked := try_lock(descriptor)) is not False:
-            return is_locked
-        time.sleep(0.01)
+def is_locked(path: Path) -> bool | None:
+    """Returns None if the file system has no locks."""
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        is_free = try_lock(file.fileno(), fcntl.LOCK_SH)
+        return None if is_free is None else not is_free
     return False
 
 
-def lock(descriptor: int, folder: Path, *, is_patient: bool) -> "Lease | None":
-    """Locks the run, and returns the lease if one was needed. `is_patient` waits out a tidying process."""
-    deadline = time.monotonic() + _TIDYING_SECONDS
+class Lease:
+    def __init__(self, folder: Path) -> None:
+        self._pid = os.getpid()
+        self.path = folder / f"{_LEASE}{this_process()}-{folder.stat().st_ino}-{token_hex(4)}"
+        self._descriptor = _locked_file(self.path)
+
+    def renew(self) -> None:
+        with suppress(OSError):
+            os.utime(self._descriptor)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the lease's file is gone, as when another job has taken over from a frozen holder."""
+        with suppress(OSError):
+            return not os.fstat(self._descriptor).st_nlink
+        return True
+
+    def release(self, folder: Path | None) -> None:
+        """`folder` is where the lease is now. A forked child only lets go of its copy of the lock."""
+        descriptor, self._descriptor = self._descriptor, -1
+        with suppress(OSError):
+            os.close(descriptor)
+            if folder and os.getpid() == self._pid:
+                (folder / self.path.name).unlink()
+
+
+def _locked_file(path: Path) -> int:
+    """Makes the file by appending and renaming, which a run needs and some mounts of object stores lack."""
+    scratch, descriptor = path.with_name(f".new{path.name}"), -1
+    scratch.touch()
+    try:
+        _append_a_byte(scratch)
+        _append_a_byte(scratch)
+        descriptor = os.open(scratch, os.O_RDWR)
+        try_lock(descriptor)
+        scratch.rename(path)
+    except OSError as error:
+        with suppress(OSError):
+            os.close(descriptor)
+        with suppress(OSError):
+            scratch.unlink()
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise ConfigError(
+            f"{path.parent} is on a mount that can't append to files or rename them ({error.strerror}), "
+            'as a run needs. Pass a folder on a disk, and subscribers=[TensorBoard("s3://bucket/run")]'
+        ) from None
+    return descriptor
+
+
+def _append_a_byte(path: Path) -> None:
+    try:
+        with path.open("ab", buffering=0) as file:
+            file.write(b"\n")
+    except OSError as error:
+        if error.errno not in (*DISK_FULL, errno.EFBIG):  # A full disk is no reason to stop a job.
+            raise
+
+
+def acquire(folder: Path, *, is_patient: bool) -> Lease:
+    """`is_patient` waits out a tidying process."""
+    deadline, tries = time.monotonic() + _TIDYING_SECONDS, 0
     while True:
         was_being_tidied = is_being_tidied(folder)
-        with suppress(RunLockedError):
-            if (is_locked := lock_own(descriptor)) is not False:
-                return None if is_locked else Lease(folder)
-        if not (is_patient and (was_being_tidied or is_being_tidied(folder))) or time.monotonic() > deadline:
-            raise _locked(folder)
+        if lease := _try_to_acquire(folder):
+            return lease
+        is_brief = is_patient and (was_being_tidied or is_being_tidied(folder))
+        tries += not is_brief
+        if tries == _TRIES or time.monotonic() > deadline:
+            raise locked_error(folder)
+        time.sleep(random.SystemRandom().uniform(0.01, 0.15))  # Two that came together have both let go.
+
+
+def _try_to_acquire(folder: Path) -> Lease | None:
+    earlier = leases_in(folder)
+    if _any_is_alive(earlier):
+        return None
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    lease = Lease(folder)
+    if leases_in(folder) == [lease.path]:
+        return lease
+    lease.release(folder)
+    return None
+
+
+def leases_in(folder: Path, process: str = "") -> list[Path]:
+    return list(folder.glob(f"{_LEASE}{process}*"))
+
+
+def _any_is_alive(leases: list[Path]) -> bool:
+    if any(map(is_locked, leases)):
+        return True
+    doubtful = {path: _touched_at(path) for path in leases if not _has_died_here(path)}
+    deadline = time.monotonic() + LEASE_SECONDS
+    while doubtful and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for path, before in list(doubtful.items()):
+            if (touched := _touched_at(path)) is None:
+                del doubtful[path]
+            elif touched != before:
+                return True
+    return False
+
+
+def _has_died_here(lease: Path) -> bool:
+    """Also True for a lease that was copied along with its folder."""
+    try:
+        host, pid, folder, _ = lease.name.removeprefix(_LEASE).split("-")
+        if host != machine():
+            return False
+        os.kill(int(pid), 0)
+        return int(folder) != lease.parent.stat().st_ino
+    except PermissionError:  # It is another user's process.
+        return False
+    except (OSError, ValueError, OverflowError):
+        return True
+
+
+def _touched_at(path: Path) -> float | None:
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        return os.fstat(file.fileno()).st_mtime  # NFS asks its server at an open, and not at a stat.
+    return None
 
 
 @contextmanager
@@ -90,11 +227,10 @@ def is_being_tidied(folder: Path) -> bool:
 
 
 def is_being_written(journal: Path) -> bool:
-    with journal.open("rb") as file:
-        is_free = try_lock(file.fileno(), fcntl.LOCK_SH)
-    if is_free is None:
-        return any(_renewals(journal.with_name(_LEASE_FILE), LEASE_SECONDS))
-    return not is_free
+    """For readers, who can't watch each old lease. A wrong clock can mislead them, but never a writer."""
+    leases, long_ago = leases_in(journal.parent), time.time() - _LONG_DEAD_SECONDS
+    recent = [path for path in leases if (_touched_at(path) or 0) > long_ago]
+    return any(map(is_locked, leases)) or _any_is_alive(recent)
 
 
 def holder(journal: Path) -> Literal["owner", "tidier"] | None:
@@ -105,53 +241,7 @@ def holder(journal: Path) -> Literal["owner", "tidier"] | None:
     return "tidier" if was_being_tidied or is_being_tidied(journal.parent) else "owner"
 
 
-class Lease:
-    def __init__(self, folder: Path) -> None:
-        from filelock import SoftFileLease, Timeout
-
-        path, self._pid = folder / _LEASE_FILE, os.getpid()
-        self._lease = SoftFileLease(
-            path, lease_duration=LEASE_SECONDS, heartbeat_interval=_BEAT_SECONDS, thread_local=False
-        )
-        renewals = _renewals(path, 2 * LEASE_SECONDS)
-        while not self._lease.is_locked:
-            try:
-                self._lease.acquire(timeout=0)
-            except Timeout:
-                if next(renewals, True):  # There is no need to sit out the lease of a holder that lives.
-                    raise _locked(folder) from None
-        self._descriptor = os.open(path, os.O_RDONLY)
-        self.claim = Claim.of(path, self._descriptor)
-
-    @property
-    def is_lost(self) -> bool:
-        """Whether the lease's file is gone, as when another job has taken over from a frozen holder."""
-        with suppress(OSError):
-            return not os.fstat(self._descriptor).st_nlink
-        return True
-
-    def release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        with suppress(OSError):
-            os.close(descriptor)
-            if os.getpid() == self._pid:
-                self._lease.release()
-
-
-def _renewals(path: Path, seconds: float) -> Iterator[bool]:
-    """Polls the lease and yields whether it has been renewed, until `seconds` pass or its file is gone."""
-    first, deadline = None, time.monotonic() + seconds
-    with suppress(FileNotFoundError):
-        while time.monotonic() < deadline:
-            with path.open("rb") as file:  # A network file system checks with its server only at an open.
-                touched = os.fstat(file.fileno()).st_mtime_ns
-            first = first or touched
-            yield touched != first
-            time.sleep(0.05)
-    yield False
-
-
-def _locked(folder: Path) -> RunLockedError:
+def locked_error(folder: Path) -> RunLockedError:
     process = getattr(sys.modules.get("multiprocessing"), "current_process", object)()
     if getattr(process, "_inheriting", False):  # multiprocessing sets this while a child imports the script.
         return RunLockedError(

@@ -113,7 +113,7 @@ class Outline(msgspec.Struct):
         """Notes the steps, hparams and alerts in `records`, which are the events just before `self.end`."""
         first, places, steps = self.end - len(records), by_layout(records), self.stretches[-1].steps
         for layout, found in places.items():
-            steps[layout.axis] = max(steps.get(layout.axis, 0), *[records[at].step for at in found])
+            steps[layout.counter] = max(steps.get(layout.counter, 0), *[records[at].step for at in found])
         for position, record in enumerate(records, first) if Data in map(type, records) else ():
             if type(record) is Data and record.axis is not None:
                 steps[record.axis] = max(record.step or 0, steps.get(record.axis, 0))
@@ -140,7 +140,8 @@ class Outline(msgspec.Struct):
     def _changed_by(self, rewind: Rewound) -> list[int]:
         if rewind.to is not None:  # Going back to a checkpoint also undoes the rewinds since.
             return [rewind.to, *(first for at, first in self.unchanged_before.items() if at >= rewind.to)]
-        stretches, axis = self.stretches, rewind.axis
         return [
-            each.position for each in stretches if each.has_gap or each.steps.get(axis, -1) >= rewind.step
+            stretch.position
+            for stretch in self.stretches
+            if stretch.has_gap or any(stretch.steps.get(each, -1) >= rewind.step for each in rewind.counters)
         ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from busylog.journal.layouts import Layout, layout_of
+from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
 
 Status = Literal["finished", "failed", "interrupted", "crashed"]
 
@@ -53,6 +53,10 @@ class Row(_Stored, tag=2):
     @property
     def axis(self) -> str:
         return self.layout.axis
+
+    @property
+    def counter(self) -> str:
+        return self.layout.counter
 
     @property
     def values(self) -> dict[str, int | float]:
@@ -103,6 +107,10 @@ class Data(_Stored, tag=1):
     file: str | None = None
     rank: int = 0
     guest: str | None = None
+
+    @property
+    def counter(self) -> str | None:
+        return self.axis
 
 
 class Taken(Struct, tag=3, array_like=True):
@@ -164,6 +172,11 @@ class Rewound(_Stored, tag="rewound"):
     """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
     steps: dict[str, int] = {}
     """The steps at the mark. Guests' later events are dropped only if their steps are beyond these."""
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """Those that a rewind by step cuts."""
+        return (self.axis, SCRIPT_ROWS) if self.axis == "step" else (self.axis,)
 
 
 Record = Row | Data

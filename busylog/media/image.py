@@ -22,8 +22,8 @@ def is_wide(picture: Image.Image) -> bool:
     return picture.mode.startswith(("F", "I"))
 
 
-def opened(source: Path | bytes) -> Image.Image:
-    with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as picture:
+def opened(data: bytes) -> Image.Image:
+    with Image.open(io.BytesIO(data)) as picture:
         return ImageOps.exif_transpose(picture)
 
 

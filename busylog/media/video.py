@@ -41,18 +41,27 @@ def stored_suffix(given_file: Path | None) -> str:
     return suffix
 
 
-def store(
-    source: Path | Pixels, fps: float, target: Path, with_gif: bool, on_frame: Callable[[], None]
+def store(frames: Pixels, fps: float, target: Path, with_gif: bool, on_frame: Callable[[], None]) -> None:
+    """With `with_gif`, the frames also become a GIF, which beats one made from the MP4."""
+    order = np.argsort(frames.strides)[::-1]  # In memory order, the array is pickled without a copy.
+    arguments = (frames.transpose(order), np.argsort(order), fps, target, with_gif)
+    _run(_encode, arguments, math.prod(frames.shape[:3]), on_frame)
+
+
+def store_file(
+    write_to: Callable[[Path], None], suffix: str, target: Path, on_frame: Callable[[], None]
 ) -> None:
-    """Writes `target`. With `with_gif`, frames also become a GIF, which beats one made from the MP4."""
-    if not isinstance(source, Path):
-        order = np.argsort(source.strides)[::-1]  # In memory order, the array is pickled without a copy.
-        arguments = (source.transpose(order), np.argsort(order), fps, target, with_gif)
-        _run(_encode, arguments, math.prod(source.shape[:3]), on_frame)
-    elif _plays_in_browsers(source):
-        files.copy(source, target)
-    else:
-        _run(_convert, (source, target), _probe(source)[1], on_frame)
+    """`write_to` makes a copy of the user's file, whose name ended in `suffix`."""
+    copy = target.with_name(f".{target.stem}.given.part")
+    try:
+        write_to(copy)
+        if _plays_in_browsers(copy, suffix):
+            copy.replace(target)
+            files.sync_folder(target.parent)
+        else:
+            _run(_convert, (copy, target), _probe(copy)[1], on_frame)
+    finally:
+        copy.unlink(missing_ok=True)
 
 
 def _run(
@@ -113,15 +122,15 @@ def _open(path: Path) -> Any:
     return av.open(str(path), options={"format_whitelist": "mov,mp4,matroska,webm,avi,ogg,gif,apng,mpegts"})
 
 
-def _plays_in_browsers(path: Path) -> bool:
-    if path.suffix.lower() == ".gif":
+def _plays_in_browsers(path: Path, suffix: str) -> bool:
+    if suffix == ".gif":
         with GifImagePlugin.GifImageFile(path):
             return True
     if not HAS_PYAV:
         return True  # Without PyAV, the file can be neither checked nor converted.
     with _open(path) as container:
         codec = container.streams.video[0].codec_context
-        return path.suffix.lower() == ".mp4" and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+        return suffix == ".mp4" and (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
 
 
 def _probe(path: Path) -> tuple[float, int]:

@@ -12,16 +12,18 @@ from busylog.capture.scalars import host_number
 from busylog.events import Event, Metrics, Rewind
 from busylog.journal import format
 from busylog.journal.format import UNREADABLE, Frame
+from busylog.journal.layouts import shown_axis
 from busylog.journal.records import Data, Record, Rewound, Row, row_of
 
 
-def _data_event(record: Data, media: Path) -> Event:
+def _data_event(record: Data, media: Path, is_for_reader: bool) -> Event:
     if (kind := KINDS.get(record.kind)) is None or kind.fields is None:
         return custom.restored(record)
     stored = msgspec.msgpack.decode(record.fields, type=kind.fields)
-    fields = stored.restored(media / PurePath(record.file or "").name)  # Never outside `media`.
+    file = media / PurePath(record.file or "").name  # Never outside `media`.
+    fields = stored.read_back(file) if is_for_reader else stored.restored(file)
     if issubclass(kind.event, Named):
-        fields |= {"step": record.step or 0, "axis": record.axis or "step"}
+        fields |= {"step": record.step or 0, "axis": shown_axis(record.axis or "step")}
     return kind.event(**fields, wall_time=record.time, rank=record.rank, guest=record.guest)
 
 
@@ -50,14 +52,14 @@ def _as_row(event: Metrics) -> Row:
     return row_of(event.wall_time, event.axis, event.step or 0, values)
 
 
-def to_event(record: Record | Rewound, media: Path) -> Event | None:
+def to_event(record: Record | Rewound, media: Path, *, is_for_reader: bool = False) -> Event | None:
     """None stands for a record that can't be read."""
     if isinstance(record, Row):
         return _as_metrics(record)
     if isinstance(record, Rewound):
-        return Rewind(record.step, axis=record.axis, after=record.after, wall_time=record.time)
+        return Rewind(record.step, axis=shown_axis(record.axis), after=record.after, wall_time=record.time)
     try:
-        return _data_event(record, media)
+        return _data_event(record, media, is_for_reader)
     except UNREADABLE:
         return None
 
@@ -66,7 +68,14 @@ def is_whole(event: Any) -> bool:
     """A file is missing if it could not be encoded, or if the job was killed first."""
     if type(event) is Row or (fields := kind_of(type(event)).fields) is None or not fields.has_files:
         return True
-    return all(path.is_file() for path in (event.data if isinstance(event.data, list) else [event.data]))
+    paths = event.data if isinstance(event.data, list) else [event.data]
+    return all(path.is_file() for path in paths if path)
+
+
+def show_script_rows(record: Record | Rewound, event: object) -> None:
+    """Gives an event the axis that it was emitted on, for whoever tells a W&B script's rows from steps."""
+    if isinstance(event, Named | Metrics) and not isinstance(record, Rewound) and record.counter:
+        event.axis = record.counter
 
 
 def records_in(frame: Frame) -> list[Record] | list[Rewound] | None:

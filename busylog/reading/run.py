@@ -23,7 +23,7 @@ from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message, scan
 from busylog.journal.records import Closed, Data, Opened, Record, Rewound, Row, by_layout
 from busylog.reading.attempts import Attempt, attempts_in
-from busylog.reading.restore import is_whole, to_event
+from busylog.reading.restore import is_whole, show_script_rows, to_event
 from busylog.text import did_you_mean
 from busylog.warner import Warner
 
@@ -168,11 +168,17 @@ class RunReader:
         is_running = self.status == "running"
         return attempts_in(self._index.outline(), self.run_dir, is_running)
 
-    def events(self) -> Iterator[Event]:
-        """Gives every event, in emit order. Media is left out until its file is written."""
+    def events(self, *, script_rows: bool = False) -> Iterator[Event]:
+        """Gives every event, in emit order. Media is left out until its file is written.
+
+        Args:
+            script_rows: Gives what came from the drop-in's `wandb.log` the axis "wandb.log", and not "step".
+        """
         for records in self._batches():
             for record in records:
                 if (event := self._event(record)) is not None and is_whole(event):
+                    if script_rows:
+                        show_script_rows(record, event)
                     yield event
 
     def scalars(
@@ -250,7 +256,7 @@ class RunReader:
         return [event for event in events if isinstance(event, HParams)]
 
     def _event(self, record: Record) -> Event | None:
-        event = to_event(record, self.run_dir / format.MEDIA_FOLDER)
+        event = to_event(record, self.run_dir / format.MEDIA_FOLDER, is_for_reader=True)
         if event is None:
             self._warn(f"{self._path} holds events that can't be read; they were skipped")
         return event

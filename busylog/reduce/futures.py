@@ -1,5 +1,7 @@
 """The futures that trackers hand out."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -29,12 +31,12 @@ class FutureAverages(Future[Averages]):
 
     def __init__(self, wake: Callable[[], None]) -> None:
         super().__init__()
-        self.is_awaited, self._wake = False, wake
+        self.awaited_since, self._wake = math.inf, wake
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> Averages:
         if not self.done():
-            self.is_awaited = True
+            self.awaited_since = min(self.awaited_since, time.monotonic())
             self._wake()
         return super().result(timeout)
 
@@ -56,7 +58,13 @@ class Futures:
 
     @property
     def are_awaited(self) -> bool:
-        return any(future.is_awaited for future in self._unsettled.copy())
+        return self.blocked_for > 0
+
+    @property
+    def blocked_for(self) -> float:
+        """The seconds since the script began to wait for a result that it still lacks, or 0."""
+        since = min((future.awaited_since for future in self._unsettled.copy()), default=math.inf)
+        return max(time.monotonic() - since, 0)
 
     def add(self, future: FutureAverages) -> None:
         self._unsettled.add(future)

@@ -40,6 +40,8 @@ class Part(Struct, array_like=True, gc=False):
     """The flush or checkpoint that sent this part, if any, and its number among those at this step."""
     rewinds: int = 0
     """How many rewinds the sending rank had made."""
+    is_short: bool = False
+    """Whether the job ended before the step had had its usual number of values."""
 
     @property
     def name(self) -> str:
@@ -73,6 +75,7 @@ class Result(Struct, array_like=True):
     prefix: str
     seconds: float
     iterations: int
+    is_short: bool = False
 
     @property
     def name(self) -> str:
@@ -85,7 +88,9 @@ class Result(Struct, array_like=True):
     @classmethod
     def of(cls, total: Part, moment: Moment, partial: bool = False) -> "Result":
         values, window = finish(total.sums, total.seconds), (total.prefix, total.seconds, total.iterations)
-        return cls(total.time, total.axis, total.step, values, moment, partial, total.key, *window)
+        return cls(
+            total.time, total.axis, total.step, values, moment, partial, total.key, *window, total.is_short
+        )
 
 
 def _name(value: Part | Result) -> str:

@@ -119,7 +119,7 @@ class Reducer:
                 del self._early[next(iter(self._early))]
         if values and not self._timeline.was_rewound(result):
             row = row_of(result.time, result.axis, result.step, values)
-            row.partial, row.reduced, row.note = result.partial, True, note
+            row.partial, row.reduced, row.note = result.partial or result.is_short, True, note
             row.before_mark = self._timeline.first_mark_after(result)
             self._log(row)
 

@@ -50,6 +50,12 @@ class StepSums:
         counts, usual = self._counts(self.open[axis]), self._usual.get(axis, {})
         return all(count == usual.get(name, 1) for name, count in counts.items())
 
+    def cut_short(self) -> None:
+        """The job is being ended, perhaps between two micro-batches."""
+        for axis, part in self.open.items():
+            usual = self._usual.get(axis, {})
+            part.is_short = any(count < usual.get(name, 0) for name, count in self._counts(part).items())
+
     def pause(self, why: Pause, steps: dict[str, int]) -> None:
         """Hands on the open sums for a flush or a checkpoint. More may still come at the same steps."""
         for axis, step in (*steps.items(), _UNUSED):

@@ -9,16 +9,24 @@ from typing import Any, Literal
 from busylog.journal.records import Status
 
 Timeout = float | Literal["auto"] | None
-"""With "auto", it is `CLOSE_SECONDS` from when the last value that it waits for came from a device."""
+"""With "auto", the time counts from when the last value that it waits for came from a device."""
 CLOSE_SECONDS = 20
 _SHORTEST_CLOSE_SECONDS = 0.25  # Even `close(timeout=0)` gives the journal its last write.
 
 
 class Barrier:
-    def __init__(self, timeout: Timeout, status: Status | None = None, to_subscribers: bool = True) -> None:
+    def __init__(
+        self,
+        timeout: Timeout,
+        status: Status | None = None,
+        to_subscribers: bool = True,
+        patience: float | None = None,
+    ) -> None:
         """A barrier with a `status` is a close, and one without is a flush."""
         self._is_patient = timeout == "auto"
-        limit: Any = CLOSE_SECONDS if self._is_patient else math.inf if timeout is None else timeout
+        limit: Any = (
+            (patience or CLOSE_SECONDS) if self._is_patient else math.inf if timeout is None else timeout
+        )
         if isinstance(limit, str) or not limit >= 0:
             raise ValueError(f"timeout must be a number of seconds from 0 up, or None, not {timeout!r}")
         self.status, self.timeout = status, float(limit)

@@ -4,7 +4,6 @@ Each frame of guests' events also holds the guests' cursors, so a kill keeps bot
 journal is removed only after the run's journal has reached the disk.
 """
 
-import fcntl
 import math
 import os
 import threading
@@ -23,7 +22,7 @@ from busylog.failures import Failure
 from busylog.journal import guests
 from busylog.journal.format import GUESTS_FOLDER
 from busylog.journal.guests import GuestReader
-from busylog.journal.lock import marks_of_tidying, try_lock
+from busylog.journal.lock import marks_of_tidying
 from busylog.journal.reader import damage_message
 from busylog.journal.records import Record, Row, Taken
 from busylog.journal.writer import JournalWriter
@@ -70,9 +69,9 @@ class _Guest:
             if (seen := (status.st_size, status.st_mtime_ns)) != self._seen:
                 self._seen, self._heard_at = seen, now
             if has_grown or is_asked or now >= self._probe_at or self.reader.has_closed:
-                self._is_free, self._probe_at = try_lock(descriptor, fcntl.LOCK_SH), now + _PROBE_SECONDS
-                # An empty file may be about to be locked, and another machine's lock may not show here.
-                is_sure = bool(self._is_free and file.is_from_here and status.st_size)
+                is_locked, self._probe_at = file.is_locked(), now + _PROBE_SECONDS
+                self._is_free = None if is_locked is None else not is_locked
+                is_sure = bool(self._is_free and file.is_from_here)  # Another machine's lock may not show.
                 is_silent = now - self._heard_at > SILENT_SECONDS
                 self._has_died = is_sure or (is_silent and self._is_free is not False)
         finally:
@@ -98,7 +97,7 @@ class Collector:
         self._guests: dict[str, _Guest] = {}
         """By file name."""
         self._folder: Path | None = None
-        self._is_owner, self._is_started, self._has_files = is_owner, False, False
+        self._is_owner, self._is_started, self.has_files = is_owner, False, False
         self._look_at = 0.0
         self._guests_path = os.fspath(writer.path.with_name(GUESTS_FOLDER))
         self._lane, self._nudge = Lane("guests"), threading.Event()
@@ -116,7 +115,7 @@ class Collector:
 
     def tick(self) -> None:
         """Until there is a guest, the journal's thread looks for one, as that is about to wake anyway."""
-        is_due = self._is_started and not self._has_files and time.monotonic() >= self._look_at
+        is_due = self._is_started and not self.has_files and time.monotonic() >= self._look_at
         if is_due and self._journal.lane:
             self._look_at = math.inf
             self._journal.lane.post(self._look_for_first_guest)
@@ -195,7 +194,7 @@ class Collector:
     def _wait_for_news(self) -> tuple[int, list[_Guest]]:
         """Polls until a guest has news or a gate asks, so that idle guests never wake the loop."""
         while True:
-            self._nudge.wait(LOOK_SECONDS if self._is_started and self._has_files else None)
+            self._nudge.wait(LOOK_SECONDS if self._is_started and self.has_files else None)
             self._nudge.clear()
             asked, with_news = self._asked, []
             if self._is_stopped:
@@ -210,7 +209,7 @@ class Collector:
 
     def _list(self) -> None:
         names = guests.names_in(folder) if (folder := self._writer.folder_now()) else None
-        self._has_files = bool(names)
+        self.has_files = bool(names)
         if folder is None or names is None or self._writer.folder_now() != folder:
             self._guests = {}  # The cursors are kept, as the run's folder may only be moving.
             return
@@ -218,7 +217,9 @@ class Collector:
         self._guests = {
             name: guest for name in sorted(names) if (guest := known.get(name) or self._new(folder, name))
         }
-        if len(names) > len(self._guests) and self._is_owner:  # Nobody tidies a run while its owner lives.
+        if (
+            len(names) > 2 * len(self._guests) and self._is_owner
+        ):  # Nobody tidies a run while its owner lives.
             for mark in marks_of_tidying(folder):
                 mark.unlink(missing_ok=True)
         if len(self._cursors) > len(self._guests):
@@ -256,7 +257,7 @@ class Collector:
     def _remove(self, spent: list[_Guest]) -> None:
         for guest in spent:
             with self._noting_trouble(guest.reader.file.path.name):
-                guest.reader.file.path.unlink()
+                guest.reader.file.remove()
                 del self._guests[guest.reader.file.path.name]
         if self._folder:  # Without a sync, a power cut could bring back a file whose cursor is forgotten.
             files.sync_folder(self._folder / GUESTS_FOLDER)

@@ -56,9 +56,7 @@ class Connection:
     ) -> Session:
         self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
         self.producer = session.producer.get
-        # A loader's worker keeps torch's SIGTERM handler. Without it, its parent would report a crash.
-        on_sigterm = invitations.loader_worker() is None
-        endings.add(session, self._bus, on_sigterm=on_sigterm, on_os_exit=self.is_inherited)
+        endings.add(session, self._bus, on_os_exit=self.is_inherited)
         session.trainer.attach, session.trainer.state = self._accept, "open"
         return session
 

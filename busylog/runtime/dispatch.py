@@ -14,7 +14,7 @@ from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
-from busylog.journal.layouts import Layout
+from busylog.journal.layouts import Layout, shown_axis
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
 from busylog.model.recorder import Recorders
 from busylog.reduce.parts import Part, Pause, Result
@@ -116,8 +116,8 @@ class Dispatcher:
         awaited = entry.awaited
         try:
             if type(item := entry.made()) is Row:
-                if (steps := self.reducer.steps[entry.source]).open and item.axis in steps.open:
-                    steps.reach(item.axis, item.step)
+                if (steps := self.reducer.steps[entry.source]).open and item.counter in steps.open:
+                    steps.reach(item.counter, item.step)
                 if self._at_step_zero is not None and entry.source == TRAINER:
                     self._warn_if_no_step_is_given(item, self._at_step_zero)
                 self._batch.append(item)
@@ -246,7 +246,7 @@ class Dispatcher:
         self._timeline.note_checkpoint(checkpoint.number, checkpoint.steps)
 
     def rewind(self, rewind: Rewound) -> None:
-        self._last_attempt.last.pop(rewind.axis, None)
+        self._last_attempt.last.pop(shown_axis(rewind.axis), None)
         self._note_rewind(rewind)
         if self._journal.end:
             self._latest.clear()

@@ -1,5 +1,6 @@
 """How a child process, or whoever unpickles a bus, learns of a run, and whether it may attach to it."""
 
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from zlib import crc32
 from busylog.errors import BusylogError
 from busylog.journal import format
 from busylog.journal.format import FILE_NAME
+from busylog.journal.guests import guest_file, listed
 from busylog.journal.index import Index
 from busylog.journal.lock import holder
 from busylog.journal.reader import scan
@@ -81,10 +83,10 @@ def folder_for(invitation: Invitation) -> Path:
 
 def _is_still_open(invitation: Invitation) -> bool:
     path = Path(invitation.journal or "")
+    if guest := guest_file(path.parent.parent, path.name):  # Only one attempt ever writes a guest's journal.
+        return guest.is_locked() is not False
     if not path.is_file() or holder(path) != "owner":
         return False
-    if path.name != FILE_NAME:  # Only one attempt ever writes a guest's journal, so the lock is enough.
-        return True
     last = last_opening(Index(path).outline())
     return last is None or (isinstance(last, Opened) and last.session == invitation.session)
 
@@ -107,6 +109,13 @@ def own_name(invitation: Invitation) -> str:
     name = process.name if is_child else f"pid{os.getpid()}"
     name = name if (worker := loader_worker()) is None else f"worker{worker}"
     return printable(invitation.host + name).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+
+
+def free_name(run_dir: Path) -> str:
+    """A name that no attached guest has, as guests of one name share their curves."""
+    taken = {guest.name for guest in listed(run_dir) if guest.is_locked()}
+    names = itertools.chain(["guest"], (f"guest-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def checked_name(name: object) -> str:

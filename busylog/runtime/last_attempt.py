@@ -1,8 +1,10 @@
 """Compares what a resumed run logs, and the checkpoint that it loads, with the end of its journal."""
 
 from collections import defaultdict
+from itertools import product
 
 from busylog.journal.history import kept_records
+from busylog.journal.layouts import shown_axis
 from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Row
 from busylog.journal.writer import JournalWriter
 from busylog.reduce.reducer import REDUCED, TRACKED
@@ -36,8 +38,8 @@ class LastAttempt:
             sorts = [EVENTS]
             if isinstance(record, Row) and record.reduced:
                 sorts.append(REDUCED if record.note is None else TRACKED)
-            if (axis := record.axis) is not None and record.step is not None:
-                for sort in sorts:
+            if (counter := record.counter) is not None and record.step is not None:
+                for sort, axis in product(sorts, (counter, shown_axis(counter))):
                     self._steps[sort][axis] = max(record.step, self._steps[sort].get(axis, 0))
 
     def warn_of_holes(self, mark: Marked, expected: LastSteps) -> None:

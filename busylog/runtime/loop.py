@@ -94,6 +94,8 @@ class Loop:
         self.media = MediaWriter(
             writer.folder_now if writer else lambda: media.parent, self.queue, self._on_media_done
         )
+        if isinstance(role, Guest):  # It can't know the owner's subscribers.
+            self.media.sent_away = (object,)
         self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks, self.session)
         self.death: str | None = None
         self._workers: list[Worker] = []
@@ -193,6 +195,11 @@ class Loop:
             waiting.note_device_progress()
         if not self.journal.is_about_to_change:  # Else a subscriber would be woken twice for one batch.
             self._wake_workers()
+        if self._role == "owner":
+            self.media.remove_delivered(self._flushed_by_all)
+
+    def _flushed_by_all(self) -> int:
+        return min((worker.flushed for worker in self._workers), default=self.journal.end)
 
     def _send_steps(self) -> None:
         """Queues the trainer's current steps for the reducer, because `set_step` itself queues nothing."""
@@ -236,6 +243,8 @@ class Loop:
         if not notes or (notes[-1].first, notes[-1].backend, notes[-1].options) != stored:
             self.journal.append_note(Subscribed(time.time(), worker.name, *stored))
         self.media.with_gif |= subscription.wants_gifs
+        if subscription.subscriber.reads_files:
+            self.media.sent_away += subscription.subscriber.accepts
         worker.position = cursor.position if cursor else first
         self._workers.append(worker)
         has_address = bool(subscription.options.get("address"))
@@ -284,6 +293,9 @@ class Loop:
             await self.journal.sync()
         if self._indexer and not barrier.unfinished:
             await self._indexer.finish()
+            is_alone = self._role == "owner" and self.collector and not self.collector.has_files
+            if is_alone and self._flushed_by_all() >= self.journal.end:
+                await self.media.remove_all_in_transit()
         await self._give_warnings()
         self._tasks.cancel_scope.cancel()
 

@@ -1,8 +1,11 @@
 """Encodes media on a thread of their own, so that the scalars behind them reach the journal at once."""
 
 import math
+import shutil
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -11,7 +14,7 @@ from busylog.capture.entries import Destination, Media
 from busylog.capture.queue import Queue
 from busylog.delivery.retry import Retries
 from busylog.failures import Failure
-from busylog.journal.format import MEDIA_FOLDER
+from busylog.journal.format import IN_TRANSIT, MEDIA_FOLDER
 from busylog.threads import Lane, Wakeup
 
 
@@ -21,6 +24,8 @@ class MediaWriter:
     ) -> None:
         self.with_gif = self._is_stopped = False
         self.dropped = 0
+        self.sent_away: tuple[type, ...] = ()
+        self._in_transit: deque[tuple[int, str]] = deque()
         self._folder, self._queue, self._on_change = folder, queue, on_change
         self._jobs: deque[tuple[int, Media]] = deque()
         self._lane, self._wakeup, self._retries = Lane("media"), Wakeup(), Retries()
@@ -32,6 +37,23 @@ class MediaWriter:
     def add(self, position: int, job: Media) -> None:
         self._jobs.append((position, job))
         self._wakeup.set()
+        if job.record and job.record.file and job.record.file.endswith(IN_TRANSIT):
+            self._in_transit.append((position, job.record.file))
+
+    def remove_delivered(self, delivered: Callable[[], int]) -> None:
+        """Removes the copies of large files, once every subscriber has flushed their events."""
+        while self._in_transit and self._in_transit[0][0] < min(delivered(), self.first_unwritten()):
+            self._lane.post(partial(self._remove, self._in_transit.popleft()[1]))
+
+    async def remove_all_in_transit(self) -> None:
+        """Also those that guests, or an attempt that was killed, have left."""
+        await self._lane.run(self._remove, f"*{IN_TRANSIT}")
+
+    def _remove(self, pattern: str) -> None:
+        with suppress(OSError):
+            if folder := self._folder():
+                for path in (folder / MEDIA_FOLDER).glob(pattern):
+                    shutil.rmtree(path)
 
     async def finish(self, position: int) -> None:
         while self.first_unwritten() < position:
@@ -69,7 +91,7 @@ class MediaWriter:
         if (folder := self._folder()) is None:
             raise FileNotFoundError("the run's folder is gone")
         assert job.store is not None
-        job.store(Destination(folder / MEDIA_FOLDER, self.with_gif, self._on_frame))
+        job.store(Destination(folder / MEDIA_FOLDER, self.with_gif, self.sent_away, self._on_frame))
 
     def _on_frame(self) -> None:
         if self._is_stopped:

@@ -1,6 +1,7 @@
 """An attempt, which is one opening of a run, from open to close. Its methods run on the callers' threads."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextvars import Context, ContextVar
@@ -19,6 +20,7 @@ from busylog.journal import cursors
 from busylog.journal.records import Rewound, StartedFrom, Status
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.reducer import TRAINER
 from busylog.report import Report
 from busylog.runtime import endings, invitations, reporting
 from busylog.runtime.barrier import CLOSE_SECONDS, Barrier, Timeout
@@ -29,6 +31,7 @@ from busylog.subscribers.subscription import Subscription
 from busylog.text import utf8
 
 DEFAULT_MAX_BYTES = 256 << 20
+_QUIET_SECONDS = 10
 
 
 class Session:
@@ -60,6 +63,8 @@ class Session:
         self.producer = ContextVar("producer", default=self.trainer)
         """The calling thread's producer. A subscriber has its own, so it can't move the trainer's steps."""
         self.undo_at_close: dict[object, Callable[[], None]] = {}
+        self.patience: float | None = None
+        """The seconds for a close that was given no timeout, unless the job has been told to stop."""
         self.watchers = itertools.count()
         """Gives each watcher a number, which is the same on every rank."""
         self._producers, self._marks = [self.trainer], itertools.count()
@@ -126,6 +131,8 @@ class Session:
     def rewind(self, step: int, axis: str) -> None:
         self._pause(None)
         rewind = Rewound(time.time(), axis, self.trainer.set_step(step, axis))
+        for counter in self.loop.steps.keys() & rewind.counters:
+            self.trainer.set_step(rewind.step, counter)
         self.trainer.last_steps.clear()
         self.loop.order(self.loop.dispatcher.rewind, rewind)
 
@@ -165,15 +172,20 @@ class Session:
 
     # Flushing and closing.
 
-    def flush(self, timeout: Timeout = 60, *, wait: bool = True, to_subscribers: bool = True) -> Report:
+    def flush(self, timeout: Timeout = 60, *, to_subscribers: bool = True) -> Report:
         barrier = Barrier(timeout, to_subscribers=to_subscribers)
         if self.state != "open":
             return self.report()
         self._pause("flush", barrier)
         self.loop.send_barrier(barrier)
-        if wait:
-            barrier.wait()
+        barrier.wait()
         return self.report(barrier)
+
+    def start_flushing(self) -> None:
+        """For a signal, which may come in the middle of a step. So the step's sums stay open."""
+        if self.state == "open":
+            self.loop.wait_for_guests(barrier := Barrier(60))
+            self.loop.send_barrier(barrier)
 
     def expect_a_kill(self) -> None:
         self.loop.expects_a_kill = True
@@ -190,15 +202,20 @@ class Session:
     def begin_closing(self, status: Status, timeout: Timeout = "auto") -> None:
         """From here on the trainer's events are refused. Subscribers may emit until they have closed.
 
-        It takes no lock, as SIGTERM may stop the main thread in here for good. Any step may be done twice.
+        It takes no lock, as a signal may stop the main thread in here for good. Any step may be done twice.
         """
         if self._surroundings and self.state == "open":
             self._surroundings.finish()
-        barrier = self._closing.setdefault("first", Barrier(timeout, self._status_for(status)))
+        status = self._status_for(status)
+        is_hurried = self.loop.expects_a_kill or status == "interrupted"
+        patience = None if is_hurried else self.patience
+        barrier = self._closing.setdefault("first", Barrier(timeout, status, patience=patience))
         if self._surroundings and barrier.status != "finished" and not barrier.is_sent:
             barrier.error = endings.cause() or self._error
         self._undo()
         if self.state == "open":
+            if barrier.status != "finished":
+                self.queue.order(self.loop.dispatcher.reducer.steps[TRAINER].cut_short)
             if self.role == "owner":
                 self.checkpoint(hurry=False)  # For a `state_dict` call after the run has closed.
             self.trainer.state, self.state = "closed", "closing"
@@ -212,6 +229,7 @@ class Session:
             return Report()
         try:
             try:
+                self._say_if_slow(closing)
                 closing.wait(grace=0.5)
             except KeyboardInterrupt:
                 if closing.status != "interrupted":
@@ -227,6 +245,12 @@ class Session:
         if is_first and self.loop.run_dir:
             self._after_closing(self.loop.run_dir, deadline)
         return report
+
+    def _say_if_slow(self, closing: Barrier) -> None:
+        if closing.timeout > CLOSE_SECONDS and not closing.wait(time.monotonic() + _QUIET_SECONDS):
+            late = ", ".join(sorted(closing.unfinished.copy())) or "the logs"
+            limit = "" if closing.timeout == math.inf else f", for up to {closing.timeout:g} s"
+            self.queue.warn(f"waiting for {late} to finish{limit}. Press Ctrl-C twice to stop at once")
 
     def stop(self) -> None:
         """Ends the threads and child processes, and gives up on whatever closing may still wait for."""

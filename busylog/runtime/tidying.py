@@ -48,7 +48,7 @@ def _have_anything(run_dir: Path, files: list[GuestFile]) -> bool:
 def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
     with lock.tidying(run_dir) as mark:
         session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="tidying")
-        endings.add(session, None, on_sigterm=False)
+        endings.add(session, None, on_signals=False)
         outline = session.loop.journal.outline
         try:
             mark.touch()  # An owner that came and went meanwhile has removed the mark.

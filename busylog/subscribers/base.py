@@ -145,6 +145,16 @@ class Subscriber:
 
     A subclass that defines its own `write` is given `Metrics` again, unless it also sets `takes_rows`.
     """
+    separates_curves: bool = False
+    """If True, names are changed so that different things never share a curve.
+
+    The first process to log a name keeps it, and another's becomes `name/GUEST`. Values that are `partial`
+    become `name/partial`. Set this for a backend that can't show an event's `guest` and `partial`.
+    """
+    takes_script_rows: bool = False
+    """If True, what came from the drop-in's `wandb.log` has the axis "wandb.log" in place of "step"."""
+    reads_files: bool = True
+    """If False, the subscriber only names the path in a `File` event, so no large file is copied for it."""
     wants_gifs: bool = False
     """If True, each video that is made from frames also gets a GIF beside its file."""
     sync_options: ClassVar[Mapping[str, type]] = {}

@@ -22,6 +22,16 @@ class Labels:
             labels[name] = label
         return labels[name]
 
+    def free(self, label: str) -> bool:
+        """Takes a label from the series that has it, and returns whether one had."""
+        if label not in self._taken:
+            return False
+        self._taken.remove(label)
+        for labels in self._by_suffix.values():
+            for name in [name for name, own in labels.items() if own == label]:
+                del labels[name]
+        return True
+
 
 def media_suffix(kind: str, axis: str) -> str:
     return kind if axis == "step" else f"{kind}_{axis}"

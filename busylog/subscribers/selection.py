@@ -55,7 +55,7 @@ def selector(patterns: Iterable[str]) -> Callable[[list[Any]], list[Any]]:
             mask = list(map(is_wanted, layout.names))
             names, types = tuple(compress(layout.names, mask)), "".join(compress(layout.types, mask))
             found = kept_of.keep(
-                layout, (mask, layout_of(layout.axis, names, types) if names else None), layout.names
+                layout, (mask, layout_of(layout.counter, names, types) if names else None), layout.names
             )
         mask, narrow = found
         if narrow is None or narrow is layout:

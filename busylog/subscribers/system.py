@@ -85,9 +85,9 @@ class SystemMetrics(Subscriber):
             # Not every card has every sensor.
             with suppress(self._nvml.NVMLError, self._psutil.Error, OSError):
                 values[name] = read()
-        self._run.emit(
-            Metrics(values, seconds := int(time.monotonic() - self._began), axis=AXIS, prefix="system")
-        )
+        # After a sample that was late, the next may come within the same second.
+        seconds = max(int(time.monotonic() - self._began), self._run.state.get("seconds", 0))
+        self._run.emit(Metrics(values, seconds, axis=AXIS, prefix="system"))
         self._run.state["seconds"] = seconds + 1
         with suppress(OSError):
             self._run.save_state()

@@ -46,7 +46,7 @@ class InFolder(Subscriber):
     """A subscriber that writes to a folder. For a URL, it writes locally and uploads the files."""
 
     _backend: ClassVar[str]
-    _may_be_remote = False
+    _may_be_remote = reads_files = False
 
     def __init__(
         self, dir: str | os.PathLike[str] | None = None, storage_options: Mapping[str, Any] | None = None
@@ -124,7 +124,11 @@ class View(InFolder, ABC, Generic[M]):
 
     def flush(self) -> None:
         self._repair()
-        self._sync()
+        try:
+            self._sync()
+        except OSError:
+            self._is_built = False  # The bytes may be gone, and a second sync would not say so.
+            raise
         self._run.state["marks"] = msgspec.to_builtins(self._marks)
         self._push(keeps_last=True)
 

@@ -35,15 +35,15 @@ def test_no_gpu_is_no_failure_and_nothing_is_left(tmp_path, monkeypatch):
     assert ("\x1b" in output, len(output.splitlines()) <= 24, list(tmp_path.iterdir())) == (False, True, [])
 
 
-def test_a_folder_without_locks_has_a_lease_and_one_whose_locks_do_nothing_fails(tmp_path, monkeypatch):
+def test_a_folder_whose_locks_are_missing_or_do_nothing_has_a_lease(tmp_path, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
     assert "lease" in doctor(tmp_path, "--json")["checks"]["lock"]["text"]
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    report = doctor(tmp_path, "--json", code=1)
-    assert [name for name, check in report["checks"].items() if not check["ok"]] == ["lock"]
+    report = doctor(tmp_path, "--json")
+    assert "lease" in report["checks"]["lock"]["text"]
     assert report["checks"]["sync"]["figures"]["seconds"] > 0
 
 

@@ -184,17 +184,17 @@ def test_a_trainer_that_resumes_while_a_guest_tidies_waits_for_it(run_dir):
     """
     with scripts.started(source, run_dir) as guest, pytest.MonkeyPatch.context() as patch:
         hear(guest, "tidying")
-        tries, real = [], lock.lock_own
+        tries, real = [], lock._try_to_acquire
 
-        def lock_own(descriptor):
-            tries.append(real(descriptor))
-            print("\n" * (len(tries) == 2), end="", file=guest.stdin, flush=True)
+        def try_to_acquire(folder):
+            tries.append(real(folder))
+            print("\n" * (len(tries) == 6), end="", file=guest.stdin, flush=True)
             return tries[-1]
 
-        patch.setattr(lock, "lock_own", lock_own)
+        patch.setattr(lock, "_try_to_acquire", try_to_acquire)
         with Bus(run_dir, views(), strict=True) as bus:
             log(bus, [5])
-    assert tries[:2] == [False, False]
+    assert tries[:6] == [None] * 6
     assert_everywhere(run_dir, {"loss": points(range(6)), "score": points([2])})
 
 
@@ -276,7 +276,8 @@ def test_actors_that_log_one_name_are_told_apart(run_dir, warned):
     assert '"guest": "actor7"' in (run_dir / "events.jsonl").read_text()
     command("export", run_dir, "-o", run_dir / "all.csv")
     assert [row[5] for row in csv_rows(run_dir / "all.csv")[:3]] == ["guest", "", "actor0"]
-    assert ["actor0 and actor1 both log 'return'" in warning for warning in warned()] == [True]
+    curves = {"return": [(0, 0)]} | {f"return/actor{number}": [(0, number)] for number in range(1, 8)}
+    assert (board_scalars(run_dir, "rust"), warned()) == ({"loss": points([0]), **curves}, [])
 
 
 def test_without_locks_only_a_guest_that_has_closed_or_gone_silent_is_removed(run_dir, monkeypatch):

@@ -51,7 +51,7 @@ def test_a_child_logs_however_it_gets_the_bus_and_however_it_ends(run_dir, metho
     assert scripts.run(source, run_dir, method).stderr == ""
     found = [(guest.rpartition("Pool")[2], step) for guest, step in by_guest(run_dir, "loss")]
     assert found == [("", 7), ("Worker-1", 3), ("Worker-1", 4), ("found", 2), ("given", 7)]
-    assert len(csv_scalars(run_dir / "metrics.csv")["loss"]) == 5
+    assert sum(map(len, csv_scalars(run_dir / "metrics.csv").values())) == 5
     assert (busylog.read(run_dir).status, list(run_dir.glob("guests/*"))) == ("finished", [])
 
 
@@ -74,7 +74,7 @@ def test_loader_workers_log_forked_or_spawned_and_end_quietly(run_dir):
         *(("worker0", step) for step in (0, 0, 1, 2, 2, 3)),
         *(("worker1", step) for step in (1, 3)),
     ]
-    assert len(csv_scalars(run_dir / "metrics.csv")["loss"]) == 8
+    assert sum(map(len, csv_scalars(run_dir / "metrics.csv").values())) == 8
 
 
 def test_a_bus_at_the_top_of_a_script_that_spawns_names_the_guard(run_dir):

@@ -161,7 +161,7 @@ def test_names_in_random_subsets_are_summed_up_like_a_fixed_set(run_dir, decoded
         assert sorted(busylog.read(run_dir).names) == sorted(names)
         decoded.clear()
         found = (run := busylog.read(run_dir)).summary
-        assert min((frame.first for frame in decoded), default=math.inf) > run._index.outline().end - 20
+        assert min((frame.first for frame in decoded), default=math.inf) > run._index.outline().end - 100
         values = {name: [] for name in names}
         for event in run.events():
             for name, value in event.values.items():

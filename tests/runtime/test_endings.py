@@ -168,7 +168,7 @@ def test_a_script_that_handles_sigterm_for_a_moment_lives(run_dir, put_back):
     source = f"""
         from signal import signal as set_handler
         from busylog.runtime import endings
-        endings._MAIN_THREAD_GRACE_SECONDS = 0
+        busylog.runtime.signals._MAIN_THREAD_GRACE_SECONDS = 0
         def handle(*_):
             if {put_back == "by the handler"}: set_handler(signal.SIGTERM, old)
         with Bus(run_dir) as bus:
@@ -257,7 +257,7 @@ def test_forked_children_neither_hang_nor_disturb_the_parent(run_dir):
     scripts.run(source, run_dir)
     run, on_board = busylog.read(run_dir), board_scalars(run_dir)
     assert (run.status, run.scalars("loss"), on_board["loss"]) == ("finished", TEN, TEN)
-    assert len(run.scalars("child")) == len(on_board["child"]) == 5000
+    assert len(run.scalars("child")) == sum(len(on_board[tag]) for tag in on_board if "child" in tag) == 5000
     assert sorted(child_steps(run_dir)) == sorted([*range(10), *list(range(1000)) * 5])
 
 

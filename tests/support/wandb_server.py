@@ -47,6 +47,8 @@ class Service:
         self.artifacts, self.uploads = [], []
         self.trials, self.sweep_config = [], {}
         """For each agent to come, its trials' values by their ids."""
+        self.stopped, self.deleted = set(), {}
+        """The ids of runs whose Stop was pressed, and of deleted runs, each with the status that says so."""
         self.fault = lambda path, request: None
         """Gives the status with which to turn a request down, if any."""
 
@@ -81,11 +83,13 @@ class Service:
                 run.summary = json.loads(summary)
             if request.get("complete"):
                 run.exit_codes.append(request.get("exitcode", 0))
-            return {}
+            return {"stopped": path.split("/")[-2] in self.stopped}
         query, given = request["query"], request.get("variables") or {}
         project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
         if data := self.answer_agent(query, given):
             return {"data": data}
+        if "RunStoppedStatus" in query:
+            return {"data": {"project": {"run": {"stopped": given["runId"] in self.stopped}}}}
         if "upsertBucket" in query:
             self.ids.add(given.get("name"))
             run = self.runs[given.get("name")]
@@ -153,9 +157,13 @@ def serving(monkeypatch, *, allows_rewind=True):
             is_known = self.path.endswith(("graphql", "file_stream"))
             request = json.loads(body) if is_known else {}
             status = service.fault(self.path, request) or 200
-            reply = json.dumps(
-                service.answer(self.path, request) if is_known and status == 200 else {}
-            ).encode()
+            name = (request.get("variables") or {}).get("name")
+            if name in service.deleted and "upsertBucket" in request["query"]:
+                message = f"run {name} was previously created and deleted; try a new run name"
+                status, answer = service.deleted[name], {"errors": [{"message": message}]}
+            else:
+                answer = service.answer(self.path, request) if is_known and status == 200 else {}
+            reply = json.dumps(answer).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(reply)))

@@ -1,8 +1,7 @@
 from pathlib import Path
 
-from busylog import files
 from busylog.capture.checks import whole
-from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
 
 _MOST_CHANNELS = 8
@@ -43,10 +42,10 @@ def take(event: Audio, capture: Capture) -> None:
     from busylog.media import audio
 
     name, given_rate = capture.name, event.sample_rate
-    if path := existing_file(name, event.data):
-        if path.suffix.lower() != ".wav":
-            raise EventError(f"the audio {name!r} must be samples or a WAV file, and {path.name} is neither")
-        capture.put_media(_Stored(name, None), ".wav", lambda to, _: files.copy(path, to))
+    if file := capture.file(event.data):
+        if file.path.suffix.lower() != ".wav":
+            raise EventError(f"the audio {name!r} must be samples or a WAV file, unlike {file.path.name}")
+        capture.put_media(_Stored(name, None), ".wav", lambda to, _: file.write_to(to))
         return
     if (rate := whole(given_rate)) is None or not 0 < rate <= 10**6:
         raise EventError(f"the audio {name!r} needs a sample_rate, such as 16000, not {given_rate!r:.60}")

@@ -13,6 +13,7 @@ from busylog import files, masking
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Destination, Item, LateItem, Line, Media
+from busylog.capture.file_snapshot import FileSnapshot
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
@@ -65,6 +66,10 @@ class Fields(msgspec.Struct):
         """The arguments of the event that subscribers get. `file` is the one that the record names."""
         return msgspec.structs.asdict(self) | ({"data": file} if self.has_files else {})
 
+    def read_back(self, file: Path) -> dict[str, Any]:
+        """The same for `RunReader.events`."""
+        return self.restored(file)
+
 
 def _nothing_yet(stand_in: object) -> None:
     if not callable(stand_in):
@@ -97,15 +102,25 @@ class Capture(msgspec.Struct, gc=False):
     def name(self) -> str:
         return checked_prefix(self.event.prefix) + checked_name(self.event.name)
 
-    def put(self, fields: Fields, size: int = 0, step: int | None = None) -> bool:
+    def file(self, data: object) -> FileSnapshot | None:
+        """Takes a snapshot if `data` is a path."""
+        if not isinstance(data, str | os.PathLike):
+            return None
+        if not os.path.isfile(path := files.located(data)):
+            raise EventError(f"{self.name!r} names {path}, which is not a file")
+        room = self.producer.queue.media_limit // 2 - self.copies.size
+        self.copies.add(snapshot := FileSnapshot(self.name, path, room))
+        return snapshot
+
+    def put(self, fields: Fields, size: int = 0, step: int | None = None, axis: str = "step") -> bool:
         """Queues the event, and returns whether it was taken.
 
         `fields` may hold calls that give a value once `copies` have landed. `size` is any memory beyond
-        theirs. `step` puts a kind that has no axis of its own on the step axis, so that a rewind drops it.
+        theirs. `step` puts a kind that has no axis of its own on `axis`, so that a rewind drops it.
         """
         record = self._record(fields)
         if step is not None:
-            record.axis, record.step = "step", step
+            record.axis, record.step = axis, step
         item = partial(_filled, record, fields) if self.copies.size else record
         return self._put(item, record, size, _described(record, fields))
 
@@ -167,11 +182,3 @@ kind_of: Callable[[type], Kind] = lru_cache(1024)(_kind_of)
 
 def line_text(text: str) -> str:
     return utf8(masking.masked_text(text)[:MAX_LINE_LENGTH]) + "..." * (len(text) > MAX_LINE_LENGTH)
-
-
-def existing_file(name: str, data: object) -> Path | None:
-    if not isinstance(data, str | os.PathLike):
-        return None
-    if not os.path.isfile(path := files.located(data)):
-        raise EventError(f"{name!r} names {path}, which is not a file")
-    return path

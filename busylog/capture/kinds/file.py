@@ -1,17 +1,22 @@
+import filecmp
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from busylog.capture.checks import checked_name
-from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
+from busylog.capture.entries import Destination
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
+from busylog.journal.format import IN_TRANSIT
 
 
 class File(Named, kw_only=True):
     """A checkpoint or other file, for W&B or MLflow to keep as an artifact.
 
-    The run keeps no copy, so flush before you change or remove the file.
+    It counts as it is at `emit`. The run keeps a copy of a file of up to 32 MiB. A larger one is copied in
+    the background, and only until the subscribers have it. It may be removed or replaced meanwhile, but to
+    write into it then is a problem in the report.
 
     Args:
         name: The artifact's name.
@@ -26,7 +31,7 @@ class File(Named, kw_only=True):
         name: The full name, with its prefix.
         step: The step, filled in.
         axis: The step's axis.
-        data: The file's `Path`, or None if it has changed since.
+        data: The `Path` of the file or of its copy, or None if it has changed and there is no copy.
         kind: As given.
         aliases: As given.
     """
@@ -36,6 +41,7 @@ class File(Named, kw_only=True):
 
 
 class _Stored(Fields):
+    has_files = True
     name: str
     path: bytes
     size: int
@@ -44,21 +50,42 @@ class _Stored(Fields):
     aliases: list[str]
 
     def restored(self, file: Path) -> dict[str, Any]:
-        """The path is given only if the file is unchanged, so a stranger's journal can't name our files."""
-        path: Path | None = Path(os.fsdecode(self.path))
+        """Subscribers get the copy, as the script may change its own file while they read it."""
+        return self._with(self._copy_in(file) or self._original())
+
+    def read_back(self, file: Path) -> dict[str, Any]:
+        copy, original = self._copy_in(file), self._original()
+        is_outdated = original is None or (copy and not filecmp.cmp(copy, original, shallow=False))
+        return self._with(copy if is_outdated else original)
+
+    def _with(self, path: Path | None) -> dict[str, Any]:
+        return {"name": self.name, "data": path, "kind": self.kind, "aliases": self.aliases}
+
+    def _copy_in(self, folder: Path) -> Path | None:
+        copy = folder / Path(os.fsdecode(self.path)).name
+        return copy if os.path.isfile(copy) else None
+
+    def _original(self) -> Path | None:
+        """It is given only if it is unchanged, so a stranger's journal can't name our files."""
         try:
             found = os.stat(self.path)
-            path = path if (found.st_size, found.st_mtime_ns) == (self.size, self.modified_ns) else None
         except (OSError, ValueError):
-            path = None
-        return {"name": self.name, "data": path, "kind": self.kind, "aliases": self.aliases}
+            return None
+        is_unchanged = (found.st_size, found.st_mtime_ns) == (self.size, self.modified_ns)
+        return Path(os.fsdecode(self.path)) if is_unchanged else None
 
 
 @declare(File, _Stored)
 def take(event: File, capture: Capture) -> None:
     name, aliases = capture.name, [event.aliases] if isinstance(event.aliases, str) else event.aliases
-    if (path := existing_file(name, event.data)) is None or not isinstance(aliases, Sequence):
+    if (file := capture.file(event.data)) is None or not isinstance(aliases, Sequence):
         raise EventError(f"the file {name!r} needs a path, and aliases that are a list of names")
-    found, kind = path.stat(), checked_name(event.kind, "a kind")
+    kind = checked_name(event.kind, "a kind")
     aliases = [checked_name(alias, "an alias") for alias in aliases]
-    capture.put(_Stored(name, os.fsencode(path), found.st_size, found.st_mtime_ns, kind, aliases))
+
+    def store(folder: Path, to: Destination) -> None:
+        if file.is_small or issubclass(File, to.sent_away):
+            file.write_to(folder / file.path.name)
+
+    fields = _Stored(name, os.fsencode(file.path), *file.version, kind, aliases)
+    capture.put_media(fields, "" if file.is_small else IN_TRANSIT, store)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from busylog.capture.copies import Copies
-from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
 from busylog.text import utf8
@@ -70,8 +70,8 @@ def take(event: Image, capture: Capture) -> None:
             part.savefig(drawn := io.BytesIO(), format="png")
             sources.append(drawn.getvalue())
             copies.size += drawn.tell()
-        elif path := existing_file(name, part):
-            sources.append(path)
+        elif file := capture.file(part):
+            sources.append(file)
         elif hasattr(part, "getbands"):
             sources.append(frames_of(part))
         else:
@@ -86,7 +86,8 @@ def take(event: Image, capture: Capture) -> None:
 
     def pixels_of(source: Any) -> Any:
         if not isinstance(source, Frames):
-            if not image.is_wide(picture := image.opened(source)):
+            picture = image.opened(source if isinstance(source, bytes) else source.read())
+            if not image.is_wide(picture):
                 return image.pixels_of(picture)[None]
             (source := frames_of(picture)).snapshot(Copies())
         source.warn_of_lost_levels(warn)

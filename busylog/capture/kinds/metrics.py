@@ -47,7 +47,7 @@ class Metrics(_Options, gc=False):
         values: A flat dict of Python numbers, by full name.
         step: The step, filled in.
         axis: The step's axis.
-        partial: True if the values were combined without some ranks.
+        partial: True if the values were combined without some ranks, or the job ended in their step.
         note: For a tracker's averages, its note or an empty string. Otherwise None.
         span: For a timer's values, a `Span`. Otherwise None.
         detail: True for a watcher's values, which have a name for each layer.

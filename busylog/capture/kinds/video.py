@@ -2,7 +2,7 @@ from pathlib import Path
 
 from busylog.capture.checks import real
 from busylog.capture.entries import Destination
-from busylog.capture.kinds.base import Capture, Fields, Named, declare, existing_file
+from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
 
 
@@ -48,13 +48,15 @@ def take(event: Video, capture: Capture) -> None:
     name = capture.name
     if (rate := real(event.fps)) is None or not 0.01 <= rate <= 1000:
         raise EventError(f"fps of the video {name!r} must be from 0.01 to 1000, not {event.fps!r:.80}")
-    fps, path, warn = float(rate), existing_file(name, event.data), capture.producer.queue.warn
-    if path is None:
+    fps, file, warn = float(rate), capture.file(event.data), capture.producer.queue.warn
+    if file is None:
         capture.copies.add(frames := Frames(name, event.data, event.layout, event.value_range))
 
     def store(target: Path, to: Destination) -> None:
-        if path is None:
+        if file is None:
             frames.warn_of_lost_levels(warn)
-        video.store(path or frames.pixels, fps, target, to.with_gif, to.on_progress)
+            video.store(frames.pixels, fps, target, to.with_gif, to.on_progress)
+        else:
+            video.store_file(file.write_to, file.path.suffix.lower(), target, to.on_progress)
 
-    capture.put_media(_Stored(name, fps), video.stored_suffix(path), store)
+    capture.put_media(_Stored(name, fps), video.stored_suffix(file.path if file else None), store)

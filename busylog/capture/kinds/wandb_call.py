@@ -6,18 +6,18 @@ from busylog.capture.checks import checked_name, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.capture.plain import MAX_HPARAMS, PlainCopier
 from busylog.errors import EventError
+from busylog.journal.layouts import SCRIPT_ROWS
 
 
 class WandBCall(Event):
     """What a script asks of W&B alone, such as `define_metric`. The drop-in for `wandb` emits these.
 
-    From the first one on, the `WandB` subscriber uses each step as W&B's own, as `wandb.log` does. It is read
-    back with the same fields.
+    Only `WandB(scripted=True)` acts on them. It is read back with the same fields.
 
     Args:
         method: What is asked for. The page on the journal's format lists the methods.
         arguments: Plain data, by name.
-        step: The step that it belongs to, or None if it concerns the whole run.
+        step: The script's row that it belongs to, or None if it concerns the whole run.
     """
 
     method: str
@@ -42,4 +42,4 @@ def take(event: WandBCall, capture: Capture) -> None:
         capture.put(_Stored(method, masking.masked(arguments), None))
     else:
         step = checked_step(event.step)
-        capture.put(_Stored(method, arguments, step), step=step)
+        capture.put(_Stored(method, arguments, step), step=step, axis=SCRIPT_ROWS)

@@ -13,8 +13,12 @@ from secrets import token_hex
 from typing import Any
 
 from busylog import EventError
+from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._uncovered import not_covered, refuse_any
 from busylog.subscribers import WandBCall
+
+SMALL_BYTES = 32 << 20
+"""A file up to this size is quick enough to read on the caller's thread."""
 
 
 class Artifact:
@@ -39,7 +43,8 @@ class Artifact:
         refuse_any(others, "an Artifact's ")
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", name):
             raise EventError(f"an artifact's name takes letters, digits, dashes, _ and dots, unlike {name!r}")
-        self.name, self.type, self.description, self.metadata = name, type, description, metadata or {}
+        self.name, self.type, self.description = name, type, description
+        self.metadata = copied(metadata or {})
         self._copies: Path | None = temporary_folder(self, staging[-1] if staging else None)
 
     def add_file(self, local_path: str | os.PathLike[str], name: str | None = None, **others: Any) -> None:
@@ -125,8 +130,11 @@ def checked_pattern(given: str | os.PathLike[str], base: str | os.PathLike[str] 
     return str(pattern.relative_to(base)), base
 
 
-def link_matches(pattern: str, base: Path, into: Path) -> list[str]:
-    """A hard link takes no time or room, and keeps a file that the script goes on to delete."""
+def link_matches(pattern: str, base: Path, into: Path, *, is_snapshot: bool = False) -> list[str]:
+    """A hard link takes no time or room, and keeps a file that the script goes on to delete.
+
+    It follows a change in place, so a snapshot copies small files.
+    """
     linked = []
     for match in (base / name for name in glob.glob(pattern, root_dir=base, recursive=True)):
         for path in sorted(match.rglob("*")) if match.is_dir() else [match]:
@@ -134,17 +142,21 @@ def link_matches(pattern: str, base: Path, into: Path) -> list[str]:
                 linked.append(str(path))
             elif path.is_file():
                 with suppress(FileNotFoundError):  # The script may be replacing it just now.
-                    linked.append(str(_link(path.resolve(), into / path.relative_to(base), into.parent)))
+                    target = into / path.relative_to(base)
+                    is_copied = is_snapshot and path.stat().st_size <= SMALL_BYTES
+                    linked.append(str(_link(path.resolve(), target, into.parent, is_copied)))
     return linked
 
 
-def _link(source: Path, target: Path, beside: Path) -> Path:
-    if not (target.exists() and _version(target) == _version(source)):
+def _link(source: Path, target: Path, beside: Path, is_copied: bool) -> Path:
+    if is_copied or not (target.exists() and _version(target) == _version(source)):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=beside) as scratch:
-            try:
-                (new := Path(scratch, "new")).hardlink_to(source)
-            except OSError:  # It is on another file system.
+            new = Path(scratch, "new")
+            if not is_copied:
+                with suppress(OSError):  # It is on another file system.
+                    new.hardlink_to(source)
+            if not new.exists():
                 shutil.copy2(source, new)
             new.replace(target)
     return target

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from busylog import Bus, Event, HParams, Metrics, Text, read
+from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._media import Media
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.integrations.wandb._values import as_plain, is_number, leaves
@@ -91,9 +92,11 @@ class Config(_WithAttributes):
             self._bus.emit(HParams(dict.fromkeys(replaced)))
         if values:
             self._bus.emit(HParams(values))
-        self._items |= {key: copy.copy(each) if type(each) is dict else each for key, each in values.items()}
+        self._items |= copied(values)
         self._chosen.update(WandB().config)
-        self._as_logged |= {key: repr(each) for key, each in values.items() if isinstance(each, dict | list)}
+        self._as_logged |= {
+            key: repr(self._items[key]) for key in values if isinstance(values[key], dict | list)
+        }
 
     def _log_changes_in_place(self) -> None:
         """Such as `config.optimizer["lr"] = 1`, which nothing hears of when it happens."""
@@ -137,8 +140,8 @@ class Summary(_WithAttributes):
     Reading a logged number waits for the journal.
     """
 
-    def __init__(self, bus: Bus, commit: Callable[[], None]) -> None:
-        self._bus, self._commit = bus, commit
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
         self._curves: set[str] = set()
         """The names whose newest value is a logged number. Those are read from the journal."""
         self._others: dict[str, Any] = {}
@@ -158,7 +161,6 @@ class Summary(_WithAttributes):
         exact = {
             name: as_plain(each) for name, each in values.items() if not is_simple[name] or type(each) is bool
         }
-        self._commit()  # Else W&B would put the open row's values over these.
         results = {name: value if is_simple[name] else str(value) for name, value in values.items()}
         self._bus.emit(HParams({}, metrics=results))
         if exact:
@@ -167,9 +169,7 @@ class Summary(_WithAttributes):
 
     def _remember(self, values: Mapping[str, Any]) -> None:
         self._curves.difference_update(values)
-        self._others |= {
-            name: each.detach().clone() if hasattr(each, "detach") else each for name, each in values.items()
-        }
+        self._others |= copied(dict(values))
 
     def _note(self, event: Event) -> None:
         """Keeps track of which value is the newest under each name."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,8 @@ import PIL.ImageOps
 
 import busylog
 from busylog import Event, EventError
+from busylog.integrations.wandb._copies import copied
+from busylog.integrations.wandb._files import SMALL_BYTES
 from busylog.integrations.wandb._uncovered import not_covered, refuse_any
 from busylog.subscribers import WandBCall
 
@@ -53,7 +54,7 @@ def _levels(data: Any) -> torch.Tensor:
     import torch
 
     values = _copy_of(data)
-    if values.dtype is torch.uint8 or not values.numel():
+    if str(values.dtype).endswith(("uint8", "uint16")) or not values.numel():
         return values
     is_fraction = values.is_floating_point() or values.dtype is torch.bool
     low, high = (values := values.float().nan_to_num_(0, 0, 0)).aminmax()
@@ -61,10 +62,26 @@ def _levels(data: Any) -> torch.Tensor:
     return torch.where(low < 0, (values - low) * (255 / (high - low).clamp_min(1e-12)), as_given)
 
 
+def _in_bytes(levels: torch.Tensor) -> torch.Tensor:
+    """16 bits stay as they are, for `busylog.Image` to scale."""
+    import torch
+
+    if str(levels.dtype).endswith(("uint8", "uint16")):
+        return levels
+    return levels.float().nan_to_num(0).clamp_(0, 255).add_(0.5).to(torch.uint8)
+
+
+def _contents(path: str | os.PathLike[str]) -> bytes | Path:
+    """A large file is left for `emit`, which keeps it without stalling the loop."""
+    found = Path(path).expanduser().absolute()
+    return found.read_bytes() if found.stat().st_size <= SMALL_BYTES else found
+
+
 def _stored(data: bytes | Path, suffix: str, scratch: Path) -> Path:
+    if isinstance(data, Path):
+        return data
     scratch.mkdir(parents=True, exist_ok=True)
-    path = scratch / f"{token_hex(8)}{suffix}"
-    path.write_bytes(data) if isinstance(data, bytes) else shutil.copyfile(data, path)
+    (path := scratch / f"{token_hex(8)}{suffix}").write_bytes(data)
     return path
 
 
@@ -93,7 +110,7 @@ class Image(Media):
         **others: Any,
     ) -> None:
         refuse_any(others, "an Image's ")
-        data, self._caption, self._layout = data_or_path, caption, None
+        data, self._caption, self._layout = data_or_path, copied(caption), None
         if data is sys.modules.get("matplotlib.pyplot") or hasattr(data, "get_figure"):
             (data.figure.figure if hasattr(data, "get_figure") else data).savefig(drawn := io.BytesIO())
             data = drawn
@@ -103,7 +120,7 @@ class Image(Media):
         elif isinstance(data, PIL.Image.Image):
             self._data = data.copy()
         else:
-            self._data = _levels(data) if normalize else _copy_of(data)
+            self._data = _in_bytes(_levels(data) if normalize else _copy_of(data))
             shape, is_a_tensor = self._data.shape, hasattr(data, "detach")
             if len(shape) in (3, 4) and shape[-3 if is_a_tensor else -1] in (1, 3, 4):
                 self._layout = ("NCHW" if is_a_tensor else "NHWC")[-len(shape) :]
@@ -112,9 +129,7 @@ class Image(Media):
         caption = (
             self._caption if self._caption is None or hasattr(self._caption, "shape") else str(self._caption)
         )
-        return [
-            busylog.Image(name, self._data, step, caption=caption, layout=self._layout, value_range=_BYTES)
-        ]
+        return [busylog.Image(name, self._data, step, caption=caption, layout=self._layout)]
 
     def _picture(self) -> Any:
         """In the one layout that all the pictures of a list share."""
@@ -126,14 +141,11 @@ class Image(Media):
         return self._data[None] if self._data.ndim == 2 else self._data.movedim(-1 if is_last else 0, 0)
 
 
-_BYTES = (0, 255)
-
-
 def gallery(name: str, images: Sequence[Image], step: int) -> list[Event]:
     """A caption for each keeps them apart."""
     pictures = [image._picture() for image in images]
     captions = ["" if image._caption is None else image._caption for image in images]
-    event = busylog.Image(name, pictures, step, caption=captions, layout="CHW", value_range=_BYTES)
+    event = busylog.Image(name, pictures, step, caption=captions, layout="CHW")
     return [*_options(name, step, list=len(images) == 1 or None), event]
 
 
@@ -159,12 +171,12 @@ class Video(Media):
 
         self._caption, self._fps, self._suffix = caption, fps or 4, f".{format or 'gif'}"
         if isinstance(data_or_path, str | os.PathLike):
-            self._data: Any = Path(data_or_path).expanduser().absolute()
-            self._suffix = self._data.suffix
+            self._data: Any = _contents(data_or_path)
+            self._suffix = Path(data_or_path).suffix
         elif isinstance(data_or_path, io.BytesIO):
             self._data = data_or_path.getvalue()
         else:
-            frames = _levels(data_or_path)
+            frames = _in_bytes(_levels(data_or_path))
             self._data = side_by_side(frames) if frames.ndim == 5 else frames
 
     def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
@@ -172,7 +184,7 @@ class Video(Media):
             event = busylog.Video(name, _stored(self._data, self._suffix, scratch), step)
         else:
             layout = "TCHW" if self._data.ndim == 4 and self._data.shape[1] in (1, 3, 4) else None
-            event = busylog.Video(name, self._data, step, fps=self._fps, layout=layout, value_range=_BYTES)
+            event = busylog.Video(name, self._data, step, fps=self._fps, layout=layout)
         return [*_options(name, step, caption=self._caption), event]
 
 
@@ -187,11 +199,12 @@ class Audio(Media):
 
     def __init__(self, data_or_path: Any, sample_rate: int | None = None, caption: str | None = None) -> None:
         is_a_file = isinstance(data_or_path, str | os.PathLike)
-        self._data = Path(data_or_path).expanduser().absolute() if is_a_file else _copy_of(data_or_path)
+        self._data: Any = _contents(data_or_path) if is_a_file else _copy_of(data_or_path)
+        self._suffix = Path(data_or_path).suffix if is_a_file else None
         self._sample_rate, self._caption = sample_rate, caption
 
     def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
-        data = _stored(self._data, self._data.suffix, scratch) if isinstance(self._data, Path) else self._data
+        data = self._data if self._suffix is None else _stored(self._data, self._suffix, scratch)
         event = busylog.Audio(name, data, step, sample_rate=self._sample_rate)
         return [*_options(name, step, caption=self._caption), event]
 
@@ -318,4 +331,4 @@ def _cell(value: Any) -> Any:
     inside = value if isinstance(value, list | tuple) else [] if isinstance(value, Image) else [value]
     if any(isinstance(each, Media) for each in inside):
         raise not_covered("this media in a table")
-    return _copy_of(value) if hasattr(type(value), "detach") else value
+    return copied(value)

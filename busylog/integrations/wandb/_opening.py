@@ -7,7 +7,7 @@ import secrets
 import shlex
 import string
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,24 @@ from urllib.parse import quote, unquote
 
 from busylog import (
     Alert,
+    Audio,
     Bus,
     ConfigError,
+    Histogram,
+    Image,
     JournalError,
     Log,
+    Metrics,
     Progress,
     RunExistsError,
     RunLockedError,
     Subscriber,
+    Table,
+    Text,
+    Video,
     read,
 )
+from busylog.integrations.wandb._counter import OPEN, ROWS
 from busylog.integrations.wandb._housekeeper import Housekeeper
 from busylog.integrations.wandb._mappings import default_settings
 from busylog.integrations.wandb._run import Run, checked_description
@@ -45,6 +53,7 @@ _VARIABLES = {
 }
 _IN_SETTINGS = {"id": "run_id", "name": "run_name", "group": "run_group"}
 logger = logging.getLogger("busylog")
+_OF_A_ROW = (Metrics, Text, Image, Video, Audio, Histogram, Table)
 _MODES = {"dryrun": "offline", "run": "online"}
 
 
@@ -68,7 +77,7 @@ def open_run(
     for_the_sdk = {name: each for name, each in options.items() if name != "resume_from"}
     for_the_sdk |= {"id": known["id"], "dir": folder, "mode": known["mode"], "tags": known["tags"]}
     for_the_sdk["resume"] = known["resume"] if known["resume"] in ("must", "never") and not earlier else None
-    subscribers = [WandB(**for_the_sdk), keeper := Housekeeper(), *others]
+    subscribers = [WandB(scripted=True, **for_the_sdk), keeper := Housekeeper(), *others]
     if not any(isinstance(each, Console) for each in subscribers):
         subscribers.append(console := Console())
         console.accepts = (Alert, Log, Progress)  # The script prints its own metrics.
@@ -100,7 +109,7 @@ def open_run(
 
 def _announce(run: Run, asks: bool, must_exist: bool) -> None:
     """Tells the subscriber that a script numbers the rows. If it `asks`, it waits for the answer."""
-    run.bus.emit(WandBCall("init", {"asks": asks}))
+    run.bus.emit(WandBCall("init", {"asks": asks, "counter": ROWS}))
     if described := {name: getattr(run, name) for name in ("notes", "tags") if getattr(run, name)}:
         run.bus.emit(WandBCall("describe", described))  # For `busylog sync`, which doesn't get the options.
     if asks and (error := run.bus.flush().subscribers["WandB"].error) and must_exist:
@@ -179,18 +188,52 @@ def _last_unfinished(root: Path) -> str | None:
     return unquote(newest.parent.name.rpartition("@")[2]) if is_ours else None
 
 
+def _with_rows(folder: Path) -> Iterator[tuple[Any, int | None]]:
+    """Gives each of the run's events, with the number of the script's row that it is in, if any."""
+    has_counter = False
+    event: Any
+    for event in read(folder).events(script_rows=True):
+        if isinstance(event, WandBCall):
+            has_counter |= event.method == "init" and "counter" in event.arguments
+            is_in_a_row = event.method == "log"
+        elif has_counter:
+            is_in_a_row = getattr(event, "axis", None) == ROWS
+        else:  # Version 0.2.0 stored the script's rows among the bus's steps.
+            is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
+            is_in_a_row = (
+                isinstance(event, _OF_A_ROW) and event.axis == "step" and not (event.guest or is_late)
+            )
+        yield event, event.step if is_in_a_row else None
+
+
+def _go_back(bus: Bus, folder: Path, last_row: int) -> None:
+    """Drops the later rows. The bus's own steps go back to where they were when that row was logged."""
+    highest = kept = last_row
+    for event, row in _with_rows(folder):
+        if row is not None and row > last_row:
+            break
+        if row is not None:
+            kept = highest if getattr(event, "axis", ROWS) == ROWS else last_row
+        elif isinstance(event, _OF_A_ROW) and event.axis == "step" and event.guest is None:
+            highest = max(highest, event.step or 0)
+    bus.rewind(kept + 1)
+    if kept > last_row:
+        bus.rewind(last_row + 1, ROWS)
+    bus.set_step(last_row + 1, ROWS)
+
+
 def _pick_up(run: Run, folder: Path, back_to: int | None) -> None:
     if back_to is not None:
-        run.bus.rewind(back_to + 1)
+        _go_back(run.bus, folder, back_to)
     run.bus.flush(subscribers=False)
     earlier, step, found_step, config = read(folder), 0, 0, {}
-    for event in earlier.events():
+    for event, row in _with_rows(folder):
         if isinstance(event, WandBCall) and event.method == "found":
             found_step, config = event.arguments["step"], event.arguments["config"]
-        elif event.guest is None and getattr(event, "axis", "step") == "step":
-            step = max(step, -1 if (at := getattr(event, "step", None)) is None else at + 1)
+        elif row is not None or not isinstance(event, _OF_A_ROW):
+            step = step if row is None else max(step, row + 1)
             run.summary._note(event)
-    run._step = run._committed = max(step, found_step) if back_to is None else back_to + 1
+    run._counter.cells[OPEN] = max(step, found_step) if back_to is None else back_to + 1
     run.resumed |= run.step > 0
     # A secret was stored masked, and the script must not take the mask for its value.
     run.config._items |= {key: each for key, each in (config | earlier.hparams).items() if each != "***"}

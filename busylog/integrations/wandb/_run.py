@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import glob as globbing
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, Self
 import busylog
 from busylog import Alert, Bus, BusylogError, ConfigError, EventError, Metrics
 from busylog.integrations.wandb import _files
+from busylog.integrations.wandb._counter import COMMITTED, IS_SHARED, OPEN, ROWS, RowCounter, this_process
 from busylog.integrations.wandb._files import Artifact
 from busylog.integrations.wandb._mappings import SUMMARIES, Config, Summary
 from busylog.integrations.wandb._uncovered import RestOfARun, not_covered
@@ -24,17 +24,6 @@ from busylog.subscribers import WandBCall
 
 _FINISH_SECONDS = 600
 _LEVELS: dict[str, Any] = {"INFO": "info", "WARN": "warning", "ERROR": "error"}
-
-_lock = threading.RLock()
-"""Keeps the steps of several threads in order."""
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
 
 
 def checked_description(name: str, value: Any) -> Any:
@@ -89,8 +78,10 @@ class Run(RestOfARun):
 
     def __init__(self, bus: Bus, facts: Mapping[str, Any], on_finish: Callable[[Run], None]) -> None:
         vars(self).update(facts, start_time=time.time())
-        self.bus, self._config, self._summary = bus, Config(bus), Summary(bus, self._commit)
-        self._step = self._committed = 0
+        self.bus, self._config, self._summary = bus, Config(bus), Summary(bus)
+        self._counter, self._committed = RowCounter(), 0
+        if session := bus._live:
+            session.patience = _FINISH_SECONDS
         self._is_finished, self._pid, self._on_finish = False, os.getpid(), on_finish
         self._folder = bus.run_dir if bus.enabled else None
         self._saved: list[tuple[str, Path]] = []
@@ -113,7 +104,7 @@ class Run(RestOfARun):
     @property
     def step(self) -> int:
         """The step that the next `log` adds to."""
-        return self._step
+        return self._counter.cells[OPEN]
 
     @property
     def dir(self) -> str:
@@ -149,34 +140,46 @@ class Run(RestOfARun):
         """
         if self._is_finished:
             raise BusylogError("can't log: the run has finished")
-        with _lock:
+        cells, is_parent = self._counter.cells, self._pid == this_process.pid
+        with this_process.lock if is_parent and not cells[IS_SHARED] else self._counter:
             if step is None:
-                step, commit = self._step, commit is None or commit
+                step, commit = cells[OPEN], commit is None or commit
             elif type(step) is not int:
                 step = _whole(step)
+            # W&B would ignore a child's earlier row, so that is a guest's point at a step of its own.
+            axis = ROWS if is_parent or step >= cells[OPEN] else "step"
+            steps = self.bus._producer().steps
+            is_following = steps["step"] == steps.get(ROWS, 0)
             try:  # The usual call has only numbers, and needs no sorting.
                 if is_logged := self._folder is not None and NUMBERS.issuperset(map(type, data.values())):
-                    self.bus.emit(Metrics(data, step))
+                    self.bus.emit(Metrics(data, step, axis=axis))
                     self._summary._curves.update(data)
             except (EventError, AttributeError):  # Such as for a tensor of many values.
                 is_logged = False
             if not is_logged:
-                self._log_mixed(data, step)
-            if step >= self._step:
-                self._step = step + 1 if commit else step
+                self._log_mixed(data, step, axis)
+            if is_following and self._folder is not None:  # A script that gives the bus no steps uses these.
+                steps["step"] = steps.get(ROWS, 0)
+            if step >= cells[OPEN]:
+                cells[OPEN] = step + 1 if commit else step
+            if commit:
+                cells[COMMITTED] = step + 1
 
-    def _log_mixed(self, data: Mapping[str, Any], step: int) -> None:
+    def _log_mixed(self, data: Mapping[str, Any], step: int, axis: str) -> None:
         if self._folder is None:
             self._summary._remember(dict(data))
             return
+        event: Any
         for event in events_of(data, step, self._folder / "scratch"):
+            if not isinstance(event, WandBCall):
+                event.axis = axis
             self.bus.emit(event)
             self._summary._note(event)
 
     def _commit(self) -> None:
-        if (step := self._step) > self._committed:
-            self._committed = step
-            self.bus.emit(WandBCall("commit", {}, step - 1))
+        if (committed := self._counter.cells[COMMITTED]) != self._committed:
+            self._committed = committed
+            self.bus.emit(WandBCall("commit", {}, committed - 1))
 
     def define_metric(
         self,
@@ -249,7 +252,10 @@ class Run(RestOfARun):
             self._hooks[model] = hook_parameters(model, prefix, log, log_freq, self._histogram) if log else []
 
     def _histogram(self, name: str, values: Any) -> None:
-        self.bus.emit(busylog.Histogram(name, values, self._step))
+        steps = self.bus._producer().steps
+        last_row = steps.get(ROWS, 0)
+        self.bus.emit(busylog.Histogram(name, values, self.step, axis=ROWS))
+        steps[ROWS] = last_row  # Or the bus's step would stop following `log`.
 
     def unwatch(self, models: Any = None) -> None:
         """Ends `watch`.
@@ -313,7 +319,7 @@ class Run(RestOfARun):
             self._saved.append((pattern, base))
         if self._folder is None:
             return []
-        linked = _files.link_matches(pattern, base, Path(self.dir))
+        linked = _files.link_matches(pattern, base, Path(self.dir), is_snapshot=policy == "now")
         if policy != "end":
             self.bus.emit(WandBCall("save"))
         return linked

@@ -51,6 +51,8 @@ class _Total:
     """The moment of each name that the writer gave before a later checkpoint or rewind."""
     split_off: set[str] = field(default_factory=set)
     """The names that were logged at the writer's flush, and that it has not given again."""
+    collectives: int = 0
+    """The most collectives that a rank had begun when it gave its part."""
     partial: bool = False
 
     def results(self) -> list[Result]:
@@ -71,6 +73,7 @@ class Combiner:
         self.left_out = self.owed = 0
         """`owed` counts the values that the writer has done its part for, and that wait for other ranks."""
         self._rank, self._timeout, self._timeline, self._warn = ranks.rank, ranks.timeout, timeline, warn
+        self._longest_block = ranks.longest_block
         self._totals: dict[str | tuple[str, int], list[_Total]] = {}
         self._decided_keys: dict[str, None] = {}
 
@@ -89,21 +92,21 @@ class Combiner:
         if peer.last is not None and message.bus == peer.last.bus and message.number <= peer.last.number:
             return False
         for part in message.parts:
-            self._add(message.rank, part, now)
+            self._add(message.rank, part, now, message.collectives)
         message.parts = []
         peer.heard_at, peer.last, peer.missed_since = now, message, None
         return True
 
-    def add_own(self, part: Part) -> None:
+    def add_own(self, part: Part, collectives: int) -> None:
         now, names = self._timeline.now, set(sums.names_in(part.sums))
         for visit in self._totals.get((part.axis, part.step), ()) if names and part.key is None else ():
             if self._rank not in visit.left and visit.moment != now:
                 visit.earlier = dict.fromkeys(visit.counts.get(self._rank, ()), visit.moment) | visit.earlier
-        if (total := self._add(self._rank, part, time.monotonic())) and (names or part.key):
+        if (total := self._add(self._rank, part, time.monotonic(), collectives)) and (names or part.key):
             total.so_far.time, total.so_far.step, total.moment = part.time, part.step, now
             total.split_off -= names
 
-    def _add(self, rank: int, part: Part, now: float) -> _Total | None:
+    def _add(self, rank: int, part: Part, now: float, collectives: int) -> _Total | None:
         key = (part.axis, part.step) if part.key is None else part.key
         total: _Total | None
         for total in self._totals.get(key, ()):  # This runs for each part of each rank, so it is kept lean.
@@ -124,11 +127,14 @@ class Combiner:
         else:
             so_far = total.so_far
             sums.merge(so_far.sums, part.sums, self._warn)
+            so_far.is_short |= part.is_short
             if part.highest > so_far.highest:
                 so_far.highest = part.highest
             if part.key is not None:
                 so_far.seconds = max(so_far.seconds, part.seconds)
                 so_far.iterations = max(so_far.iterations, part.iterations)
+        if collectives > total.collectives:
+            total.collectives = collectives
         if part.has_left:
             # The timeout starts when the first rank leaves the step.
             total.opened_at = total.opened_at if total.left else now
@@ -178,10 +184,26 @@ class Combiner:
 
     def _is_overdue(self, total: _Total, now: float, present: Callable[[], list[int]]) -> bool:
         """Whether to stop waiting. No rank counts as late while all are alive and none has left the step."""
-        if (age := now - total.opened_at) < min(GRACE_SECONDS, self._timeout):
+        if (age := now - total.opened_at) < min(GRACE_SECONDS, self._timeout / 2):
+            return False
+        if any(self._is_on_its_way(total, rank, now) for rank in total.waiting) and not self._is_held_up():
+            total.opened_at = now
             return False
         is_late = age >= self._timeout and bool(total.left or len(present()) < len(self.peers))
         return is_late or not any(self._is_awaited(total, rank) for rank in present())
+
+    def _is_on_its_way(self, total: _Total, rank: int, now: float) -> bool:
+        """Whether the rank is only busy, as with a checkpoint. Its values then come, however late."""
+        last, part = self.peers[rank].last, total.so_far
+        if last is None or last.state != "open" or self.is_absent(rank, now):
+            return False
+        is_past = last.reached.steps.get(part.axis, 0) > max(part.step, part.highest)
+        waits_for_others = last.blocked_for > 0 or last.collectives > total.collectives
+        return not (is_past or waits_for_others) and self._is_awaited(total, rank)
+
+    def _is_held_up(self) -> bool:
+        """A rank that seems busy may be waiting in some unseen way, so nobody is blocked for good."""
+        return any(peer.last and peer.last.blocked_for > self._longest_block for peer in self.peers)
 
     def _split_off_own(self, total: _Total) -> _Total | None:
         """Splits off the names that the writer gave before a pause, once other ranks have given as many.

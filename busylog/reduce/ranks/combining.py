@@ -7,7 +7,7 @@ from busylog.journal.format import UNREADABLE
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.combiner import Combiner
-from busylog.reduce.ranks.identity import Ranks, Store, has_process_group
+from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Receiver, messages_in
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
@@ -37,6 +37,8 @@ class _ReceivingLink(Link):
 
 
 class CombiningReducer(LinkedReducer):
+    _link: _ReceivingLink
+
     def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
         super().__init__(ranks, timeline, log, warn)
         self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, wake)
@@ -45,22 +47,19 @@ class CombiningReducer(LinkedReducer):
         self._published = self._ticks = self._logged_alone = 0
         self._began = time.monotonic()
 
-    @property
-    def _is_alone(self) -> bool:
-        return self._ranks.may_be_alone and not (self._link.is_connected or has_process_group(self._ranks))
-
     def _send(self, part: Part) -> None:
         if self._is_alone:
             self._logged_alone += bool(part.sums)
             self._log_alone(part)
         else:
             part.sums = sums.ranked(part.sums, self._ranks.rank)
-            self._combiner.add_own(part)
+            self._combiner.add_own(part, collectives_begun())
 
     def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
         now, link, self._ticks = time.monotonic(), self._link, self._ticks + 1
         link.hurry(is_urgent)
         own = Message(self._ranks.rank, self._ticks, [], self.steps[TRAINER].reached, state=self._state)
+        own.collectives, own.blocked_for = collectives_begun(), self.futures.blocked_for
         self._combiner.receive(own, now)
         for _ in range(len(link.messages)):
             self._receive(link.messages.popleft(), now)
@@ -70,7 +69,7 @@ class CombiningReducer(LinkedReducer):
             self._warn("values from before torch.distributed.init_process_group are those of rank 0 alone")
         for result in results:
             self._log_result(result)
-        self._fail_overdue_futures()
+        self._fail_overdue_futures(now)
         wanted = [
             result for result in results if self._ranks.all_write or (result.key and not result.is_watched)
         ]

@@ -32,10 +32,18 @@ class Ranks(NamedTuple):
     """The run's folder as the script gave it. Ranks' buses find each other by this, or else by `line`."""
     may_be_alone: bool = False
     """Whether the scheduler's other tasks may be separate jobs. If so, only a process group joins them."""
+    is_task: bool = False
+    """Whether only a scheduler's variables say that this is a rank."""
+    has_own_folder: bool = False
+
+    @property
+    def longest_block(self) -> float:
+        """How long a rank may be kept in `result()` by one that is alive, and seems only busy."""
+        return max(10 * self.timeout, 30)
 
     @property
     def writes(self) -> bool:
-        return self.all_write or self.rank == self.combiner
+        return self.all_write or self.has_own_folder or self.rank == self.combiner
 
 
 def is_local(ranks: str) -> bool:
@@ -94,8 +102,17 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
         raise ValueError(f"writer={writer} is not one of the job's {world} ranks")
     line = _callers_line() if world > 1 else ""
     # A shell from `srun --pty` looks like task 0, and so does a task that is started from such a shell.
-    is_doubted = source not in ("", "RANK") and (rank is not None or "SLURM_PTY_PORT" in os.environ)
-    return Ranks(launched, world, combiner, writer == "all", timeout, line, may_be_alone=is_doubted)
+    is_scheduled = source not in ("", "RANK")
+    is_doubted = is_scheduled and (rank is not None or "SLURM_PTY_PORT" in os.environ)
+    is_task = is_scheduled and world > 1 and rank is None and (launched != combiner or not is_doubted)
+    return Ranks(launched, world, combiner, writer == "all", timeout, line, "", is_doubted, is_task)
+
+
+def collectives_begun() -> int:
+    """In the default group. A rank that has begun more than another is past it, or is waiting for it."""
+    with suppress(AttributeError, RuntimeError, ValueError):  # There is no group, or it doesn't count them.
+        return int(_process_group().group.WORLD._get_sequence_number_for_group())
+    return 0
 
 
 def _callers_line() -> str:

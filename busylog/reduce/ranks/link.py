@@ -8,7 +8,7 @@ from collections.abc import Callable
 import anyio
 
 from busylog.failures import Failure
-from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder
+from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder, has_process_group
 from busylog.reduce.reducer import GRACE_SECONDS, Reducer
 from busylog.threads import BusThread
 
@@ -65,17 +65,27 @@ class Link(ABC):
 
 
 class LinkedReducer(Reducer):
+    _link: Link
+
+    @property
+    def _is_alone(self) -> bool:
+        ranks = self._ranks
+        return (
+            ranks.may_be_alone and ranks.writes and not (self._link.is_connected or has_process_group(ranks))
+        )
+
     async def _wait(self, until: float, is_done: Callable[[], bool]) -> None:
         self.tick(True)
         while not is_done() and time.monotonic() < until:
             await anyio.sleep(0.005)
             self.tick(True)
 
-    def _fail_overdue_futures(self, ended: str | None = None) -> None:
+    def _fail_overdue_futures(self, heard_at: float, ended: str | None = None) -> None:
+        """`heard_at` is when the combiner was last known to be alive."""
         # The combiner's own wait may have begun a whole timeout after this rank's.
         oldest = time.monotonic() - 2 * self._ranks.timeout - GRACE_SECONDS
-        for key, (_, since) in list(self._awaiting.items()):
-            if ended is None and since > oldest:
-                break
-            silent = f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
-            self._answer(key, f"there are no averages over the ranks: {ended or silent}")
+        for key, (end, since) in list(self._awaiting.items()):
+            is_forgotten = end.future.awaited_since < oldest - self._ranks.longest_block
+            if ended or max(since, heard_at) < oldest or is_forgotten:
+                silent = f'rank {self._ranks.combiner} did not answer. For one rank alone, pass ranks="local"'
+                self._answer(key, f"there are no averages over the ranks: {ended or silent}")

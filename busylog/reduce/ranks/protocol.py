@@ -34,6 +34,10 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     is_gone: bool = False
     bus: int = 0
     """A random id of the sending bus, as message numbers start again when a rank builds a new bus."""
+    collectives: int = 0
+    """How many collectives the rank has begun."""
+    blocked_for: float = 0.0
+    """For how many seconds the rank has been waiting for a tracker's result."""
 
 
 _SEGMENT_SECONDS, _SEGMENT_BYTES = 1.0, 1 << 17

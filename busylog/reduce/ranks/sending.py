@@ -11,7 +11,7 @@ import msgspec
 from busylog.journal.records import Data
 from busylog.reduce import sums
 from busylog.reduce.parts import Moment, Part, Reached, Result
-from busylog.reduce.ranks.identity import Ranks, Store
+from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Sender, WriterClosed
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
@@ -32,9 +32,11 @@ class _SendingLink(Link):
         """This is replaced, never changed, and only after the parts that it covers are in `unsent`."""
         self.state: RankState = "open"
         self.is_leaving = self.expects_results = False
+        self.blocked_for = 0.0
         # The link's own thread writes these.
         self.results: deque[Result] = deque()
         self.has_writer = False
+        self.heard_at = -math.inf
         self.unconfirmed: Message | None = None
         self._confirmed = Message(ranks.rank, 0, bus=secrets.randbits(32))
         super().__init__(ranks, on_news)
@@ -75,6 +77,7 @@ class _SendingLink(Link):
             is_due = not self.has_sent_all or now - sent_at > min(timeout / 4, 2)
             if is_due or self.expects_results:
                 self.results.extend(sender.listen())
+                self.heard_at = sender.heard_at
                 is_due |= sender.results_read != self._confirmed.results_read
             # Messages for a writer that has died would pile up in the store.
             if is_due and now - sender.heard_at < timeout:
@@ -89,7 +92,11 @@ class _SendingLink(Link):
     def _next_message(self, results_read: int) -> Message:
         is_leaving, state, reached, last = self.is_leaving, self.state, self.reached, self._confirmed
         self.unconfirmed = message = Message(last.rank, last.number + 1, [], last.reached, [], results_read)
-        message.bus = last.bus
+        message.bus, message.collectives, message.blocked_for = (
+            last.bus,
+            collectives_begun(),
+            self.blocked_for,
+        )
         values = 0
         while self.unsent and values < _MOST_VALUES_A_MESSAGE:
             if isinstance(item := self.unsent.popleft(), Part):
@@ -113,6 +120,8 @@ class _Seen(NamedTuple):
 
 
 class SendingReducer(LinkedReducer):
+    _link: _SendingLink
+
     def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
         super().__init__(ranks, timeline, log, warn)
         self._link = _SendingLink(ranks, wake)
@@ -121,9 +130,12 @@ class SendingReducer(LinkedReducer):
         self._seen: dict[str, _Seen] = {}
 
     def add_line(self, record: Data) -> None:
-        (self._log if self._ranks.all_write else self._send)(record)
+        (self._log if self._ranks.writes else self._send)(record)
 
     def _send(self, item: Part | Data) -> None:
+        if isinstance(item, Part) and self._is_alone:
+            self._log_alone(item)
+            return
         if isinstance(item, Part):
             item.sums, item.rewinds = sums.ranked(item.sums, self._ranks.rank), self._timeline.now.rewinds
             if self._ranks.all_write and item.sums:
@@ -144,6 +156,8 @@ class SendingReducer(LinkedReducer):
             self._warn(f"rank {self._ranks.rank}'s values are being dropped: {why}", "no writer")
 
     def tick(self, is_urgent: bool) -> None:
+        if self._is_alone:
+            return
         link, ended = self._link, self._link.ended
         self._send_idle_steps()
         link.reached = self.steps[TRAINER].reached
@@ -151,7 +165,8 @@ class SendingReducer(LinkedReducer):
             result = link.results.popleft()
             result.moment = self._moments.pop(result.name, self._timeline.now)
             self._log_result(result)
-        self._fail_overdue_futures(ended)
+        self._fail_overdue_futures(link.heard_at, ended)
+        link.blocked_for = self.futures.blocked_for
         link.expects_results = bool(self._awaiting) or self._ranks.all_write
         link.hurry(is_urgent)
 
@@ -175,6 +190,8 @@ class SendingReducer(LinkedReducer):
         await self._wait(until, lambda: link.has_sent_all or not link.is_connected or link.ended is not None)
 
     async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+        if self._is_alone:
+            return
         link, strangers_until = self._link, time.monotonic() + GRACE_SECONDS
         self.tick(True)
         link.state = "failed" if has_failed else "finished"
@@ -186,11 +203,16 @@ class SendingReducer(LinkedReducer):
         await self._wait(until, lambda: is_over() or not (self._awaiting or self._ranks.all_write))
         link.is_leaving = True
         await self._wait(until, lambda: is_over() or link.has_sent_all)
-        if not link.is_connected and not self._ranks.writes:
-            self._warn(
+
+    def problems(self, after_barrier: bool) -> list[str]:
+        found = super().problems(after_barrier)
+        if self._link.is_leaving and not self._link.is_connected and not self._ranks.writes:
+            found.append(
                 f"this process wrote nothing, as it is rank {self._ranks.rank} of {self._ranks.world} by its "
-                "environment. If it is a job of its own, pass rank=0"
+                "environment, and no process group was made. If it is a job of its own, give it a folder of "
+                "its own, or pass rank=0"
             )
+        return found
 
     def stop(self) -> None:
         self._link.stop()

@@ -60,6 +60,7 @@ class Console(Subscriber):
         file: The text stream to print to. The default is standard output.
     """
 
+    reads_files = False
     accepts: tuple[type[Event], ...] = (
         Alert,
         Metrics,

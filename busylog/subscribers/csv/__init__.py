@@ -49,7 +49,7 @@ class Csv(NamedView[_Mark]):
     """
 
     accepts = (Metrics, Rewind)
-    takes_rows = True
+    takes_rows = separates_curves = True
     _backend, _mark_type = "csv", _Mark
     sync_options: ClassVar = {"dir": str, "filename": str, "separator": str, "axis": str, "max_columns": int}
     _files: dict[str, CsvFile]

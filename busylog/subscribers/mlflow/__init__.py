@@ -74,7 +74,7 @@ class MLflow(Subscriber):
     """
 
     accepts = (*CHARTED, File)
-    process = True
+    process = separates_curves = True
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ class TensorBoard(View[Mark]):
     accepts: tuple[type[Event], ...] = (*CHARTED, TensorBoardRecord)
     _backend, _mark_type = "tensorboard", Mark
     sync_options: ClassVar = {"dir": str, "purge_step": int, "suffix": str}
-    takes_rows = wants_gifs = _may_be_remote = True
+    takes_rows = separates_curves = wants_gifs = _may_be_remote = True
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ from busylog.subscribers.tensorboard.description import EventFile
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
 _CHUNK_BYTES = 1 << 20
-_layout_of, _guest_of = attrgetter("layout"), attrgetter("guest")
+_layout_of = attrgetter("layout")
 _step_of, _layout_and_step_of = attrgetter("step"), attrgetter("layout", "step")
 
 
@@ -38,8 +38,6 @@ class EventFileWriter:
         self._templates: Memo[Layout, ScalarTemplate] = Memo()
         self._at_step: dict[str, tuple[int, list[Layout]]] | None = {}
         """For each axis, the newest step and its rows' layouts. It is None once a repeat was warned of."""
-        self._of_guests: Memo[Layout, Row] | None = Memo()
-        """For each layout, the newest row from a guest. It is None once a shared name was warned of."""
         self._without_repeats: Memo[frozenset[Layout], bool] = Memo()
 
     def append(self, events: Sequence[Any], write: Callable[[Iterable[bytes]], int]) -> None:
@@ -87,7 +85,6 @@ class EventFileWriter:
         file.size, file.body = size, body
         for part in parts:
             if not isinstance(part, bytes):
-                self._look_for_shared_names(part)
                 self._look_for_repeats(part)
 
     def _chunks_of(self, rows: list[Row]) -> Iterator[bytes]:
@@ -158,22 +155,6 @@ class EventFileWriter:
                 yield tfrecords.image_record(*head(), *as_gif(event.data))
             except BusylogError as error:
                 self._warn(f"can't show the video {event.name!r}: {error}")
-
-    def _look_for_shared_names(self, rows: list[Row]) -> None:
-        for row in rows if self._of_guests is not None and any(map(_guest_of, rows)) else ():
-            if row.guest is None or (newest := self._of_guests) is None:
-                continue
-            if (last := newest.get(row.layout)) is None:
-                newest.keep(row.layout, row, row.layout.names)
-            elif last.guest == row.guest or last.step < row.step:
-                newest[row.layout] = row
-            else:
-                self._of_guests = self._at_step = None
-                self._warn(
-                    f"{last.guest} and {row.guest} both log {row.layout.names[0]!r}. The journal tells them "
-                    "apart, but TensorBoard has one curve, and hides points where its steps go back: give "
-                    "each a prefix of its own"
-                )
 
     def _look_for_repeats(self, rows: list[Row]) -> None:
         if (at_step := self._at_step) is None:

@@ -1,11 +1,15 @@
 """Logs to Weights & Biases through its own SDK, in a child process."""
 
+import math
 import os
+import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 from zlib import crc32
 
@@ -41,6 +45,12 @@ def _is_not_the_projects(path: str, root: str) -> bool:
     )
 
 
+def _is_to_send_again(event: Event) -> bool:
+    return isinstance(event, File) or (
+        isinstance(event, WandBCall) and event.method in ("describe", "log_artifact")
+    )
+
+
 class WandB(Subscriber):
     """Logs metrics, media, hparams, files and alerts to Weights & Biases, through its SDK in a child process.
 
@@ -52,10 +62,12 @@ class WandB(Subscriber):
             Virtual environments and hidden folders are left out.
         thin: A number of seconds. Of each such stretch, only a metric's lowest, highest and last value, and
             its first NaN or infinity, are sent. The journal keeps everything.
+        scripted: Makes W&B's rows those of the drop-in's `wandb.log`, which sets this.
         **options: Passed to `wandb.init`, such as `project` and `mode`. The `WANDB_*` variables work too.
     """
 
-    accepts = (*CHARTED, File, Alert, WandBCall)
+    accepts: tuple[type[Event], ...] = (*CHARTED, File, Alert)
+    separates_curves = True
     sync_options = dict.fromkeys(VARIABLES, str)
     write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
@@ -67,6 +79,7 @@ class WandB(Subscriber):
         summary: Mapping[str, str] | None = None,
         log_code: bool | str | os.PathLike[str] = False,
         thin: float | None = None,
+        scripted: bool = False,
         **options: Any,
     ) -> None:
         self._summary: dict[str, str] = plain(summary or {})
@@ -77,6 +90,12 @@ class WandB(Subscriber):
                 )
         if thin is not None and not (isinstance(thin, int | float) and thin > 0):
             raise SubscriberError(f"thin must be a number of seconds above 0, or None, not {thin!r}")
+        if scripted and thin:
+            raise SubscriberError("a script's own rows can't be thinned")
+        self._is_scripted = self.takes_script_rows = bool(scripted)
+        if scripted:
+            self.accepts, self.tick_interval = (*self.accepts, WandBCall), 1.0
+        self._resume = os.environ.get("WANDB_RESUME", "allow")
         self._thinner = Thinner(thin) if thin else None
         self._code = log_code and located("." if log_code is True else log_code)
         if run is not None and options:
@@ -121,7 +140,7 @@ class WandB(Subscriber):
         except msgspec.ValidationError:
             sent = Sent()
         if self._wandb_run is None:
-            self._start(**self._identity(sent.id))
+            sent = self._start_or_replace(sent)
         elif not self._is_ours:
             self._wandb_run.config.setdefaults(masked(values_of(self._options.get("config"))))
             if unused := sorted(in_effect(self._options).keys() - {"config", "id"}):
@@ -133,21 +152,33 @@ class WandB(Subscriber):
                     'trial of a sweep a folder of its own, as with if_exists="new"'
                 )
             # What came before is another run's, and must never be sent again to this one.
-            before = sum(len(in_rows(events)) for events in run.history()) if sent.id else 0
-            sent = Sent(self._wandb_run.id, events=before)
+            before = self._count_events() if sent.id else 0
+            sent = Sent(self._wandb_run.id, events=before, first=before, is_scripted=self._is_scripted)
+        elif sent.is_scripted != self._is_scripted:  # The two ways count different events.
+            count = self._count_events()
+            sent = Sent(sent.id, sent.labels, sent.config, count, first=count, is_scripted=self._is_scripted)
         run.state["sent"] = self._sent = sent
         self._uploads = receipts.Uploads(sent) if self._is_confirmable else None
         self._rows = self._new_rows()
         if self._code:
             self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
+        earlier, whole = sent.folders, sent.pending.number if sent.pending else sent.events
         if self._is_confirmable:
             self.cursor_delay = 0  # On a resume, the service says how many rows it has.
-            earlier, sent.folders = sent.folders, [*sent.folders, self._wandb_run.dir]
-            sent.confirmed = receipts.events_on_service(sent, self._rows_found) if earlier else sent.events
+            sent.folders = [*earlier, self._wandb_run.dir]
+            sent.confirmed = receipts.events_on_service(sent, self._rows_found) if earlier else whole
             run.save_state()
-            if earlier:
-                self._make_up_for(earlier)
+        if self._is_confirmable and earlier:
+            self._make_up_for(earlier)
+        elif sent.pending:
+            self._take_pending_again(whole)
+
+    def _count_events(self) -> int:
+        return sum(len(in_rows(events)) for events in self._run.history())
+
+    def tick(self) -> None:
+        self._rows.tick()
 
     def write(self, events: Sequence[Event]) -> None:
         if events and isinstance(events[0], Rewind):
@@ -155,19 +186,18 @@ class WandB(Subscriber):
             self._rewind()
             return
         sent, count = self._sent, self._sent.events
-        if not sent.is_scripted and WandBCall in map(type, events):
-            sent.is_scripted = True
-            self._rows = self._new_rows()
         try:
             kept = self._thinner.add(events) if self._thinner else events
             self._rows.log(kept, is_thinned=bool(self._thinner))
         except Exception:  # The batch will come again, and must not be counted twice.
-            sent.events, sent.landmarks[:] = count, [each for each in sent.landmarks if each.events <= count]
+            sent.events = count
+            sent.landmarks[:] = [each for each in sent.landmarks if each.events <= count]
             raise
         if self._thinner and (counted := in_rows(events)):
             sent.events, self._newest = count + len(counted), counted[-1]
 
     def flush(self) -> None:
+        self._rows.note_pending()
         if self._uploads is not None:
             self._uploads.note_arrivals()
         if (thinner := self._thinner) is None:
@@ -182,6 +212,7 @@ class WandB(Subscriber):
             self._run.warn("metrics come fast enough to be thinned, as asked. The journal has them all")
 
     def close(self, status: Status) -> None:
+        self._rows.finish(status)
         is_whole = not self._is_ours or self._finish(_EXIT_CODES[status])
         if self._uploads is not None:
             if not is_whole or self._sent.files:
@@ -191,7 +222,7 @@ class WandB(Subscriber):
 
     def _new_rows(self) -> Rows:
         on_artifact = self._uploads.add if self._uploads else None
-        if self._sent.is_scripted:
+        if self._is_scripted:
             return ScriptedRows(
                 self._wandb_run, self._sent, self._summary, on_artifact, self._run, self._built_at
             )
@@ -199,7 +230,6 @@ class WandB(Subscriber):
 
     def _finish(self, exit_code: int = 0) -> bool:
         """Returns whether the SDK has delivered every row."""
-        self._rows.finish()
         self._wandb_run.finish(exit_code=exit_code)
         if self._uploads is None:
             return True
@@ -214,6 +244,11 @@ class WandB(Subscriber):
         receipts.upload_media_again(self._wandb_run, folders, self._run.dir)
         self._wandb_run.summary.update(self._sent.results)
         self._log_again_after(self._sent.confirmed)
+
+    def _take_pending_again(self, skip: int) -> None:
+        self._rows.seated_before = self._sent.seated.copy()
+        self._log_again_after(skip)
+        self._rows.seated_before = {}
 
     def _log_again_after(self, skip: int) -> None:
         self._sent.events = skip
@@ -235,9 +270,34 @@ class WandB(Subscriber):
     def _is_online(self) -> bool:
         return not self._wandb_run.offline and not self._wandb_run.disabled
 
-    def _identity(self, known: str) -> dict[str, Any]:
-        """Which run to start or to resume. `known` is the id that the folder had last."""
-        run, options = self._run, self._options
+    def _start_or_replace(self, sent: Sent) -> Sent:
+        """W&B never takes a deleted run's id again. So a new run starts, and is given everything."""
+        identity = self._identity(sent)
+        try:
+            self._start(**identity)
+            return sent
+        except Exception as error:
+            folder = self._options.get("dir") or os.environ.get("WANDB_DIR", "")
+            if not receipts.was_deleted(error, folder, gone := identity["id"] or ""):
+                raise
+        self._start(id=f"{gone[:40]}-{token_hex(3)}")
+        self._run.warn(f"the run {gone} was deleted in W&B, so all of it goes to {self._wandb_run.id}")
+        others = (each for events in self._run.history() for each in events if not is_in_a_row(each))
+        return msgspec.structs.replace(
+            sent,
+            id=self._wandb_run.id,
+            deleted=[*sent.deleted, gone],
+            is_scripted=self._is_scripted,
+            confirmed=sent.first,
+            landmarks=[],
+            lent_from=UNNUMBERED,
+            folders=[self._wandb_run.dir],
+            files=[each.wall_time for each in others if _is_to_send_again(each)],
+        )
+
+    def _identity(self, sent: Sent) -> dict[str, Any]:
+        """Which run to start or to resume."""
+        run, options, known = self._run, self._options, sent.id
         if is_trial() and (run.name.startswith("WandB-") or (run.group is not None and run.rank)):
             for variable in ("WANDB_SWEEP_ID", "WANDB_RUN_ID"):  # A trial has one writer: the first.
                 os.environ.pop(variable, None)
@@ -246,12 +306,12 @@ class WandB(Subscriber):
             wanted = wanted and f"{wanted}-rank{run.rank}"
             options.setdefault("group", os.environ.get("WANDB_RUN_GROUP", run.group))
             options.setdefault("name", os.environ.get("WANDB_NAME", f"{run.group}-rank{run.rank}"))
-        if known and wanted in (None, known):
+        if known and wanted in (None, known, *sent.deleted):
             return {"id": known, "resume": "allow"}
         if any(options.get(option) for option in _BRANCHING):
             return {"id": wanted, **{option: options.get(option) for option in _BRANCHING}}
         twin = "" if run.name == "WandB" else f"{crc32(run.name.encode()):08x}"
-        return {"id": wanted or run.id + twin, "resume": os.environ.get("WANDB_RESUME", "allow")}
+        return {"id": wanted or run.id + twin, "resume": self._resume}
 
     def _start(self, **identity: Any) -> None:
         options = {name: value for name, value in self._options.items() if name not in _BRANCHING}
@@ -262,6 +322,8 @@ class WandB(Subscriber):
             os.environ.setdefault("WANDB_DIR", str(self._run.dir))
             for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
                 os.environ.setdefault(variable, str(self._run.dir / "wandb" / "cache"))
+        if self.process:
+            os.environ.pop("WANDB_RESUME", None)  # The SDK would refuse to rewind beside it.
         os.environ.pop("WANDB_SERVICE", None)  # The script's service, from `wandb.login()`, may end too soon.
         os.environ.pop("WANDB_X_REQUIRE_LEGACY_SERVICE", None)  # An older `wandb agent` leaves it set.
         import wandb
@@ -271,10 +333,12 @@ class WandB(Subscriber):
         settings = wandb.Settings(x_stats_pid=pid, console="off", quiet=True)
         if script and "WANDB_PROGRAM" not in os.environ:
             settings.program = str(script)
+        if hasattr(settings, "stop_fn"):
+            settings.stop_fn = partial(os.kill, pid, signal.SIGINT)
         given = options.pop("settings", None) or {}
         settings.update_from_settings(wandb.Settings(**given) if isinstance(given, dict) else given)
-        if (options.get("mode") or os.environ.get("WANDB_MODE") or settings.mode) == "offline":
-            identity.pop("resume", None)  # It would only draw a warning.
+        if identity.get("resume_from"):
+            settings.resume = None
         if not self.process:  # Beside the script's own run, if it has one.
             options["reinit"] = "create_new"
         try:
@@ -298,27 +362,41 @@ class WandB(Subscriber):
         """W&B can only cut off its last rows. So cut back to a row before anything dropped, and log again."""
         sent = self._sent
         intact = last_intact(sent.landmarks, self._run.history())
-        if intact == len(sent.landmarks):
-            return
-        kept, _, row = sent.landmarks[intact - 1] if intact else (0, 0, UNNUMBERED)
+        kept, _, row, _ = sent.landmarks[intact - 1] if intact else (sent.first, 0, UNNUMBERED, 0)
         sent.confirmed = min(sent.confirmed, kept)
-        self._run.save_state()
-        is_cut = row < UNNUMBERED and self._is_confirmable and not self._thinner and self._cut_after(row)
-        del sent.landmarks[intact:]
-        if is_cut:
-            held = receipts.events_on_service(sent, self._rows_found)
-            self._run.save_state()  # The numbers of the later rows are about to mean other events.
-            self._log_again_after(held)
-            return
-        self._run.warn(
-            "the rewound points stay in W&B, though they are gone from the run's folder. W&B can drop points "
-            "only online, on an account with rewind enabled, and not with run= or thin=, or back to the start"
+        self._rows.forget_pending()
+        if intact < len(sent.landmarks):
+            self._run.save_state()
+            is_cut = row < UNNUMBERED and self._is_confirmable and not self._thinner and self._cut_after(row)
+            del sent.landmarks[intact:]
+            if is_cut:
+                held = receipts.events_on_service(sent, self._rows_found)
+                self._run.save_state()  # The numbers of the later rows are about to mean other events.
+                self._log_again_after(held)
+                return
+            self._rows.was_rewound = True
+            self._run.warn(
+                "the rewound points stay in W&B, though they are gone from the run's folder. W&B can drop "
+                "points only online, on an account with rewind enabled, and not with run= or thin=, or back "
+                "to the start"
+            )
+        self._go_on_without_a_cut(kept)
+
+    def _go_on_without_a_cut(self, kept: int) -> None:
+        """Counts the events that the rewind has left, and takes those again that had no row yet."""
+        sent, newest = self._sent, None
+        start, since = (
+            (min(sent.pending.number, kept), sent.pending.wall_time) if sent.pending else (0, math.inf)
         )
-        sent.events, newest, self._rows.was_rewound = 0, None, True
-        for events in filter(None, map(in_rows, self._run.history())):
-            sent.events, newest = sent.events + len(events), events[-1]
+        sent.events = 0
+        for event in chain.from_iterable(map(in_rows, self._run.history())):
+            if sent.events >= start and event.wall_time >= since:
+                break
+            sent.events, newest = sent.events + 1, event
         if newest and sent.events > kept:
             self._rows.add_landmark(newest.wall_time)
+        if sent.pending:
+            self._take_pending_again(sent.events)
 
     def _cut_after(self, row: int) -> bool:
         """Returns whether the service now has no later rows."""

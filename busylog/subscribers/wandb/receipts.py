@@ -10,11 +10,13 @@ from typing import Any
 from busylog.subscribers.wandb.rows import Sent
 from busylog.threads import Lane
 
+_DELETED = b"previously created and deleted"
+
 
 def events_on_service(sent: Sent, rows: int) -> int:
     """Gives how many events the service has, from its count of rows, and drops the landmarks past those."""
     sent.landmarks[:] = [landmark for landmark in sent.landmarks if landmark.row < rows]
-    return max([sent.confirmed, *(landmark.events for landmark in sent.landmarks)])
+    return max([sent.confirmed, *(min(each.events, each.whole) for each in sent.landmarks)])
 
 
 class Uploads:
@@ -58,3 +60,9 @@ def gave_up(run: Any) -> bool:
     """`finish` returns as usual after the service has refused the run's rows. Only the SDK's log tells."""
     log = Path(run.settings.log_internal)
     return log.exists() and b"filestream: fatal error" in log.read_bytes()
+
+
+def was_deleted(error: Exception, folder: str, run_id: str) -> bool:
+    """Whether `init` failed as the run was deleted in W&B. After some answers, only the SDK's log says so."""
+    logs = sorted(Path(folder).glob(f"wandb/run-*-{glob.escape(run_id)}/logs/debug-internal.log"))
+    return any(_DELETED in text for text in (str(error).encode(), *map(Path.read_bytes, logs[-1:])))

@@ -1,6 +1,7 @@
 """Turns events into W&B's rows, and remembers which events went into which rows."""
 
 import html
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +18,13 @@ from busylog.events import (
     HParams,
     Image,
     Metrics,
+    Status,
     Table,
     Text,
     WandBCall,
 )
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
+from busylog.subscribers.wandb.riders import Place
 from busylog.text import matches
 
 RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
@@ -32,11 +35,13 @@ UNNUMBERED = 2**62
 
 
 class Landmark(NamedTuple):
-    """W&B's rows up to `row` hold the run's first `events` events, the last of which has this time."""
+    """W&B's rows up to `row` hold only the run's first `events` events, the last of which has this time."""
 
     events: int
     wall_time: float
     row: int
+    whole: int = UNNUMBERED
+    """If fewer, how many of the first events they hold without a gap."""
 
 
 class Sent(msgspec.Struct):
@@ -59,10 +64,27 @@ class Sent(msgspec.Struct):
     """Whether the script numbers the rows itself, through the drop-in for `wandb`."""
     definitions: list[dict[str, Any]] = []
     """The arguments of the script's calls to `define_metric`."""
-    options: dict[str, dict[str, Any]] = {}
-    """For the media that come next, by name."""
-    waiting: list[float] = []
-    """The wall times of the events that are waiting for a row."""
+    first: int = 0
+    """How many of the events belong to an earlier W&B run of this folder."""
+    deleted: list[str] = []
+    """The ids of the runs that this one replaces, as they were deleted in W&B."""
+    pending: Place | None = None
+    """The oldest event that was taken, but has not been put in a row yet."""
+    columns: dict[str, dict[str, str]] = {}
+    """The column that holds the steps of each name that rides in a script's rows, by axis."""
+    seated: dict[str, float] = {}
+    """The time of the last point that each of those names has in a row."""
+    next_row: int = 0
+    lent_from: int = UNNUMBERED
+    """The first of the rows after the script's last one that hold other events."""
+    attempt_began: float = 0.0
+    has_counter_since: float = math.inf
+    """The time from which the journal has the script's rows on a counter of their own."""
+
+    def add_landmark(self, landmark: Landmark) -> None:
+        if len(self.landmarks) >= _MOST_LANDMARKS:
+            del self.landmarks[1::2]
+        self.landmarks.append(landmark)
 
 
 class Rows:
@@ -79,6 +101,8 @@ class Rows:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels, self._on_artifact = Labels(sent.labels), on_artifact
         self.was_rewound = False
+        self.seated_before: dict[str, float] = {}
+        """While pending events are taken again, this tells those among them that have a row already."""
         self._keys: dict[tuple[str, str], str] = {}
         is_numbered = not (run.offline or run.disabled or run.settings.mode == "shared")
         self._next_row: int = run.step if is_numbered else UNNUMBERED
@@ -113,7 +137,16 @@ class Rows:
         if row:
             self._send(row, last, count)
 
-    def finish(self) -> None:
+    def tick(self) -> None:
+        """Sends the rows that have been held back for long enough."""
+
+    def note_pending(self) -> None:
+        """Notes in `sent` what is being held back."""
+
+    def forget_pending(self) -> None:
+        """Drops what is being held back."""
+
+    def finish(self, status: Status) -> None:
         """Called before the SDK's run ends."""
 
     def _send(self, row: dict[str, Any], last: Any, count: int) -> None:
@@ -124,10 +157,7 @@ class Rows:
             self.add_landmark(last.wall_time)
 
     def add_landmark(self, wall_time: float) -> None:
-        sent = self._sent
-        if len(sent.landmarks) >= _MOST_LANDMARKS:
-            del sent.landmarks[1::2]
-        sent.landmarks.append(Landmark(sent.events, wall_time, self._next_row - 1))
+        self._sent.add_landmark(Landmark(self._sent.events, wall_time, self._next_row - 1))
 
     def _configure(self, event: HParams) -> None:
         config = hparams.merged(self._sent.config, event)
@@ -158,7 +188,7 @@ class Rows:
         import wandb
 
         if event.data is None:
-            self._warn(f"the file {event.name!r} was changed or removed before it could be sent: flush first")
+            self._warn(f"the file {event.name!r} has changed, and the run has no copy to send")
             return
         name = re.sub(r"[^A-Za-z0-9_.-]", "-", event.name)[:128]
         artifact = wandb.Artifact(name, event.kind, metadata={event.axis: event.step})

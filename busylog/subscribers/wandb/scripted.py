@@ -1,27 +1,41 @@
-"""Rows for a script that was written for `wandb.log`: each of its steps is the row of that number."""
+"""Rows for a script that was written for `wandb.log`: each of its rows is W&B's row of that number.
 
-import io
-from collections import deque
+W&B takes nothing for a row that it has closed, or for an earlier one. So rows are held for a few seconds,
+until children's rows and late values have come. Other events ride in those rows, or in numbers that the
+script has skipped. They never take a number that the script may still want.
+"""
+
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
-from busylog.events import Image, Metrics, Table, Text, WandBCall
+from busylog.events import HParams, Metrics, Status, WandBCall
+from busylog.failures import Failure
+from busylog.journal.layouts import SCRIPT_ROWS, shown_axis
 from busylog.subscribers.base import Run
-from busylog.subscribers.wandb import receipts
-from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Rows, Sent, is_in_a_row, to_wandb
+from busylog.subscribers.wandb.calls import Calls
+from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
+from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row
 
-_MOST_WAITING = 10_000
+HOLD_SECONDS = 5.0
+_MOST_HELD = 1000
+_SCRIPT = "script"
+_PLAIN = (int, float, str, list, dict, type(None))
+
+
+@dataclass
+class _Row:
+    first: Place
+    last: Place
+    cells: dict[str, Any] = field(default_factory=dict)
+    due: float = 0.0
+    is_committed: bool = False
 
 
 class ScriptedRows(Rows):
-    """W&B has one open row, and takes nothing for an earlier one.
-
-    Events with steps of their own, such as an evaluator's, can't have rows to themselves, as those would use
-    up the script's numbers. So they ride along in the script's rows, and are charted against their own axis.
-    """
-
     def __init__(
         self,
         wandb_run: Any,
@@ -32,22 +46,27 @@ class ScriptedRows(Rows):
         started_at: float,
     ) -> None:
         super().__init__(wandb_run, sent, summary, run.warn, on_artifact)
-        self._folder, self._emit, self._started_at = run.dir, run.emit, started_at
+        self._emit, self._started_at = run.emit, started_at
+        self._calls = Calls(wandb_run, sent, run, on_artifact)
         self._is_numbered = self._next_row != UNNUMBERED
-        self._step = self._first_step = self._next_row if self._is_numbered else 0
-        self._riders: dict[str, int] = {}
-        """The keys that riders have filled in the open row, each with the rider's step."""
+        self._first_row = self._open_row = self._next_row if self._is_numbered else 0
+        if self._is_numbered:
+            sent.next_row = self._first_row
         self._done_before: set[tuple[type, float]] = set()
         """Events that came before an error in their batch. The batch comes again, and they are skipped."""
-        self._saved: set[tuple[Path, int, int]] = set()
-        for arguments in sent.definitions:
-            wandb_run.define_metric(**arguments)
-        times = set(sent.waiting)
-        history = run.history() if times and not sent.folders else ()  # Online, they are sent again anyway.
-        self._waiting: deque[Any] = deque(
-            each for events in history for each in events if each.wall_time in times and _has_own_steps(each)
-        )
-        sent.waiting = [each.wall_time for each in self._waiting]
+        self._results: dict[str, int] = {}
+        """How many events had come when the script last set each name in the summary."""
+        self._axes: dict[str, str] = {}
+        """By the column that holds its steps."""
+        self.forget_pending()
+
+    def forget_pending(self) -> None:
+        self._held: dict[int, _Row] = {}
+        self._riders = Riders()
+        self._owners_row = 0
+        self._unsent: tuple[int, dict[str, Any]] | None = None
+
+    # Taking events.
 
     def log(self, events: Sequence[Any], *, is_thinned: bool = False) -> None:
         done: list[tuple[type, float]] = []
@@ -55,186 +74,215 @@ class ScriptedRows(Rows):
             for event in events:
                 if (key := (type(event), event.wall_time)) in self._done_before:
                     self._done_before.remove(key)
+                elif is_in_a_row(event):
+                    self._place(event, Place(self._sent.events, event.wall_time))
                 else:
-                    self._take(event)
+                    self._take_other(event)
                 done.append(key)
-                if is_in_a_row(event) and not is_thinned:
-                    self._sent.events += 1
-                    if not self._waiting:
-                        self.add_landmark(event.wall_time)
+                self._sent.events += is_in_a_row(event)
+            self._release(time.monotonic())
         except Exception:
             self._done_before.update(done)
             raise
 
-    def _take(self, event: Any) -> None:
-        if is_in_a_row(event):
-            self._place(event)
-        elif isinstance(event, WandBCall):
-            self._call(event)
-        else:
+    def _take_other(self, event: Any) -> None:
+        if isinstance(event, HParams):
+            self._results |= dict.fromkeys(event.metrics or (), self._sent.events)
+        if not isinstance(event, WandBCall):
             super().log([event])
+        elif event.method == "init":
+            self._begin_attempt(event)
+        else:
+            if event.method in ("define_metric", "log_artifact"):  # These belong between two rows.
+                self._release(math.inf)
+            elif event.method == "summary":
+                self._results |= dict.fromkeys(event.arguments, self._sent.events)
+            self._calls.make(event)
 
-    def finish(self) -> None:
-        self._seat_riders()
-        while self._waiting:
-            self._move_to(self._step + 1)
-        self._save_files()
+    def _begin_attempt(self, init: WandBCall) -> None:
+        sent, self._owners_row = self._sent, 0
+        sent.attempt_began = init.wall_time
+        if init.arguments.get("counter") == SCRIPT_ROWS:
+            since = init.wall_time if sent.events > sent.first else 0.0
+            sent.has_counter_since = min(sent.has_counter_since, since)
+        if init.arguments.get("asks") and self._is_numbered and init.wall_time >= self._started_at:
+            step = min(self._open_row, sent.lent_from)
+            self._emit(WandBCall("found", {"step": step, "config": dict(self._run.config)}))
 
-    def _place(self, event: Any) -> None:
-        if isinstance(event, WandBCall) and event.method == "options":
-            self._sent.options.update(event.arguments)
-        elif isinstance(event, WandBCall) and event.method != "log":
-            if event.method == "commit" and event.guest is None and event.step is not None:
-                self._move_to(event.step)
-                if event.step == self._step:
-                    self._run.log({}, step=self._step, commit=True)
-                    self._step, self._riders = self._step + 1, {}
-        elif isinstance(event, Image) and "table" in self._sent.options.get(event.name, ()):
-            table = self._sent.options.setdefault(self._sent.options.pop(event.name)["table"], {})
-            table |= {"files": [path.name for path in event.data], "captions": event.caption}
-        elif _has_own_steps(event):
-            self._wait_for_a_row(event)
-        elif event.step >= self._step:
-            self._move_to(event.step)
-            self._add(self._cells_by_name(event), "script", event.wall_time)
-        elif (
-            event.wall_time >= self._started_at or event.step >= self._first_step
-        ):  # Else W&B has it already.
+    def _place(self, event: Any, place: Place) -> None:
+        step, is_live = event.step, event.wall_time >= self._started_at
+        if isinstance(event, WandBCall) and event.method == "commit":
+            if step in self._held:
+                self._held[step].is_committed = True
+        elif not self._is_the_scripts(event):
+            self._ride(event, place)
+        elif step >= self._open_row and (event.guest or step >= self._owners_row):
+            self._hold(event, place)
+        elif is_live and (event.guest or step >= self._sent.lent_from):
+            self._ride(event, place)
+        elif is_live or step >= self._first_row:  # Else W&B has it already.
             advice = (
                 "That is expected after a resume from an older checkpoint"
-                if event.step < self._first_step or self.was_rewound
+                if step < self._first_row or self.was_rewound
                 else "To chart a second counter, log it and name it in define_metric(step_metric=...)"
             )
             self._warn(f"W&B ignores steps below its highest one, but the journal has them. {advice}")
 
-    def _move_to(self, step: int) -> None:
-        """Riders also take the rows that the script skips."""
-        self._seat_riders()
-        while self._step < step:
-            self._step, self._riders = self._step + 1 if self._waiting else step, {}
-            self._seat_riders()
+    def _is_the_scripts(self, event: Any) -> bool:
+        axis = getattr(event, "axis", SCRIPT_ROWS)
+        if event.wall_time >= self._sent.has_counter_since:
+            return axis == SCRIPT_ROWS
+        # Version 0.2.0 stored the script's rows among the bus's steps.
+        is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
+        return shown_axis(axis) == "step" and event.guest is None and not is_late
 
-    def _wait_for_a_row(self, event: Any) -> None:
-        if len(self._waiting) < _MOST_WAITING:
-            self._waiting.append(event)
-            self._sent.waiting.append(event.wall_time)
-            self._seat_riders()
-        else:
-            self._warn(
-                "events of guests, watchers or other axes come faster than the script's rows, which carry "
-                "them, so some were left out. The journal has them all"
-            )
+    def _hold(self, event: Any, place: Place) -> None:
+        cells = {self._scripts_key(name): value for name, value in self._calls.cells_of(event).items()}
+        row = self._held.setdefault(event.step, _Row(place, place))
+        row.cells |= cells
+        row.last, row.due = place, time.monotonic() + HOLD_SECONDS
+        if event.guest is None:
+            self._owners_row = event.step
 
-    def _seat_riders(self) -> None:
-        while self._waiting:
-            event = self._waiting[0]
-            axis_key = f"busylog/{getattr(event, 'axis', 'step')}"
-            names = _names_of(event)
-            keys = [self._label(name, axis_key) for name in names]
-            if self._riders.get(axis_key, event.step) != event.step or not self._riders.keys().isdisjoint(
-                keys
-            ):
-                return
-            self._waiting.popleft()
-            del self._sent.waiting[0]
-            self._add(self._cells_by_name(event), axis_key, event.wall_time, {axis_key: event.step})
-            self._riders |= dict.fromkeys([axis_key, *keys], event.step)
+    def _ride(self, event: Any, place: Place) -> None:
+        axis = shown_axis(getattr(event, "axis", "step"))
+        columns = self._sent.columns.setdefault(axis, {})
+        is_timer = isinstance(event, Metrics) and event.span is not None
+        for name, value in self._calls.cells_of(event).items():
+            if name not in columns:  # Each process is at a step of its own, so each needs a column for it.
+                columns[name] = self._labels.of(f"busylog/{axis}", f"of_{event.guest or 'owner'}")
+            self._axes[columns[name]] = axis
+            if place.wall_time <= self.seated_before.get(f"{axis} {name}", -math.inf):
+                continue
+            self._riders.add(columns[name], name, Point(place, place, event.step, value), is_timer=is_timer)
 
-    def _label(self, name: str, owner: str) -> str:
-        """The script's names stay as they are. A rider's gets a suffix if the name is taken."""
-        if (name, owner) not in self._keys:
-            suffix = owner.removeprefix("busylog/")
-            self._keys[name, owner] = key = self._labels.of(name, suffix, RESERVED - {"_timestamp"})
-            if owner != "script":
-                self._run.define_metric(key.replace("*", "\u2217"), step_metric=owner, step_sync=False)
-        return self._keys[name, owner]
+    # Names. The script's stay as they are, and a rider's gets a suffix if it is taken.
 
-    def _add(
-        self, cells: Mapping[str, Any], owner: str, wall_time: float, axis: Mapping[str, int] | None = None
-    ) -> None:
-        row = {self._label(name, owner): value for name, value in cells.items()}
-        self._run.log({"_timestamp": wall_time, **row, **(axis or {})}, step=self._step, commit=False)
-        if self._is_numbered:
-            self._next_row = self._step + 1
+    def _scripts_key(self, name: str) -> str:
+        if (name, _SCRIPT) not in self._keys:
+            if name not in self._sent.labels.get(_SCRIPT, ()) and self._labels.free(name):
+                self._keys = {each: key for each, key in self._keys.items() if key != name}
+                self._run.define_metric(_no_pattern(name), overwrite=True)
+            self._keys[name, _SCRIPT] = self._labels.of(name, _SCRIPT, RESERVED - {"_timestamp"})
+        return self._keys[name, _SCRIPT]
 
-    def _cells_by_name(self, event: Any) -> Mapping[str, Any]:
-        import wandb
+    def _riders_key(self, name: str, column: str) -> str:
+        if (name, column) not in self._keys:
+            key = self._labels.of(name, self._axes[column], RESERVED, wanted=_no_pattern(name))
+            self._run.define_metric(key, step_metric=column, step_sync=False)
+            self._keys[name, column] = key
+        return self._keys[name, column]
 
-        if isinstance(event, Metrics | WandBCall):
-            return event.values if isinstance(event, Metrics) else event.arguments
-        options = self._sent.options.pop(event.name, {})
-        if isinstance(event, Table):
-            self._put_pictures_in(event.data, options)
-        if isinstance(event, Text) and "inject" in options:
-            return {event.name: wandb.Html(io.StringIO(event.data), inject=bool(options["inject"]))}
-        if isinstance(event, Text):
-            return {event.name: event.data}
-        cell = to_wandb(event, caption=options.get("caption"))
-        is_a_list_of_one = isinstance(event, Image) and options.get("list") and len(event.data) == 1
-        return {event.name: [cell] if is_a_list_of_one else cell}
+    # Sending rows.
 
-    def _put_pictures_in(self, rows: list[list[Any]], options: Mapping[str, Any]) -> None:
-        """They came just before the table, as one `Image`."""
-        import wandb
+    def tick(self) -> None:
+        self._release(time.monotonic())
 
-        parts = (options.get(part) or () for part in ("cells", "files", "captions"))
-        for (row, column), file, caption in zip(*parts, strict=False):
-            if self._folder:  # The name is in the stored state, which must not lead out of the run.
-                path = self._folder / "media" / Path(file).name
-                rows[row][column] = wandb.Image(str(path), caption=caption or None)
-
-    def _call(self, event: WandBCall) -> None:
-        arguments = dict(event.arguments)
-        if event.method == "init" and arguments.get("asks") and self._is_numbered:
-            self._emit(WandBCall("found", {"step": self._step, "config": dict(self._run.config)}))
-        elif event.method == "define_metric":
-            self._run.define_metric(**arguments)
-            if arguments not in self._sent.definitions:
-                self._sent.definitions.append(arguments)
-        elif event.method == "summary":
-            self._run.summary.update(arguments)
-            self._sent.results.update(arguments)
-        elif event.method == "describe":
-            for name in arguments.keys() & {"name", "notes", "tags"}:
-                setattr(self._run, name, arguments[name])
-        elif event.method == "save":
-            self._save_files()
-        elif event.method == "log_artifact":
-            self._log_artifact(event.wall_time, **arguments)
-
-    def _save_files(self) -> None:
-        """Only what lies in the run's own folder is sent, as the journal may be a stranger's."""
-        for path in (folder := self._folder / "files").rglob("*") if self._folder else ():
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                if (
-                    path.is_file()
-                    and (version := (path, status.st_ino, status.st_mtime_ns)) not in self._saved
-                ):
-                    receipts.save(self._run, path, folder, "live")
-                    self._saved.add(version)
-
-    def _log_artifact(self, wall_time: float, folder: str, aliases: Any, tags: Any, **described: Any) -> None:
-        import wandb
-
-        staged = self._folder and self._folder / "artifacts" / folder
-        if not (staged and folder.isalnum() and staged.is_dir()):
-            self._warn(f"the artifact {described.get('name')!r} was not sent, as its copy is gone")
+    def _release(self, now: float, *, is_final: bool = False) -> None:
+        """Sends the rows that are complete, and were due by `now`."""
+        self._send_again_if_failed()
+        numbers = sorted(self._held)
+        ready = 0
+        for number in numbers:
+            row = self._held[number]
+            is_complete = row.is_committed or number != numbers[-1]
+            if not (is_final or (is_complete and row.due <= now) or len(numbers) - ready > _MOST_HELD):
+                break
+            ready += 1
+        if not ready:
             return
-        artifact = wandb.Artifact(**described)
-        artifact.add_dir(str(staged), skip_cache=True, policy="immutable")
-        self._run.log_artifact(artifact, aliases=aliases, tags=tags)
-        if self._on_artifact:
-            self._on_artifact(wall_time, artifact, staged)
+        rows = [self._held[number] for number in numbers]
+        last_number, last_ends = numbers[ready - 1], max(row.last.number for row in rows[:ready])
+        begins = [*accumulate((row.first.number for row in reversed(rows)), min, initial=math.inf)][::-1]
+        for at, number in enumerate(numbers[:ready]):
+            for skipped in range(max(self._open_row, self._sent.next_row), number):
+                room = Room(last_number - skipped + 1, rows[at].last.number, last_ends, now == math.inf)
+                if not self._send_row(skipped, None, room, begins[at]):
+                    break
+            room = Room(last_number - number + 1, begins[at + 1], last_ends, now == math.inf)
+            self._sent.lent_from = UNNUMBERED
+            self._send_row(number, self._held.pop(number), room, begins[at + 1])
+
+    def _send_row(self, number: int, row: _Row | None, room: Room, held_from: float) -> bool:
+        """Returns False if there was nothing to put in it."""
+        cells: dict[str, Any] = {}
+        places = [row.last] if row else []
+        for column, name, point in self._riders.take(room):
+            cells |= {self._riders_key(name, column): point.value, column: point.step}
+            places.append(point.last)
+            self._sent.seated[f"{self._axes[column]} {name}"] = point.last.wall_time
+        if not places:
+            return False
+        self._unsent = number, {"_timestamp": places[0].wall_time, **cells, **(row.cells if row else {})}
+        self._open_row = number + 1
+        self._sent.next_row = max(self._sent.next_row, self._open_row)
+        self._note_row(number, max(places), held_from)
+        self._send_again_if_failed()
+        if (
+            later := [name for name in row.cells if self._results.get(name, 0) > row.last.number]
+            if row
+            else ()
+        ):
+            self._run.summary.update({name: self._sent.results[name] for name in later})
+        return True
+
+    def _send_again_if_failed(self) -> None:
+        if self._unsent is None:
+            return
+        number, cells = self._unsent
+        try:
+            self._run.log(cells, step=number, commit=True)
+        except Exception as error:
+            plain = {key: value for key, value in cells.items() if isinstance(value, _PLAIN)}
+            if (failure := Failure.of(error)).is_outage or len(plain) == len(cells):
+                raise
+            self._warn(f"the SDK refused the media {sorted(cells.keys() - plain.keys())} ({failure.message})")
+            self._run.log(plain, step=number, commit=True)
+        self._unsent = None
+
+    def _note_row(self, number: int, newest: Place, held_from: float) -> None:
+        events, wall_time = newest.number + 1, newest.wall_time
+        if self._sent.landmarks and (before := self._sent.landmarks[-1]).events > events:
+            events, wall_time = before.events, before.wall_time
+        waiting = self._riders.oldest()
+        whole = int(min(events, held_from, waiting.number if waiting else events))
+        self._sent.add_landmark(
+            Landmark(events, wall_time, number if self._is_numbered else UNNUMBERED, whole)
+        )
+
+    def add_landmark(self, wall_time: float) -> None:
+        row = self._open_row - 1 if self._is_numbered else UNNUMBERED
+        self._sent.add_landmark(Landmark(self._sent.events, wall_time, row))
+
+    def note_pending(self) -> None:
+        places = [self._riders.oldest(), *(row.first for row in self._held.values())]
+        self._sent.pending = min(filter(None, places), default=None)
+
+    def finish(self, status: Status) -> None:
+        self._release(math.inf, is_final=True)
+        if status == "finished" and self._sent.attempt_began < self._started_at and self._riders:
+            self._use_later_rows()
+        if self._riders:
+            self._log_the_rest_as_a_table()
+        self.note_pending()
+        self._calls.save_files()
+
+    def _use_later_rows(self) -> None:
+        """In a sync of a run that has finished, as for the scores that an evaluator has added since."""
+        self._sent.lent_from = min(self._sent.lent_from, self._sent.next_row)
+        while self._riders:
+            self._send_row(self._sent.next_row, None, Room(UNNUMBERED, math.inf, 0, False), math.inf)
+
+    def _log_the_rest_as_a_table(self) -> None:
+        """They stay pending too, for the rows of the next attempt."""
+        import wandb
+
+        points = [(self._riders_key(name, column), point) for column, name, point in self._riders.waiting()]
+        rows = [[key, point.step, point.value] for key, point in points if isinstance(point.value, _PLAIN)]
+        table = wandb.Table(["name", "step", "value"], rows, allow_mixed_types=True)
+        self._run.summary.update({key: point.value for key, point in points})
+        self._run.summary["busylog/after the last row"] = table
 
 
-def _has_own_steps(event: Any) -> bool:
-    """Timers, trackers and watchers count too, as their values arrive after the script has moved on."""
-    is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
-    return bool(is_late) or event.guest is not None or getattr(event, "axis", "step") != "step"
-
-
-def _names_of(event: Any) -> list[str]:
-    if isinstance(event, Metrics | WandBCall):
-        return list(event.values if isinstance(event, Metrics) else event.arguments)
-    return [event.name]
+def _no_pattern(name: str) -> str:
+    return name.replace("*", "\u2217")
