@@ -1,5 +1,8 @@
+import itertools
 import math
 import tempfile
+import tracemalloc
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ from support.scripts import log, points
 
 from busylog import Bus, Metrics
 from busylog.subscribers import Csv
+from busylog.subscribers.csv import order
 
 
 @pytest.fixture
@@ -64,6 +68,73 @@ def test_every_value_is_kept_exactly_and_in_order_within_its_step(events):
     for name in "abc":
         expected = [(step, values[name]) for values, step, _ in events if name in values]
         assert sorted(found.get(name, []), key=lambda p: p[0]) == sorted(expected, key=lambda p: p[0])
+
+
+def closed_file(run_dir, script):
+    """`a0` logs `a` at step 0, a capital is a guest's, and a bar ends an attempt. Values count from 0."""
+    values = itertools.count()
+    for attempt in script.split("|"):
+        with Bus(run_dir, [Csv()], strict=True) as bus, Bus.attach(run_dir) as guest:
+            for name, *digits in attempt.split():
+                writer = guest if name.isupper() else bus
+                writer.emit(Metrics({name.lower(): next(values)}, int("".join(digits))))
+                writer.flush()
+                bus.flush()
+    return " ".join((run_dir / "metrics.csv").read_text().split()[1:])
+
+
+@pytest.mark.parametrize(
+    ("script", "rows"),
+    [
+        ("a0 a1 G4 a2 a3", "0,0, 1,1, 2,3, 3,4, 4,,2"),
+        ("a0 G3 a1 a2 a3 a10", "0,0, 1,2, 2,3, 3,4,1 10,5,"),
+        ("a0 a1 A4 a2 a3", "0,0 1,1 2,3 3,4 4,2"),
+        ("a0 G4 a1 b0 G2 a2 G1", "0,0,,3 1,2,6, 2,5,4, 4,,1,"),
+        ("a0 G2 a1 | a2 a3", "0,0, 1,2, 2,3,1 3,4,"),
+        ("G2 G3 a0 a1", "0,,2 1,,3 2,0, 3,1,"),
+    ],
+    ids=["ahead", "overtaken", "one name", "in any order", "resumed", "first"],
+)
+def test_a_closed_file_has_a_guests_steps_in_order(run_dir, script, rows):
+    assert closed_file(run_dir, script) == rows
+
+
+@pytest.mark.parametrize(
+    ("script", "rows"),
+    [
+        ("a0 a1 a0 a1", "0,0 1,1 0,2 1,3"),
+        ("a0 a4 a8 a6 a2", "0,0 4,1 8,2 6,3 2,4"),
+        ("a0 a1 a2 a0 a1 b1 a2", "0,0, 1,1, 2,2, 0,3, 1,4,5 2,6,"),
+        ("b0 a1 a2 b0 a1 a2", "0,0, 1,,1 2,,2 0,3, 1,,4 2,,5"),
+        ("a0 G2 a1 a2 a0 G2 a1 a2", "0,0, 1,2, 2,3,1 0,4, 1,6, 2,7,5"),
+        ("a0 a1 | a0 a1 | G2 a1", "0,0, 1,1, 0,2, 1,3, 1,5, 2,,4"),
+        ("G0 G1 G0 G1", "0,0 1,1 0,2 1,3"),
+    ],
+    ids=["epochs", "doubles back", "late name", "rare name", "with a guest", "run again", "only a guest"],
+)
+def test_laps_stay_apart(run_dir, script, rows):
+    assert closed_file(run_dir, script) == rows
+
+
+def test_a_file_that_is_in_order_is_not_read_or_written_again(run_dir, monkeypatch):
+    monkeypatch.setattr("busylog.subscribers.csv.file.in_order", None)
+    assert closed_file(run_dir, "a0 G0 a1 a1 G2 | a3") == "0,0,1 1,2, 1,3, 2,,4 3,5,"
+
+
+def test_any_number_of_late_rows_are_put_in_order_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "_BYTES_AT_A_TIME", 20_000)
+    count, expected, found = 30_000, 0, 0
+    for step in range(count):
+        expected = zlib.crc32(b"%d,1,2\n" % step, expected)
+    lines = (form % step for form in (b"%d,,2\n", b"%d,1,\n") for step in range(count))
+    tracemalloc.start()
+    try:
+        for chunk in order.in_order(lines, frozenset([1, 2]), tmp_path):
+            found = zlib.crc32(chunk, found)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (found, peak < 1_000_000, list(tmp_path.iterdir())) == (expected, True, [])
 
 
 def test_nan_and_large_integers(bus, run_dir):

@@ -77,7 +77,7 @@ class Csv(NamedView[_Mark]):
         self._repair()
         self._write_held()
         for file in self._files.values():
-            file.join_splits()
+            file.put_in_order()
         self.flush()
 
     def _append(self, events: Sequence[Any]) -> None:

@@ -4,7 +4,6 @@ Below the header there are only numbers, so rows need no quoting and can be hand
 """
 
 import csv
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from math import isfinite
@@ -18,13 +17,13 @@ from busylog.files import Extent
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Row
 from busylog.memo import Memo
+from busylog.subscribers.csv.order import in_order
 from busylog.subscribers.labels import Labels
 from busylog.text import spreadsheet_safe
 
 Cells = list[int | float | str]
 """A step, and then a number or an empty string for each column."""
 
-_MOST_ROWS_TO_JOIN = 200_000
 _CELLS_AT_A_TIME = 50_000
 
 
@@ -37,7 +36,11 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
     open_row: Cells = []
     """The last row, which the next event may belong in. It is written at a flush, and again if it grows."""
     highest_step: int = -1
-    may_have_splits: bool = False
+    highest_own_step: int = -1
+    """The highest in any row but a guest's."""
+    lap_columns: frozenset[int] = frozenset()
+    """The columns that the run's own rows have filled below that step. Only those can begin a lap."""
+    is_in_order: bool = True
 
 
 class Sheet(msgspec.Struct):
@@ -73,7 +76,7 @@ class CsvFile:
         layouts = dict.fromkeys([row.layout for row in rows])
         self._add_columns(layout for layout in layouts if layout not in self._places)
         places = {layout: self._places.get(layout) or self._place(layout) for layout in layouts}
-        columns, settled, cells, highest, may_have_splits = msgspec.structs.astuple(self.sheet.progress)
+        columns, settled, cells, highest, *_, is_in_order = msgspec.structs.astuple(self.sheet.progress)
         cells, blank = cells.copy(), [""] * columns
         filled = sum(1 << index for index, cell in enumerate(cells) if cell != "")
         lines: list[Cells] = []
@@ -84,20 +87,38 @@ class CsvFile:
             if others:
                 left_over += [(row.layout.names[at], row.axis, step, values[at]) for at in others]
             if bits and (not cells or cells[0] != step or filled & bits):
+                if step > highest:
+                    highest = step
+                elif step < highest or not cells:  # A repeat in the open row has nothing to join.
+                    is_in_order = False
                 if cells:
                     lines.append(cells)
                 if len(lines) * columns > _CELLS_AT_A_TIME:
                     text.append(_as_csv(lines))
                     lines = []
                 cells, filled = [step, *blank], 0
-                may_have_splits, highest = may_have_splits or step <= highest, max(step, highest)
             for target, source in place.runs:
                 cells[target] = values[source]
             filled |= bits
         if data := b"".join([*text, _as_csv(lines)]):
             self._write(data)
-        self.sheet.progress = Progress(columns, settled.plus(data), cells, highest, may_have_splits)
+        self.sheet.progress = Progress(
+            columns, settled.plus(data), cells, highest, *self._own_steps(rows), is_in_order
+        )
         return left_over
+
+    def _own_steps(self, rows: Sequence[Row]) -> tuple[int, frozenset[int]]:
+        """Returns `highest_own_step` and `lap_columns` as they are after these rows."""
+        highest, behind = self.sheet.progress.highest_own_step, set()
+        for row in rows:
+            if row.guest is not None:
+                continue
+            if row.step < highest:
+                behind.add(row.layout)
+            else:
+                highest = row.step
+        cells = {self._cell_of[name] for layout in behind for name in layout.names if name in self._cell_of}
+        return highest, self.sheet.progress.lap_columns | cells
 
     def write_open_row(self) -> None:
         line = _as_csv([cells] if (cells := self.sheet.progress.open_row) else [])
@@ -148,45 +169,16 @@ class CsvFile:
             files.copy_checked(chain([_header(sheet, sheet.names)], chunks), output, progress.settled)
         return CsvFile(path, sheet)
 
-    def join_splits(self) -> None:
-        """Moves a step's later rows into its first, wherever that repeats no name."""
-        if not self.sheet.progress.may_have_splits:
+    def put_in_order(self) -> None:
+        """Sorts each lap by step, and joins a step's rows wherever that repeats no name."""
+        if (progress := self.sheet.progress).is_in_order:
             return
-        late: dict[int, list[bytes]] = {}
-        count = 0
-        for step, line, is_late in self._classified():
-            if is_late and count < _MOST_ROWS_TO_JOIN:
-                late.setdefault(step, []).append(line)
-                count += 1
-        for lines in late.values():
-            lines.reverse()
-        self._rewrite(self.sheet.names, self._joined(late, count), [])
-        self.sheet.progress = msgspec.structs.replace(self.sheet.progress, may_have_splits=False)
-
-    def _joined(self, late: dict[int, list[bytes]], count: int) -> Iterator[bytes]:
-        moved: Counter[int] = Counter()
-        for step, line, is_late in self._classified():
-            following = late.get(step, [])
-            if is_late and count:  # This line is one of those collected in `late`.
-                count -= 1
-                if moved[step]:
-                    moved[step] -= 1
-                    continue
-                following.pop()
-            while following and (joined := _join(line, following[-1])):
-                line = joined
-                following.pop()
-                moved[step] += 1
-            yield line
-
-    def _classified(self) -> Iterator[tuple[int, bytes, bool]]:
-        """Yields each row's step, its line, and whether an earlier row has that step or a higher one."""
-        highest, open_row = -1, self.sheet.progress.open_row
-        for chunk in chain(self._chunks(), [_as_csv([open_row] if open_row else [])]):
-            for line in chunk.splitlines(keepends=True):
-                step = int(line.partition(b",")[0])
-                yield step, line, step <= highest
-                highest = max(highest, step)
+        chunks = chain(self._chunks(), [_as_csv([progress.open_row] if progress.open_row else [])])
+        lines = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
+        has_only_guests = progress.highest_own_step < 0  # Then their laps are the run's.
+        lap_columns = frozenset(self._cell_of.values()) if has_only_guests else progress.lap_columns
+        self._rewrite(self.sheet.names, in_order(lines, lap_columns, self.path.parent), [])
+        self.sheet.progress = msgspec.structs.replace(self.sheet.progress, is_in_order=True)
 
     def _chunks(self) -> Iterator[bytes]:
         """Yields the settled rows, without the header, in chunks of whole lines."""
@@ -219,13 +211,6 @@ def quoted(lines: Iterable[Sequence[object]]) -> bytes:
     # The default line ending makes the writer quote both kinds of line break.
     csv.writer(SimpleNamespace(write=written.append)).writerows(lines)
     return "".join([line[:-2] + "\n" for line in written]).encode()
-
-
-def _join(first: bytes, second: bytes) -> bytes | None:
-    steps, *cells = zip(first[:-1].split(b","), second[:-1].split(b","), strict=True)
-    if any(one and other for one, other in cells):
-        return None
-    return b",".join([steps[0], *(one or other for one, other in cells)]) + b"\n"
 
 
 def _as_csv(lines: list[Cells]) -> bytes:
