@@ -16,6 +16,7 @@ from busylog.failures import Failure
 from busylog.subscribers.base import Run, Subscriber
 
 _LONGEST_TEXT = 3000
+_BAD_REDIRECT = "the webhook redirects to an insecure place, in a loop or to nowhere: give its new URL"
 
 
 class Webhook(Subscriber):
@@ -75,12 +76,21 @@ class Webhook(Subscriber):
         import urllib.request
 
         headers = {"Content-Type": "application/json", "User-Agent": "busylog"}
+        body = json.dumps(self._payload(alert)).encode()
+
+        class PostsAgain(urllib.request.HTTPRedirectHandler):
+            """urllib's own handler would drop the body, and ask for the new place with a GET."""
+
+            def redirect_request(self, old: Any, *answer: Any) -> Any:
+                new = urllib.request.Request(answer[-1], body, headers)
+                return new if new.type in ("https", old.type) else None
+
         try:
-            request = urllib.request.Request(self._url, json.dumps(self._payload(alert)).encode(), headers)
-            urllib.request.urlopen(request, timeout=self._timeout).close()
+            request = urllib.request.Request(self._url, body, headers)
+            urllib.request.build_opener(PostsAgain).open(request, timeout=self._timeout).close()
         except urllib.error.HTTPError as error:
             error.close()
-            error.msg = "the webhook did not take an alert"
+            error.msg = _BAD_REDIRECT if 300 <= error.code < 400 else "the webhook did not take an alert"
             if Failure.of(error).is_refusal:
                 return error
             raise

@@ -1,6 +1,9 @@
 """Whatever a service has not confirmed reaches it at the next sync or resume."""
 
 import json
+import shutil
+import ssl
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -118,7 +121,7 @@ def test_the_wandb_child_outlives_a_schedulers_signals_even_after_a_login(run_di
 
 
 @contextmanager
-def service_that(answer):
+def service_that(answer, tls=None):
     """`answer` gets the path and the request, and gives a status, headers and a body."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -137,9 +140,11 @@ def service_that(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 
@@ -208,6 +213,65 @@ def test_a_refused_alert_is_not_tried_again_until_a_sync(run_dir):
         assert "delivered 1 event" in command(*sync).stdout
         assert "up to date" in command(*sync).stdout
     assert posts == ["one", "two", "three", "two", "two"]
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server's context, whose certificate clients trust."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout key -out cert"
+    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), *names.split()], cwd=tmp_path, check=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    return context
+
+
+def redirects(status, place):
+    return lambda path, request: (status, {"Location": place} if place else {}, {})
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+def test_an_alert_is_posted_to_where_the_webhook_has_moved(run_dir, status):
+    posts = []
+
+    def answer(path, request):
+        posts.append((path, request.get("text")))
+        return (status, {"Location": "newest"}, {}) if path == "/new" else (200, {}, {})
+
+    with (
+        service_that(answer) as new,
+        service_that(redirects(status, f"{new}/new")) as old,
+        Bus(run_dir, [Webhook(old)], strict=True) as bus,
+    ):
+        bus.emit(Alert("one"))
+    assert posts == [("/new", "[WARNING] run: one"), ("/newest", "[WARNING] run: one")]
+
+
+@pytest.mark.parametrize("status", [302, 307])
+def test_a_redirect_goes_to_https_and_never_back(run_dir, tls, status, impatient, warned):
+    posts = []
+    with (
+        service_that(lambda path, request: posts.append(request) or (200, {}, {})) as insecure,
+        service_that(redirects(status, f"{insecure}/hush"), tls) as secure,
+        service_that(redirects(status, f"{secure}/hush")) as first,
+    ):
+        bus = Bus(run_dir, [Webhook(first)])
+        bus.emit(Alert("one"))
+        [problem] = bus.close().problems
+    said = " ".join([problem, *warned()])
+    assert (posts, "redirects to an insecure place" in said, "hush" in said) == ([], True, False)
+
+
+@pytest.mark.parametrize("place", [None, "/hush", "file:///hush", "http://[hush"])
+def test_a_redirect_that_leads_nowhere_is_a_problem(run_dir, place, impatient, warned):
+    with service_that(redirects(301, place)) as url:
+        bus = Bus(run_dir, [Webhook(url)])
+        bus.emit(Alert("one"))
+        [problem] = bus.close().problems
+    assert "--to webhook" in problem and "hush" not in " ".join([problem, *warned()])
 
 
 def test_discord_gets_its_own_format_and_the_text_stays_text(run_dir):
