@@ -23,6 +23,16 @@ _FLOAT = re.compile(
     rf"[-+]?(?:(?:{_DIGITS}\.[0-9_]*|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.(?:inf|Inf|INF))$"
     r"|\.(?:nan|NaN|NAN)$"
 )
+_ANY = "(?s).*"
+_TAKES: dict[str, type | str] = {
+    **dict.fromkeys(("map", "set"), yaml.MappingStartEvent),
+    **dict.fromkeys(("seq", "omap", "pairs", "python/tuple"), yaml.SequenceStartEvent),
+    **dict.fromkeys(("str", "int", "float", "timestamp", "merge", "value"), _ANY),
+    "null": "|~|null|Null|NULL",
+    "bool": "(?i)true|false|yes|no|on|off",
+    "binary": r"[\sA-Za-z0-9+/]*+[\s=]*",
+}
+"""For each tag, the collection or the text that it takes. Constructors check numbers and dates."""
 _LINE_BREAK = re.compile(r"\r\n|[\r\n\x85\u2028\u2029]")
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 # This matches an odd space anywhere but between two words, or a full-width colon after a key.
@@ -57,7 +67,7 @@ class _Loader(yaml.CSafeLoader):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError):
+        except (ValueError, LookupError, AttributeError, OverflowError):
             problem = f"{node.value!r:.60} can't be read as {node.tag.removeprefix(_TAG)}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
@@ -159,14 +169,27 @@ class _Open:
 
     def __init__(self, event: Any, path: str, count: int) -> None:
         self.is_mapping, self.anchor = isinstance(event, yaml.MappingStartEvent), event.anchor
-        self.path, self.count_before = path, count
+        self.path, self.count_before, self.tag = path, count, event.tag
         self.children = self.height = 0
         self.key = ""
         self.keys: dict[str, int] = {}
 
 
+def _misfit(event: Any, tag: str | None) -> str | None:
+    """Says so if a standard tag can't take this node."""
+    if (takes := _TAKES.get(name := (tag or "").removeprefix(_TAG))) is None:
+        return None
+    if isinstance(event, yaml.ScalarEvent):
+        fits = isinstance(takes, str) and bool(re.fullmatch(takes, event.value))
+        given = f"{event.value!r:.60}"
+    else:
+        fits = takes is type(event)
+        given = "a mapping" if isinstance(event, yaml.MappingStartEvent) else "a list"
+    return None if fits else f"{given} can't be read as {name}"
+
+
 def _survey(text: str) -> dict[str, int]:
-    """Checks the limits and looks for repeated keys, before anything is built or any alias is followed."""
+    """Checks the limits, the tags and that no key repeats, before anything is built or any alias followed."""
     stack: list[_Open] = []
     anchors: dict[str | None, tuple[int, int]] = {}
     lines: dict[str, int] = {}
@@ -190,6 +213,8 @@ def _survey(text: str) -> dict[str, int]:
             if any(outer.anchor == event.anchor for outer in stack):
                 refuse(f"*{event.anchor} is inside what it refers to")
             size, height = anchors.get(event.anchor, (1, 0))
+        elif problem := _misfit(event, getattr(event, "tag", None)):
+            refuse(problem)
         if stack:
             parent = stack[-1]
             is_key = parent.is_mapping and parent.children % 2 == 0
@@ -202,6 +227,8 @@ def _survey(text: str) -> dict[str, int]:
                         f"on lines {parent.keys[parent.key]} and {line}"
                     )
                 parent.keys[parent.key] = line
+            elif parent.tag == _TAG + "set" and _misfit(event, "null"):
+                refuse(f"{parent.key!r} is in a set, so it can't have a value")
             parent.children += 1
             parent.height, path = max(parent.height, height), f"{parent.path}{parent.key}."
         count += 0 if is_key and size == 1 else size

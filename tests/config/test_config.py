@@ -1,4 +1,5 @@
 import copy
+import datetime
 import enum
 import pickle
 import threading
@@ -159,6 +160,8 @@ BOMB = "l0: &l0 {a: 1, b: 2}\n" + "".join(
         ("a:\n\tb: 1", r"c.yaml:2: .* is a tab, in '\\tb: 1'"),
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "c.yaml:2: could not determine a constructor"),
         ("a: 1\nb: !!int x", "c.yaml:2: 'x' can't be read as int"),
+        ("a: !!map x", "c.yaml:1: 'x' can't be read as map"),
+        ("a: !!float " + "1:" * 200 + "1", "c.yaml:1: .* can't be read as float"),
         ("a: *missing", "c.yaml:1"),
         ("a: 1\n---\nb: 2", "c.yaml:2"),
         ("- 1", "must be lines of"),
@@ -170,11 +173,43 @@ BOMB = "l0: &l0 {a: 1, b: 2}\n" + "".join(
         (BOMB, "100,000 values"),
         ("#" * (1 << 20) + "\n", "1,048,576 bytes"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_file_is_named_with_its_line(load, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load(text)
+
+
+TAGGED = {
+    "map": {"{k: 1}": {"k": 1}, "{k}": {"k": None}},
+    "set": {"{k}": {"k"}},
+    "seq": {"[1]": [1], "[{k: 1}]": [{"k": 1}]},
+    "python/tuple": {"[1]": [1], "[{k: 1}]": [{"k": 1}]},
+    "omap": {"[{k: 1}]": [("k", 1)]},
+    "pairs": {"[{k: 1}]": [("k", 1)]},
+    "str": {text: text for text in ("", "x", "1", "~", "off", "aGk=", "2024-01-02")},
+    "int": {"1": 1},
+    "float": {"1": 1.0},
+    "bool": {"off": False},
+    "null": {"": None, "~": None},
+    "binary": {"": b"", "aGk=": b"hi"},
+    "timestamp": {"2024-01-02": datetime.date(2024, 1, 2)},
+    "merge": {},
+    "value": {},
+    "yaml": {},
+}
+
+
+@pytest.mark.parametrize("tag", TAGGED)
+def test_a_tag_takes_what_fits_it_and_anything_else_is_an_error_with_its_line(load, tag):
+    for text in sorted({text for fitting in TAGGED.values() for text in fitting}):
+        if text in TAGGED[tag]:
+            assert load(f"a: 1\nb: !!{tag} {text}").to_dict()["b"] == TAGGED[tag][text]
+            continue
+        places = ["b: %s", "b:\n- %s", "? %s\n: 1", "<<: %s"] if TAGGED[tag] else ["b: %s"]
+        for place in places:
+            with pytest.raises(ConfigError, match=f"c.yaml:{2 + ('-' in place)}: (?!.*Node)"):
+                load("a: 1\n" + place % f"!!{tag} {text}")
 
 
 @pytest.mark.parametrize(
