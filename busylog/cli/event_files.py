@@ -2,21 +2,26 @@
 
 import itertools
 import json
+import math
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tensorboard import data_compat
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams import metadata as hparams_metadata
 from tensorboard.util.tensor_util import make_ndarray
 
-from busylog import Bus, EventError, HParams, Image, Metrics, Text, Video
+from busylog import Bus, HParams, Image, Metrics, Text, Video
+from busylog.media import image
 
 _RECORD_OVERHEAD_BYTES = 16
+_OLD_STYLES = {"simple_value": "scalars", "image": "images", "histo": "histograms", "audio": "audio"}
+"""The plugin for each field that holds a value with no metadata."""
 
 
 class Importer:
@@ -33,44 +38,56 @@ class Importer:
         size = 0
         for record in RawEventFileLoader(str(path)).Load():
             size += len(record) + _RECORD_OVERHEAD_BYTES
-            try:
-                event = Event.FromString(record)
-            except DecodeError:
-                self.left_out["unreadable records"] += 1
-                continue
-            if event.session_log.status == SessionLog.START and 0 <= event.step <= self._highest_step:
-                self._end_row()
-                self._bus.rewind(event.step)  # This is what `purge_step` writes.
-            for value in event.summary.value:
-                self._add_value(value, event)
-            if event.WhichOneof("what") in ("graph_def", "meta_graph_def"):
-                self.left_out["graphs"] += 1
+            with self._counting_damage("records", path.name):
+                self._add_event(Event.FromString(record))
         self._end_row()
         if (rest := path.stat().st_size - size) > 0:
             self.notes.append(
                 f"the last {rest:,} bytes of {path.name} are torn or damaged, and were left out"
             )
 
-    def _add_value(self, value: Any, event: Any) -> None:
-        plugin = "scalars"
-        if not value.HasField("simple_value"):
-            value = data_compat.migrate_value(value)
-            plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(value.tag, "other summaries")
-            self._plugins[value.tag] = plugin
-        take = {"scalars": self._scalar, "text": self._text, "images": self._image, "hparams": self._hparams}
+    @contextmanager
+    def _counting_damage(self, kind: str, place: str) -> Iterator[None]:
         try:
-            if plugin not in take:
-                self.left_out[plugin] += 1
-            elif event.step < 0:
-                self.left_out["values at negative steps"] += 1
-            else:
-                take[plugin](value, event)
-        except (EventError, ValueError, TypeError) as error:
-            self.left_out[f"unreadable {plugin}"] += 1
-            self.notes += [f"{value.tag!r}: {error}"] * (self.left_out[f"unreadable {plugin}"] == 1)
+            yield
+        except OSError:  # The fault is this machine's.
+            raise
+        except Exception as error:  # TensorBoard's parsers raise errors of many classes.
+            self.left_out[f"unreadable {kind}"] += 1
+            self.notes += [f"{place}: {error}"] * (self.left_out[f"unreadable {kind}"] == 1)
+
+    def _add_event(self, event: Any) -> None:
+        if not math.isfinite(event.wall_time):
+            raise ValueError(f"a record's time is {event.wall_time}")
+        if event.session_log.status == SessionLog.START and 0 <= event.step <= self._highest_step:
+            self._end_row()
+            self._bus.rewind(event.step)  # This is what `purge_step` writes.
+        for value in event.summary.value:
+            with self._counting_damage(plugin := self._plugin_of(value), repr(value.tag)):
+                self._add_value(plugin, value, event)
+        if event.WhichOneof("what") in ("graph_def", "meta_graph_def"):
+            self.left_out["graphs"] += 1
+
+    def _plugin_of(self, value: Any) -> str:
+        if old_style := _OLD_STYLES.get(value.WhichOneof("value")):
+            return old_style
+        if named := value.metadata.plugin_data.plugin_name:
+            self._plugins[value.tag] = named
+        return self._plugins.get(value.tag, "other summaries")
+
+    def _add_value(self, plugin: str, value: Any, event: Any) -> None:
+        take = {"scalars": self._scalar, "text": self._text, "images": self._image, "hparams": self._hparams}
+        if plugin not in take:
+            self.left_out[plugin] += 1
+        elif event.step < 0:
+            self.left_out["values at negative steps"] += 1
+        else:
+            take[plugin](value, event)
 
     def _scalar(self, value: Any, event: Any) -> None:
         """TensorBoard has an event for each value. Those of one step become one row."""
+        if any(each.size != 1 for each in value.tensor.tensor_shape.dim):  # It could claim any size.
+            raise ValueError("a scalar must be one number")
         number = value.simple_value if value.HasField("simple_value") else make_ndarray(value.tensor).item()
         if not value.tag or not isinstance(number, int | float):
             raise ValueError("a scalar needs a name and a number")
@@ -92,15 +109,17 @@ class Importer:
         self.taken[noun] += len(event.values) if isinstance(event, HParams) else 1
 
     def _text(self, value: Any, event: Any) -> None:
-        text = "\n\n".join(each.decode(errors="backslashreplace") for each in value.tensor.string_val)
+        text = "\n\n".join(each.decode(errors="backslashreplace") for each in _strings(value))
         name = value.tag.removesuffix("/text_summary")
         self._emit("text", Text(name, text, event.step, markdown=True, wall_time=event.wall_time))
         if name in ("args", "model_config") and text.startswith("{"):  # The Transformers Trainer's settings.
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 self._emit("hparam", HParams(json.loads(text), name=None if name == "args" else "model"))
 
     def _image(self, value: Any, event: Any) -> None:
-        for data in value.tensor.string_val[2:]:  # The width and the height come first.
+        _width, _height, *pictures = _strings(data_compat.migrate_value(value))
+        for data in pictures:
+            _check_picture(data)
             is_video = data.startswith(b"GIF")  # That is how `add_video` stores one.
             (path := self._scratch / f"{next(self._pictures)}{'.gif' if is_video else '.png'}").write_bytes(
                 data
@@ -113,6 +132,20 @@ class Importer:
             start = hparams_metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
             settings = {name: _setting(start.hparams[name]) for name in sorted(start.hparams)}
             self._emit("hparam", HParams(settings, wall_time=event.wall_time))
+
+
+def _strings(value: Any) -> list[bytes]:
+    if value.tensor.dtype != DT_STRING:
+        raise ValueError("its tensor must hold strings")
+    return list(value.tensor.string_val)
+
+
+def _check_picture(data: bytes) -> None:
+    """The bus decodes it later, when a failure would count as an event lost, and fail the import."""
+    try:
+        image.opened(data)
+    except OSError:
+        raise ValueError("its picture can't be decoded") from None
 
 
 def _setting(value: Any) -> Any:

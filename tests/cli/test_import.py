@@ -1,3 +1,4 @@
+import io
 import math
 
 import numpy as np
@@ -6,6 +7,9 @@ import pytest
 import tensorboardX
 import torch
 from support.backends import board_scalars
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 
 import busylog
@@ -68,6 +72,52 @@ def test_a_restart_a_torn_end_and_a_source_that_has_grown(tmp_path, cli):
     last.write_bytes(last.read_bytes()[:-5])
     assert "are torn or damaged" in cli("import", "old", "new")
     assert busylog.read("new").scalars("loss") == [(0, 1), (1, 1), (2, 1), (3, 0.1), (4, 0.1)]
+
+
+def record(step=1, wall_time=1.0, plugin=None, content=b"", **fields):
+    metadata = plugin and {"plugin_data": {"plugin_name": plugin, "content": content}}
+    value = {"tag": "bad", "metadata": metadata, **fields}
+    return Event(step=step, wall_time=wall_time, summary={"value": [value]}).SerializeToString()
+
+
+def png():
+    PIL.Image.linear_gradient("L").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+HUGE = {"dtype": "DT_FLOAT", "float_val": [1], "tensor_shape": {"dim": [{"size": 2**40}]}}
+MALFORMED = [
+    ("unreadable records", b"\xff\xff"),
+    ("unreadable records", record(wall_time=math.nan, simple_value=1)),
+    ("unreadable hparams", record(plugin="hparams", tag=SESSION_START_INFO_TAG, content=b"\xff\xff")),
+    ("unreadable hparams", record(plugin="hparams", tag=SESSION_START_INFO_TAG, content=b"")),
+    ("unreadable hparams", record(plugin="hparams", tag=SESSION_START_INFO_TAG, content=b"\x08\x07")),
+    ("unreadable scalars", record(tag="", simple_value=1)),
+    ("unreadable scalars", record(plugin="scalars")),
+    ("unreadable scalars", record(plugin="scalars", tensor={"dtype": 77})),
+    ("unreadable scalars", record(plugin="scalars", tensor={"dtype": "DT_INT8", "int_val": [999]})),
+    ("unreadable scalars", record(plugin="scalars", tensor={"dtype": "DT_FLOAT", "tensor_content": b"x"})),
+    ("unreadable scalars", record(plugin="scalars", tensor=HUGE)),
+    ("unreadable text", record(plugin="text", tensor=HUGE)),
+    ("unreadable images", record(plugin="images", tensor={"dtype": "DT_STRING", "string_val": [b"1"]})),
+    ("unreadable images", record(image={"encoded_image_string": b"no picture"})),
+    ("unreadable images", record(image={"encoded_image_string": b"GIF89a"})),
+    ("unreadable images", record(image={"encoded_image_string": png()[:-40]})),
+    ("unreadable images", record(image={})),
+    ("histograms", record(histo={"bucket": [1, 2, 3]})),
+]
+
+
+@pytest.mark.parametrize(("counted_as", "bad"), MALFORMED, ids=range(len(MALFORMED)))
+def test_a_record_that_is_malformed_inside_costs_only_itself(tmp_path, cli, counted_as, bad):
+    with (tmp_path / "tfevents").open("wb") as file:
+        for each in (record(0, tag="loss", simple_value=0), bad, record(2, tag="loss", simple_value=1)):
+            RecordWriter(file).write(each)
+    assert f"new: 2 scalars\n  left out: {counted_as} (1)\n" in cli("import", "tfevents", "new")
+    assert [(each.step, each.values) for each in busylog.read("new").events()] == [
+        (0, {"loss": 0}),
+        (2, {"loss": 1}),
+    ]
 
 
 def test_the_transformers_trainers_settings_become_hparams(cli):
