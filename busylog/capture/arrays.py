@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -41,8 +42,25 @@ def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
+def _with_masks(data: Any) -> Any:
+    """Makes a masked array of a list that has any inside, as `np.asarray` would lose their masks."""
+    if data is np.ma.masked:
+        return np.ma.masked_array(False, True)  # It is a float, and would make floats of integers beside it.
+    if isinstance(data, list | tuple) and _has_any(data, list, tuple, np.ma.MaskedArray):
+        parts = list(map(_with_masks, data))
+        return np.ma.stack(parts) if _has_any(parts, np.ma.MaskedArray) else data
+    return data
+
+
+def _has_any(items: Iterable[Any], *kinds: type) -> bool:
+    return any(issubclass(kind, kinds) for kind in set(map(type, items)))
+
+
 class Array:
     """A tensor, array or list of real numbers. Nothing is copied until `snapshot`."""
+
+    mask: NDArray[np.bool_] | None = None
+    """Which values are masked, if any are, as a flat array. Those read as 0."""
 
     def __init__(self, name: str, data: Any) -> None:
         self._device: Device | None = None
@@ -53,7 +71,10 @@ class Array:
             raise EventError(f"{name!r} is a list of tensors: torch.stack them")
         else:
             try:
-                self._data = np.asarray(data)
+                if type(data) is not np.ndarray and "numpy.ma" in sys.modules:
+                    self._data = self._unmasked(_with_masks(data))
+                else:
+                    self._data = np.asarray(data)
             except (TypeError, ValueError, RuntimeError):
                 self._data = np.asarray(None)
             if self._data.dtype.kind not in "buif":
@@ -63,6 +84,11 @@ class Array:
         self.size, self._dtype = 8 * self.length, self._data.dtype
         self.letter = _letter_for(self._dtype)
         """The `struct` letter of the narrowest layout type that holds these values."""
+
+    def _unmasked(self, data: Any) -> NDArray[Any]:
+        if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+            self.mask, data = np.ma.getmaskarray(data).flatten(), data.filled(0)
+        return np.asarray(data)
 
     @property
     def is_on_host(self) -> bool:
@@ -78,8 +104,11 @@ class Array:
         return {"int16": 2.0**15, "int32": 2.0**31}.get(_name_of(self._dtype), 1.0)
 
     def as_tensor(self) -> torch.Tensor:
+        """The values, less any that are masked."""
         import torch
 
+        if self.mask is not None:
+            return torch.from_numpy(self._data.ravel()[~self.mask].astype(np.float64))
         if self._device is not None:
             with self._device.selected():
                 self._device.refuse_if_capturing()

@@ -30,8 +30,6 @@ class Binned:
             has_gaps = len(stored) < data.numel()
             self._zeros = data.numel() - len(stored) - has_gaps
             data = torch.cat([stored, stored.new_zeros(int(has_gaps))])  # One zero puts 0 in the range.
-        elif isinstance(data, np.ma.MaskedArray):
-            data = data.compressed()
         self._array, self._bins, self._scale = Array(name, data), bins, 0.0
         self.size = 100 * bins
 

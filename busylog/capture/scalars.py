@@ -41,8 +41,17 @@ def is_ready(name: str, value: Any) -> bool:
     return type(value) in LETTERS
 
 
+def is_masked(value: Any) -> bool:
+    """Whether it is a single value that NumPy masks. Read as a number, it would give what the mask hides."""
+    is_masked_array = isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+    return is_masked_array and value.size == 1 and value.ravel().tolist() == [None]
+
+
 def made_ready(name: str, value: Any, takes_vectors: bool = False) -> Any:
-    """Returns a number, a tensor of no dimensions on a device, or an `Array`. None and mappings stay."""
+    """Returns a number, a tensor of no dimensions on a device, an `Array`, or None for a masked value.
+
+    None and mappings stay.
+    """
     if type(value) in LETTERS or isinstance(value, Mapping):
         return value
     if takes_vectors and (type(value) in (list, tuple) or prod(getattr(value, "shape", ())) != 1):
@@ -50,7 +59,7 @@ def made_ready(name: str, value: Any, takes_vectors: bool = False) -> Any:
 
         return Array(name, value)
     if not is_tensor(value):
-        return host_number(name, value)
+        return None if is_masked(value) else host_number(name, value)
     tensor = readable(name, value)
     if tensor.numel() != 1:
         raise _not_a_scalar(name, tuple(tensor.shape))
@@ -66,7 +75,7 @@ def gather(source: object, values: Values, copies: Copies, prefix: str = "", dep
         name = full_name(prefix, key)
         if isinstance(value, Mapping):
             gather(value, values, copies, name + "/", depth + 1)
-        elif value is None:
+        elif value is None or is_masked(value):
             continue
         elif name in values:
             raise given_twice(name)

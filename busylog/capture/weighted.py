@@ -1,12 +1,15 @@
 """Checks the weights of values that are to be reduced."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any
+
+from msgspec.structs import asdict
 
 from busylog.capture.producer import Producer
 from busylog.capture.readings import Reading, read
-from busylog.capture.scalars import host_number
+from busylog.capture.scalars import host_number, is_masked
 from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
 from busylog.reduce.windows import Update
@@ -18,18 +21,54 @@ def put_update(producer: Producer, update: Update, given: object, weight: Any, p
     is_tracked = update.window is not None  # Only a tracker's values and weights may be vectors.
     axis = "" if is_tracked else update.axis  # So a plan that takes vectors never serves another call.
     reading = read(producer.plans, producer.name, given, prefix, axis, is_tracked)
-    reading.update = update
-    if weight is UNWEIGHTED or is_plain_weight(weight):
+    reading.update, has_masks = update, False
+    for index in reading.plan.arrays:
+        has_masks |= reading.values[index].mask is not None
+    if (weight is UNWEIGHTED or is_plain_weight(weight)) and not has_masks:
         update.weights = weight
     else:
         is_shared = not isinstance(weight, Mapping)
         by_name, prefix = ({"weight": weight}, None) if is_shared else (weight, prefix)
         weights = read(producer.plans, producer.name, by_name, prefix, axis, is_tracked)
+        if weights.plan.has_gaps and NoneType in map(type, weights.values):
+            weights = read(producer.plans, producer.name, _masked_as_zero(by_name), prefix, axis, is_tracked)
         _check_weights(reading, weights, is_shared)
         update.weight_names = None if is_shared else weights.plan.names
+        if has_masks:
+            update.weight_names, weights = reading.plan.names, _UnderMasks.of(reading, weights, is_shared)
         reading.weights, reading.size = weights, reading.size + weights.size
         reading.has_copies |= weights.has_copies
     producer.queue.add(reading, "the update")
+
+
+class _UnderMasks(Reading):
+    """The weights of values that have masks. It gives one for each value, with 0 for a masked element."""
+
+    masks: Sequence[tuple[str, Any]] = ()
+    """For each value, the name of its weight, and its mask or None."""
+
+    @classmethod
+    def of(cls, values: Reading, weights: Reading, is_shared: bool) -> Reading:
+        pairs = zip(values.plan.names, values.values, strict=True)
+        masks = [("weight" if is_shared else name, getattr(value, "mask", None)) for name, value in pairs]
+        return cls(**asdict(weights), masks=masks)
+
+    def landed(self) -> list[Any]:
+        import numpy as np
+
+        pairs = zip(self.plan.names, super().landed(), strict=True)
+        given = {name: weight for name, weight in pairs if weight is not None}
+        return [
+            given.get(name) if mask is None else np.where(mask, 0, given.get(name, 1))
+            for name, mask in self.masks
+        ]
+
+
+def _masked_as_zero(weight: Any) -> Any:
+    """A masked weight leaves its value out, as in `np.ma.average`. None would weigh 1."""
+    if isinstance(weight, Mapping):
+        return {key: _masked_as_zero(each) for key, each in weight.items()}
+    return 0 if is_masked(weight) else weight
 
 
 def is_plain_weight(weight: Any) -> bool:

@@ -4,8 +4,9 @@ from typing import Any
 from busylog.capture.checks import real
 from busylog.capture.entries import Item
 from busylog.capture.kinds.base import Capture, declare
-from busylog.capture.kinds.metrics import Reducible, update_for
+from busylog.capture.kinds.metrics import Metrics, Reducible, put_metrics, update_for
 from busylog.capture.names import EVENT_BYTES, KnownNames, Names
+from busylog.capture.scalars import is_masked
 from busylog.capture.weighted import is_plain_weight
 from busylog.errors import EventError
 from busylog.journal.layouts import DTYPES, layout_of
@@ -17,7 +18,7 @@ class Vector(Reducible):
 
     Args:
         names: A name for each element.
-        data: A tensor on any device, or an array, of one dimension.
+        data: A tensor on any device, or an array, of one dimension. Masked elements are skipped.
         step: By default the last one given on the axis.
         axis: The counter that `step` is on.
         prefix: Goes before each name, with a slash.
@@ -42,11 +43,18 @@ def take(event: Vector, capture: Capture) -> None:
         raise EventError(f"a Vector with {names.count} names has data of shape {vector.shape}")
     update = update_for(event, producer, now, step, last)
     if update is not None and not is_plain_weight(weight):
-        weight = None if (number := real(weight)) is None else float(number)
+        number = 0 if is_masked(weight) else real(weight)
+        weight = None if number is None else float(number)
         if not is_plain_weight(weight):
             raise EventError(
                 f"a Vector's weight must be a number from 0 up, on the host, not {event.weight!r:.60}"
             )
+    if vector.mask is not None:  # Its names vary from step to step, as those of a `Metrics` may.
+        vector.snapshot(copies)
+        cells = zip(names.keys, vector.flat().tolist(), vector.mask, strict=True)
+        values = {key: None if is_hidden else number for key, number, is_hidden in cells}
+        options: Any = {"axis": axis, "prefix": event.prefix, "reduce": event.reduce, "weight": weight}
+        return put_metrics(producer, Metrics(values, event.step, wall_time=event.wall_time, **options))
 
     def landed() -> Item:
         if update is not None:
