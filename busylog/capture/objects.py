@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,8 @@ _AT_WORK = ("state_dict", "close", "__enter__", "fit", "log_metrics", "save_mode
 """Methods of models, optimizers, files, connections, trainers and loggers."""
 _OPAQUE_MODULES = sys.stdlib_module_names - {"abc", "optparse", "typing"}
 _TORCHS = {"torch.nn.modules.module.Module", "torch.utils.data.dataset.Dataset"}
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_NOT_RUN = "<property>"
 
 
 def name_of(thing: Any) -> str:
@@ -39,13 +41,11 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         return None
     if not is_class and (names := _declared(value)) is not None:
         return _read(names, lambda name: getattr(value, name, None)) | (_own_account(value) or {})
-    if _has(kind, *_AT_WORK) or any(
-        base.__module__.partition(".")[0] in _OPAQUE_MODULES for base in kind.__mro__[:-1]
-    ):
+    if _has(kind, *_AT_WORK) or not _OPAQUE_MODULES.isdisjoint(map(_package_of, kind.__mro__[:-1])):
         return None
     if is_class:  # A class with no constructor is used as a namespace.
         is_built = (kind.__init__, kind.__new__) != (object.__init__, object.__new__)
-        return None if is_built else attributes_of(*kind.__mro__) or None
+        return None if is_built else attributes_of(*kind.__mro__) or properties_of(kind) or None
     if all(_has(kind, method) for method in ("keys", "items", "__getitem__")):
         return _read(value.keys(), value.__getitem__)
     if _has(kind, "__len__"):
@@ -53,6 +53,37 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if (said := _own_account(value)) is not None or _has(kind, "__iter__"):
         return said
     return _stored(value) or None
+
+
+def properties_of(value: Any) -> dict[str, Any]:
+    """Each property's stored value, or a placeholder. None is run, as one may have effects."""
+    if not (names := _property_names(value if isinstance(value, type) else type(value))):
+        return {}
+    held = {} if isinstance(value, type) else _held(value)
+    return {name: held.get(name, held.get(f"_{name}", _NOT_RUN)) for name in names}
+
+
+@lru_cache(256)
+def _property_names(kind: type) -> list[str]:
+    """Leaves out a library's, where its class is only a base or says for itself what its settings are."""
+    own_package = None if _has(kind, "to_dict", "keys") else _package_of(kind)
+    members = {name: (base, member) for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    return [
+        name
+        for name, (base, member) in members.items()
+        if isinstance(member, property | cached_property)
+        and not name.startswith("_")
+        and (_package_of(base) == own_package or not _is_librarys(base))
+    ]
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _is_librarys(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return _package_of(kind) in sys.stdlib_module_names or any(each in file for each in _LIBRARY_FOLDERS)
 
 
 def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
@@ -97,9 +128,7 @@ def _own_account(value: Any) -> dict[Any, Any] | None:
 
 def _stored(value: Any) -> dict[str, Any]:
     """The public attributes. A property is not run, as it may have effects: its `_name` is read instead."""
-    kind, state = type(value), object.__getstate__(value)
-    parts: Any = state if isinstance(state, tuple) else [state]  # The `__dict__`, and any slots.
-    held = {name: item for part in parts for name, item in (part or {}).items()}
+    kind, held = type(value), _held(value)
     public = {name: item for name, item in held.items() if not name.startswith("_")}
     shared = attributes_of(*kind.__mro__)
     if not (public or shared) and any("__str__" in vars(base) for base in kind.__mro__[:-1]):
@@ -107,7 +136,15 @@ def _stored(value: Any) -> dict[str, Any]:
     bare = {name.lstrip("_"): item for name, item in held.items()}
     behind = {name: item for name, item in bare.items() if isinstance(getattr(kind, name, None), property)}
     found = shared | behind | public
+    if not found and not any("__repr__" in vars(base) for base in kind.__mro__[:-1]):
+        found = properties_of(value)  # Their names say more than the default text does.
     return {"class": kind, **found} if found and callable(value) else found
+
+
+def _held(value: Any) -> dict[str, Any]:
+    state = object.__getstate__(value)
+    parts: Any = state if isinstance(state, tuple) else [state]  # The `__dict__`, and any slots.
+    return {name: item for part in parts for name, item in (part or {}).items()}
 
 
 def _arguments(call: partial[Any]) -> dict[str, Any]:

@@ -15,7 +15,15 @@ from typing import Any
 from busylog import masking
 from busylog.capture.checks import is_sparse
 from busylog.capture.copies import Copies, Values
-from busylog.capture.objects import attributes_of, fields_of, is_torchs, items_of, name_of, unreadable
+from busylog.capture.objects import (
+    attributes_of,
+    fields_of,
+    is_torchs,
+    items_of,
+    name_of,
+    properties_of,
+    unreadable,
+)
 from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, tensor_value
 from busylog.config.tree import resolved_where_possible
 from busylog.devices.finding import is_tensor
@@ -100,6 +108,9 @@ class PlainCopier:
             return f"the {kind.__name__} that holds this"
         inside = resolved_where_possible(value)
         if (fields := fields_of(inside)) is not None:
+            if properties := properties_of(inside):
+                fields = dict(items_of(fields))
+                fields |= {name: item for name, item in properties.items() if name not in fields}
             return self._opened(value, fields, path, within)
         is_text_or_data = isinstance(inside, bytes | bytearray | range | UserString) or is_torchs(kind)
         if isinstance(inside, Sequence | Set | ValuesView) and not is_text_or_data:

@@ -7,7 +7,7 @@ import logging
 import types
 import uuid
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import attrs
@@ -18,7 +18,7 @@ import torch
 from omegaconf import OmegaConf
 
 import busylog
-from busylog import Bus, Config, EventError, HParams, load_config
+from busylog import Bus, Config, EventError, HParams, Table, load_config
 from busylog.subscribers import Jsonl, TensorBoard
 from busylog.testing import Recorder
 
@@ -64,7 +64,6 @@ class Slots:
         self._lr, self.api_key = 0.1, KEY
 
     lr = property(lambda self: self._lr)
-    loader = property(lambda self: pytest.fail("a property was run"))
 
 
 class Constants:
@@ -109,6 +108,72 @@ def test_any_holder_gives_its_fields_at_any_depth(holder):
     fields = {"lr": 0.1, "api_key": "***"}
     assert logged(holder) == fields
     assert logged({"cfg": [Plain(inner=holder)]}) == {"cfg": [{"inner": fields}]}
+
+
+def never_run(self):
+    pytest.fail("a property was run")
+
+
+@pytest.mark.parametrize("holder", HOLDERS, ids=lambda holder: type(holder).__name__)
+def test_a_computed_property_is_named_and_not_run(holder):
+    base = holder if isinstance(holder, type) else type(holder)
+
+    class Derived(base):
+        decay = property(never_run)
+        loader = cached_property(never_run)
+
+    fields = {"lr": 0.1, "api_key": KEY} if base in (Pydantic, Plain, argparse.Namespace) else {}
+    given = Derived if holder is base else Derived(**fields)
+    assert logged(given) == {"lr": 0.1, "api_key": "***", "decay": "<property>", "loader": "<property>"}
+
+
+def test_a_property_gives_what_is_stored_for_it():
+    class Computed:
+        lr = property(never_run)
+
+    @dataclasses.dataclass
+    class Stored(Computed):
+        steps = cached_property(lambda self: 5)
+
+    stored = Stored()
+    stored._lr = 0.1
+    assert logged(Computed()) == {"lr": "<property>"}
+    assert (stored.steps, logged(stored)) == (5, {"lr": 0.1, "steps": 5})
+
+
+def test_a_librarys_properties_are_left_out(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    @dataclasses.dataclass
+    class Arguments(transformers.TrainingArguments):
+        lr = property(never_run)
+
+    class Model(transformers.BertConfig):
+        lr = property(never_run)
+
+    class Computed(pydantic.BaseModel):
+        lr = pydantic.computed_field(property(never_run), return_type=float)
+
+    def placeholders(holder):
+        return [name for name, value in logged(holder).items() if value == "<property>"]
+
+    theirs = [
+        transformers.TrainingArguments(tmp_path),
+        transformers.BertConfig(),
+        transformers.GenerationConfig(),
+    ]
+    theirs += [Pydantic(), OmegaConf.create({"a": 1}), OmegaConf.structured(Dataclass), Config(a=1)]
+    assert list(map(placeholders, theirs)) == [[]] * len(theirs)
+    assert list(map(placeholders, [Arguments(tmp_path), Model(), Computed()])) == [["lr"]] * 3
+
+
+def test_a_tables_rows_get_no_column_for_a_property():
+    class Row(Tuple):
+        decay = property(never_run)
+
+    with Bus(None, [recorder := Recorder()]) as bus:
+        bus.emit(Table("rows", [Row()]))
+    assert recorder.events[0].columns == ["lr", "api_key"]
 
 
 def test_a_module_gives_what_it_assigns():
