@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from busylog.errors import DISK_FULL
+from busylog.masking import masked_text
 
 _OUTAGE_CODES = (*DISK_FULL, errno.EIO, errno.EROFS, errno.ESTALE, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _REFUSALS = (400, 413, 422)
@@ -38,7 +39,7 @@ class Failure(NamedTuple):
         is_offline = any(isinstance(link, ConnectionError | TimeoutError) for link in chain)
         return cls(
             type(error).__name__,
-            traceback.format_exception_only(error)[0].strip()[:500],
+            masked_text(traceback.format_exception_only(error)[0].strip())[:500],
             is_outage=status not in _REFUSALS
             if status
             else is_offline or not codes.isdisjoint(_OUTAGE_CODES),
@@ -58,6 +59,14 @@ class Failure(NamedTuple):
     def cause(self, who: str) -> Hashable:
         """Returns the key by which warnings are given once. All failures from a full disk share one key."""
         return "disk full" if self.is_disk_full else (who, self.kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, tuple(self)
+
+
+def _received(kind: str, message: str, *rest: Any) -> Failure:
+    """The trainer knows secrets that a subscriber's process doesn't, such as those of the hparams."""
+    return Failure(kind, masked_text(message), *rest)
 
 
 def _http_answer(error: Any) -> tuple[int, float] | None:

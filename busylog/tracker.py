@@ -12,6 +12,7 @@ from busylog.capture.checks import checked_prefix
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.copies import DEVICE_VALUE_BYTES, Copies
 from busylog.capture.entries import Pending
+from busylog.capture.kinds.base import line_text
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import GetProducer, Producer
 from busylog.capture.timers import Timer
@@ -23,7 +24,6 @@ from busylog.reduce.parts import Part
 from busylog.reduce.ranks.identity import is_local
 from busylog.reduce.reducer import TRACKED
 from busylog.reduce.windows import Update, Window, WindowEnd
-from busylog.text import utf8
 
 
 class Tracker:
@@ -145,7 +145,7 @@ class Tracker:
             reset=bool(reset),
             seconds=lambda: on_host if stamp is None or stamp.seconds is None else stamp.seconds,
             future=future,
-            note=utf8(str(note or "")),
+            note=line_text(str(note)) if note else "",
             extras={window.prefix + "gpu_memory_gib": peak / 2**30} if peak else {},
         )
         if reset:

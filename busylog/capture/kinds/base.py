@@ -181,4 +181,5 @@ kind_of: Callable[[type], Kind] = lru_cache(1024)(_kind_of)
 
 
 def line_text(text: str) -> str:
-    return utf8(masking.masked_text(text)[:MAX_LINE_LENGTH]) + "..." * (len(text) > MAX_LINE_LENGTH)
+    shown = masking.masked_text(text[: 2 * MAX_LINE_LENGTH])  # The cut could hide that a part is secret.
+    return utf8(shown[:MAX_LINE_LENGTH]) + "..." * (len(text) > MAX_LINE_LENGTH)

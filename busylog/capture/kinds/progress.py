@@ -3,8 +3,8 @@ from typing import Any
 
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name, checked_step
-from busylog.capture.kinds.base import Capture, Event, Fields, declare
-from busylog.text import utf8
+from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
+from busylog.masking import masked_text
 
 
 class _Options(Event, kw_only=True):
@@ -48,8 +48,13 @@ class _Stored(Fields):
 def take(event: Progress, capture: Capture) -> None:
     phase, step = checked_name(event.phase, "a phase"), checked_step(event.step)
     total, epoch = (None if given is None else checked_step(given) for given in (event.total, event.epoch))
-    fields = _Stored(phase, step, total, epoch, {}, utf8(str(event.suffix)), bool(event.done))
+    # This is called at each step, so the usual plain word and empty suffix skip the masker.
+    phase, suffix = phase if phase.isalpha() else masked_text(phase), str(event.suffix)
+    fields = _Stored(phase, step, total, epoch, {}, suffix and line_text(suffix), bool(event.done))
     scalars.gather(event.values or {}, fields.values, capture.copies)
+    for name, value in fields.values.items():
+        if type(value) is str:
+            fields.values[name] = masked_text(value, name)
     capture.copies.optional = True
     capture.producer.on_line()
     capture.put(fields)

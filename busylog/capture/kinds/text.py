@@ -38,4 +38,4 @@ def take(event: Text, capture: Capture) -> None:
     if not isinstance(event.data, str):
         raise EventError(f"the text {name!r} must be a string, not {type(event.data).__name__}")
     capture.producer.queue.size_of_record(len(event.data), f"the text {name!r}")  # Before it is copied.
-    capture.put(_Stored(name, utf8(masking.masked_text(event.data)), bool(event.markdown)))
+    capture.put(_Stored(name, utf8(masking.masked_sample(event.data)), bool(event.markdown)))
