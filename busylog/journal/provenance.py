@@ -21,8 +21,8 @@ class Provenance(msgspec.Struct, kw_only=True):
         gpus: The name of each GPU that `nvidia-smi` lists.
         packages: The version of each installed package, by name.
         commit: The git commit of the script's repository, or else of the working folder's.
-        changes: Whether tracked files differed from the commit: "none", "saved" in a diff, or "too large"
-            to save.
+        changes: Whether tracked files differed from the commit: "none", "saved" in a diff, "masked" if
+            that diff had secrets, or "too large" to save.
     """
 
     command: list[str] = []

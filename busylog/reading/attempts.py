@@ -32,7 +32,8 @@ class Attempt(Provenance, kw_only=True):
         packages: The version of each installed package, by name.
         gpus: The names that `nvidia-smi` lists, whichever of them the job used.
         commit: The commit of the repository that holds the script, or else the working folder.
-        changes: Whether the code differed from `commit`: "none", "saved", or "too large" for over 1 MiB.
+        changes: Whether the code differed from `commit`: "none", "saved", "masked" if they were saved without
+            their secrets, or "too large" for over 1 MiB.
         diff: The file of those changes, for `git apply`. Files that git doesn't track are not in it.
         parent_id: The id of another run, if this one started from that run's checkpoint.
         parent_dir: That run's folder.
@@ -76,5 +77,5 @@ def _begun(note: Opened, run_dir: Path) -> Attempt:
         lines = [line.partition(" ")[::2] for line in text.splitlines()]
         known.gpus = [value for key, value in lines if key == "gpu"]
         known.commit, known.changes = dict(lines).get("commit"), dict(lines).get("changes")
-    diff = path_of(run_dir, note.session, ".diff") if known.changes == "saved" else None
+    diff = path_of(run_dir, note.session, ".diff") if known.changes in ("saved", "masked") else None
     return Attempt(**msgspec.structs.asdict(known), start=note.time, diff=diff)

@@ -13,6 +13,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -25,26 +26,23 @@ from busylog.threads import BusThread
 LONGEST_DIFF_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID")
-# The script's output stays open until it is done. It asks nvidia-smi, as asking torch would start CUDA.
+# The script prints the diff, so that it reaches no file before it is masked, and then a dot if it is whole.
+# Its stderr stays open until it is done. It asks nvidia-smi, as asking torch would start CUDA.
 _SCRIPT = """
 session=$1 repository=$2 longest=$3
+exec 3>&2 2>/dev/null
 ask() { git --no-optional-locks -c core.fsmonitor=false -C "$repository" "$@"; }
 say() { echo "$1" >> "$session.txt"; }
 (
   nvidia-smi --query-gpu=name --format=csv,noheader > "$session.gpus.part" &&
     while read -r name; do say "gpu $name"; done < "$session.gpus.part"
   rm -f "$session.gpus.part"
-) &
+) >/dev/null &
 [ -n "$repository" ] && (
   commit=$(ask rev-parse --verify HEAD) || exit
   say "commit $commit"
-  { ask diff --binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ HEAD ||
-    : > "$session.failed.part"; } | head -c $((longest + 1)) > "$session.diff.part"
-  if [ $(wc -c < "$session.diff.part") -gt "$longest" ]; then say "changes too large"
-  elif [ -e "$session.failed.part" ]; then :
-  elif [ -s "$session.diff.part" ]; then mv "$session.diff.part" "$session.diff" && say "changes saved"
-  else say "changes none"; fi
-  rm -f "$session.diff.part" "$session.failed.part"
+  { ask diff --binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ HEAD &&
+    printf .; } | head -c $((longest + 2))
 ) &
 """
 
@@ -53,36 +51,56 @@ class Surroundings:
     def __init__(self, run_dir: Path, session: str) -> None:
         self._path, self._deadline = path_of(run_dir, session, ".json"), time.monotonic() + _WAIT_SECONDS
         self._shells: list[subprocess.Popen[bytes]] = []
-        working_folder = None
+        self._is_finished = False
+        working_folder = diff = None
         with suppress(OSError):  # It may have been deleted.
             working_folder = os.getcwd()
         with suppress(OSError):  # The journal's own writes report what is wrong with the folder.
             self._path.parent.mkdir(exist_ok=True)
             if (repository := _repository(working_folder)) or shutil.which("nvidia-smi"):
-                self._ask(str(repository or ""))
-        self._thread = BusThread("attempt", self._store, working_folder)
+                diff = self._ask(str(repository or ""))
+        self._thread = BusThread("attempt", self._store, working_folder, diff)
 
-    def _ask(self, repository: str) -> None:
+    def _ask(self, repository: str) -> IO[bytes] | None:
         command = ["/bin/sh", "-c", _SCRIPT, "sh", self._path.stem, repository, str(LONGEST_DIFF_BYTES)]
-        quiet, folder = subprocess.DEVNULL, self._path.parent
+        quiet, pipe, folder = subprocess.DEVNULL, subprocess.PIPE, self._path.parent
         with spawning:
-            shell = subprocess.Popen(
-                command, 0, None, quiet, subprocess.PIPE, quiet, cwd=folder, process_group=0
-            )
+            shell = subprocess.Popen(command, 0, None, quiet, pipe, pipe, cwd=folder, process_group=0)
         self._shells.append(shell)
         shell.wait()
+        return shell.stdout
 
-    def _store(self, working_folder: str | None) -> None:
+    def _store(self, working_folder: str | None, diff: IO[bytes] | None) -> None:
         with suppress(OSError):
             self._path.write_bytes(msgspec.json.encode(_of_this_process(working_folder)))
+        if diff:
+            with suppress(OSError), diff:
+                self._store_changes(diff.read())
+
+    def _store_changes(self, output: bytes) -> None:
+        diff = output.removesuffix(b".")
+        if len(diff) > LONGEST_DIFF_BYTES:
+            changes = "too large"
+        elif diff == output:  # git failed, or was ended.
+            return
+        else:
+            shown = masking.masked_diff(diff)
+            changes = "none" if not diff else "saved" if shown == diff else "masked"
+        if self._is_finished:  # The folder is no longer ours.
+            return
+        if changes in ("saved", "masked"):
+            self._path.with_suffix(".diff").write_bytes(shown)
+        with self._path.with_suffix(".txt").open("a") as facts:
+            facts.write(f"changes {changes}\n")
 
     def finish(self) -> None:
         """Waits until half a second after the start, then kills what still runs. Two threads may call it."""
         self._thread.join(max(self._deadline - time.monotonic(), 0))
+        self._is_finished = True
         with suppress(IndexError, OSError):
             shell, poller = self._shells.pop(), select.poll()
-            assert shell.stdout
-            with shell.stdout as output:
+            assert shell.stderr
+            with shell.stderr as output:
                 poller.register(output)
                 if not poller.poll(1000 * max(self._deadline - time.monotonic(), 0)):
                     os.killpg(shell.pid, signal.SIGKILL)

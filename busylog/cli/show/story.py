@@ -28,7 +28,12 @@ def _fact(heading: str, text: str) -> list[str]:
 
 
 def code_of(attempt: Attempt) -> str:
-    changes = {"saved": " + changes", "too large": " + changes too large to keep", "none": ""}
+    changes = {
+        "saved": " + changes",
+        "masked": " + changes with secrets masked",
+        "too large": " + changes too large to keep",
+        "none": "",
+    }
     return (attempt.commit or "")[:12] + changes.get(
         attempt.changes or "", " (changes unknown)" * bool(attempt.commit)
     )
