@@ -21,7 +21,7 @@ from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status,
 from busylog.files import located
 from busylog.masking import masked
 from busylog.subscribers.base import Run, Subscriber
-from busylog.subscribers.wandb import receipts
+from busylog.subscribers.wandb import privacy, receipts
 from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
 from busylog.subscribers.wandb.options import VARIABLES, destination, in_effect, is_trial, snapshot, values_of
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, is_in_a_row, last_intact
@@ -342,7 +342,8 @@ class WandB(Subscriber):
         if not self.process:  # Beside the script's own run, if it has one.
             options["reinit"] = "create_new"
         try:
-            self._wandb_run = wandb.init(**in_effect(options | {"settings": settings, **identity}))
+            options = in_effect(options | {"settings": settings, **identity})
+            self._wandb_run = privacy.init(options, owns_process=self.process)
             has_rows = self._wandb_run.resumed or identity.get("resume_from") or identity.get("fork_from")
             if self._is_confirmable and has_rows:
                 self._wandb_run.log({}, commit=False)  # Until a first call, the SDK's `step` is 0.
