@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, count
 from math import prod
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from busylog import Bus, HParams, Subscriber
+from busylog import Bus, HParams, JournalError, Subscriber, read
 from busylog.integrations._extras import require
 from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal, watch_options
 from busylog.integrations._values import emit_mixed, leaves
@@ -41,9 +43,10 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
     model's last training in this process, or else to a new run.
 
     Args:
-        run_dir: The run's folder. The default is `busylog` in the Trainer's output folder. Unless `if_exists`
-            is given, each training that starts afresh gets a folder of its own, such as `busylog-2`, and a
-            training that resumes from a checkpoint continues that checkpoint's run, without the later steps.
+        run_dir: The run's folder. The default is `_busylog` in the Trainer's output folder, a name that
+            `push_to_hub` skips. Unless `if_exists` is given, each training that starts afresh gets a folder
+            of its own, such as `_busylog-2`, and a training that resumes from a checkpoint continues that
+            checkpoint's run, without the later steps.
         subscribers: The subscribers to log to. The default is TensorBoard, CSV, and a console that leaves
             printing the Trainer's values to the Trainer.
         watch: True, or a mapping of options for `Bus.watch` such as `{"every": 50}`, logs each layer's
@@ -79,7 +82,8 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
 
     def _base(self, args: TrainingArguments) -> Path | None:
         if not self._run_dir and args.output_dir not in self._default_dirs:
-            default = os.path.join(args.output_dir or ".", "busylog")
+            default = os.path.join(args.output_dir or ".", "_busylog")  # The Trainer uploads all but "_*".
+            _hide_from_uploads(FrameworkRun(Path(default).with_name("busylog"), None, self._options))
             self._default_dirs[args.output_dir] = FrameworkRun(default, None, self._options).base
         return self._run_dir or self._default_dirs[args.output_dir]
 
@@ -175,6 +179,15 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         # The bus stays open for a later evaluation, until another training begins or the script ends.
         (run := self._find(args, kwargs.get("model")).run).end("finished")
         run.bus.flush()
+
+
+def _hide_from_uploads(old: FrameworkRun) -> None:
+    """Moves the runs of earlier releases to where a resume looks. Every rank tries, and one succeeds."""
+    for folder in old.earlier_folders():
+        with suppress(OSError, JournalError):
+            if read(old.own_part(folder, 0)).status != "running":
+                names = chain([f"_{folder.name}"], (f"_busylog-{number}" for number in count(2)))
+                folder.rename(next(each for each in map(folder.with_name, names) if not each.exists()))
 
 
 def _log(training: _Training, state: TrainerState, logs: Mapping[str, Any], default_phase: str) -> None:

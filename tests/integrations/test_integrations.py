@@ -35,7 +35,7 @@ def run_example(name, folder, *arguments):
         ),
         (
             "transformers",
-            "transformers/busylog",
+            "transformers/_busylog",
             "../checkpoint-4",
             {"train/loss": range(1, 9), "eval/loss": [4, 8]},
             4,

@@ -119,14 +119,14 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         for name, run in runs.items()
     }
     assert found == {
-        "evaluated/busylog": ("finished", [1, 2]),
-        "between/busylog": ("finished", [1, 2]),
-        **dict.fromkeys(["shared", "apart/busylog", "resumed/busylog-2"], ("finished", [1])),
-        **dict.fromkeys(["shared-2", "apart/busylog-2"], ("finished", [1, 2])),
-        **dict.fromkeys(["shared-3", "apart/busylog-3"], ("finished", [1, 2, 3])),
-        "watched/busylog": ("finished", [1, 2, 3, 4]),
-        "apart/busylog-4": ("failed", [1]),
-        "resumed/busylog": ("finished", [1, 2, 3, 4]),
+        "evaluated/_busylog": ("finished", [1, 2]),
+        "between/_busylog": ("finished", [1, 2]),
+        **dict.fromkeys(["shared", "apart/_busylog", "resumed/_busylog-2"], ("finished", [1])),
+        **dict.fromkeys(["shared-2", "apart/_busylog-2"], ("finished", [1, 2])),
+        **dict.fromkeys(["shared-3", "apart/_busylog-3"], ("finished", [1, 2, 3])),
+        "watched/_busylog": ("finished", [1, 2, 3, 4]),
+        "apart/_busylog-4": ("failed", [1]),
+        "resumed/_busylog": ("finished", [1, 2, 3, 4]),
         "tracked": ("finished", [0, 1, 2, 3, 4, 5]),
         "tracked-2": ("failed", [0, 1]),
         **{
@@ -140,9 +140,9 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         "tracked_further": ("finished", [1, 2, 3, 4]),
         "tracked_early": ("finished", [0, 1]),
     }
-    assert runs["watched/busylog"].scalars("grad_norm/total") == [(1, approx(1)), (3, approx(1))]  # Clipped.
-    assert [step for step, _ in runs["watched/busylog"].scalars("output_grad_rms/model")] == [1, 3]
-    shown = board_scalars(run_dir / "evaluated" / "busylog")
+    assert runs["watched/_busylog"].scalars("grad_norm/total") == [(1, approx(1)), (3, approx(1))]  # Clipped.
+    assert [step for step, _ in runs["watched/_busylog"].scalars("output_grad_rms/model")] == [1, 3]
+    shown = board_scalars(run_dir / "evaluated" / "_busylog")
     for phase in ("eval", "test"):
         scores = {name: shown[f"{phase}/{name}"] for name in ("acc/accuracy", "f1/1", "n")}
         assert scores == {"acc/accuracy": [(2, 0.5)], "f1/1": [(2, 0.75)], "n": [(2, 3)]}
