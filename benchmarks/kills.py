@@ -21,7 +21,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -300,8 +299,12 @@ class ScriptJob(Job):
         self.tally.script_rows += len(self.safe["plain"])
 
 
-def run(faults: int, seed: int, kinds: Sequence[type[Job]] = (Job, ScriptJob, Job)) -> Tally:
-    chance, tally, next_kinds = random.Random(seed), Tally(), itertools.cycle(kinds)
+KINDS = {"ranks": Job, "drop-in": ScriptJob}
+
+
+def run(faults: int, seed: int, only: str | None = None) -> Tally:
+    chance, tally = random.Random(seed), Tally()
+    next_kinds = itertools.cycle([KINDS[only]] if only else KINDS.values())
     while tally.faults.total() < faults:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -328,12 +331,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=list(KINDS))
     tally = run(**vars(parser.parse_args()))
     print(
         f"{tally.faults.total()} faults: {', '.join(f'{n} {fault}' for fault, n in tally.faults.items())}.\n"
-        f"After {tally.syncs} syncs, {tally.points:,} safe points were each in the "
-        f"journal, TensorBoard and CSV once, "
-        f"and in W&B {tally.on_service / tally.points:.2f} times on average.\n"
+        f"After {tally.syncs} syncs, the ranks' and their guests' {tally.points:,} safe points "
+        f"were each in the journal, TensorBoard and CSV once, "
+        f"and in W&B {tally.on_service / max(tally.points, 1):.2f} times on average.\n"
         f"W&B had each of the drop-in's {tally.script_rows:,} safe rows once, at its own step.\n"
         f"The oldest plain point lost without a flush was {tally.oldest_loss_seconds:.2f} s old."
     )

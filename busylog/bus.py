@@ -293,7 +293,7 @@ class Bus:
                 parameters.
             recorder: Turns on the flight recorder, which measures every step and keeps this many, up to
                 10,000. They are logged at the first NaN, or at an alert.
-            prefix: Goes before each name, as for a second model.
+            prefix: Goes before each name. If another watcher has it, it gets a number, as in `model2`.
         """
         return ModelWatcher(self._open("watch"), model, optimizer, every, modules, recorder, prefix)
 

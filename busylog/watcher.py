@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -52,10 +53,10 @@ class ModelWatcher:
         self._probe = probe = Probe(model, optimizer, modules, warn := session.queue.warn)
         self._reader = Reader(probe.modules, probe.parameters, session.trainer.ranks, warn)
         self._name = f"{WATCHED}{next(session.watchers)}"
-        if any(getattr(other, "_prefix", None) == self._prefix for other in list(session.undo_at_close)):
-            warn(
-                "two watchers have the same prefix, so their curves will mix: give one another, or remove it"
-            )
+        taken = {getattr(other, "_prefix", None) for other in list(session.undo_at_close)}
+        stem = self._prefix.removesuffix("/") or "model"
+        prefixes = itertools.chain([self._prefix], (f"{stem}{number}/" for number in itertools.count(2)))
+        self._prefix = next(each for each in prefixes if each not in taken)
         session.undo_at_close[self] = self._at_close
 
     def emit(self, step: int | None = None, *, axis: str = "step") -> None:

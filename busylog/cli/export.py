@@ -15,6 +15,7 @@ from busylog.cli import catalog, layout
 from busylog.cli.trace import write_trace
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Metrics
+from busylog.journal.records import partial_name
 from busylog.json_lines import line_of
 from busylog.reading.run import RunReader, has_guests, read
 from busylog.text import printable, spreadsheet_safe
@@ -33,9 +34,9 @@ def _scalars(runs: Runs, columns: Collection[str]) -> Iterator[tuple[Any, ...]]:
         for event in run.events():
             if isinstance(event, Metrics):
                 for name, value in event.values.items():
-                    yield (label, name, event.axis, event.step, value, event.wall_time, event.guest)[
-                        first:stop
-                    ]
+                    name = partial_name(name) if event.partial else name
+                    row = (label, name, event.axis, event.step, value, event.wall_time, event.guest)
+                    yield row[first:stop]
 
 
 def _columns(runs: Runs) -> dict[str, str]:

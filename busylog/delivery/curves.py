@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from busylog.capture.kinds.base import Named
 from busylog.events import File
 from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
-from busylog.journal.records import Row
+from busylog.journal.records import Row, partial_name
 from busylog.memo import Memo
 
 _OWNER = ""
@@ -83,7 +83,7 @@ class Curves:
         names: dict[str, None] = {}
         for name in row.layout.names:
             name = self._name_for(
-                f"{name}/partial" if row.partial else name, axis, row.guest or _OWNER, row.step
+                partial_name(name) if row.partial else name, axis, row.guest or _OWNER, row.step
             )
             while name in names:
                 name += "_"

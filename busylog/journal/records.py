@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 
 from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
 
@@ -69,6 +70,22 @@ def row_of(time: float, axis: str, step: int, values: Mapping[str, float], *opti
     types = "".join(["d" if isinstance(each, float) else "q" if each < 2**63 else "Q" for each in numbers])
     layout = layout_of(axis, tuple(values), types)
     return Row(time, layout, step, layout.pack(*numbers), *options)
+
+
+def partial_name(name: str) -> str:
+    return f"{name}/partial"
+
+
+def partials_apart(records: list[Any]) -> list[Any]:
+    """Renames partial values, so that none passes for a whole one. Without any, returns the same list."""
+    if not [record for record in records if type(record) is Row and record.partial]:
+        return records
+    return [_renamed(record) if type(record) is Row and record.partial else record for record in records]
+
+
+def _renamed(row: Row) -> Row:
+    names = tuple(map(partial_name, row.layout.names))
+    return replace(row, layout=layout_of(row.counter, names, row.layout.types))
 
 
 def by_layout(rows: Iterable[Any]) -> dict[Layout, Sequence[int]]:

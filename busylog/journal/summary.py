@@ -22,7 +22,7 @@ from busylog.journal.history import kept_in_place
 from busylog.journal.layouts import Layout, declared
 from busylog.journal.outline import Outline
 from busylog.journal.reader import OnDamage
-from busylog.journal.records import by_layout
+from busylog.journal.records import by_layout, partials_apart
 
 MOST_NAMES = 20_000
 _MOST_CHUNKS = 48
@@ -100,6 +100,8 @@ class Summary(msgspec.Struct):
         return self.names > MOST_NAMES
 
     def add(self, first: int, records: list[Any], places: dict[Layout, Sequence[int]]) -> None:
+        if (renamed := partials_apart(records)) is not records:
+            records, places = renamed, by_layout(renamed)
         for layout, (positions, rows) in self.grouping.groups(first, records, places, self.chunks).items():
             self.names += 0 if layout.declaration in self.chunks else len(layout.names) + 10
             if self.is_too_wide:
@@ -148,6 +150,7 @@ class Summary(msgspec.Struct):
 
 def add_rows(found: AllSeries, first: int, records: list[Any], with_detail: bool) -> None:
     """Adds rows that no summary holds to `found`. This is slower, but memory grows only with the names."""
+    records = partials_apart(records)
     for layout, places in by_layout(records).items():
         if with_detail or not records[places[0]].detail:
             chunks = _added([], layout, [first + at for at in places], [records[at] for at in places])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from busylog.journal.records import by_layout
+from busylog.journal.records import by_layout, partials_apart
 from busylog.reading.run import RunReader, has_guests
 
 
@@ -26,7 +26,7 @@ def curves_of(
 ) -> dict[str | None, Curves]:
     """Gives the curves by guest, in the order logged. Their times mean nothing without `with_times`."""
     parts, position, is_shared = defaultdict(list), 0, has_guests(run)
-    for records in run._batches():
+    for records in map(partials_apart, run._batches()):
         for guest in dict.fromkeys(each.guest for each in records) if is_shared else [None]:
             own = [each if each.guest == guest else None for each in records] if is_shared else records
             for key, part in _parts_of(own, position, wanted, with_times):

@@ -21,7 +21,17 @@ from busylog.journal.index import Index
 from busylog.journal.lock import holder
 from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message, scan
-from busylog.journal.records import Closed, Data, Opened, Record, Rewound, Row, by_layout
+from busylog.journal.records import (
+    Closed,
+    Data,
+    Opened,
+    Record,
+    Rewound,
+    Row,
+    by_layout,
+    partial_name,
+    partials_apart,
+)
 from busylog.reading.attempts import Attempt, attempts_in
 from busylog.reading.restore import is_whole, show_script_rows, to_event
 from busylog.text import did_you_mean
@@ -184,7 +194,7 @@ class RunReader:
     def scalars(
         self, name: str, *, axis: str | None = None, guest: str | None = None
     ) -> list[tuple[int, float]]:
-        """Gives a metric's `(step, value)` pairs.
+        """Gives a metric's `(step, value)` pairs. Partial ones are among them, and in `name/partial`.
 
         Args:
             name: The metric's full name. One that the run lacks gives `[]`, with a warning.
@@ -192,7 +202,7 @@ class RunReader:
             guest: Keeps only the points from guests of this name.
         """
         points: list[tuple[int, float]] = []
-        for rows in self._rows():
+        for rows in map(partials_apart, self._rows()) if name.endswith(partial_name("")) else self._rows():
             rows, readers = rows if guest is None else [row for row in rows if row.guest == guest], {}
             for layout in dict.fromkeys([row.layout for row in rows]):
                 if name in layout.names and layout.axis == (axis := axis or layout.axis):
@@ -217,7 +227,7 @@ class RunReader:
         axes: dict[str, int] = {}
         columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqddi"]
         sources: dict[str | None, int] = {None: -1}
-        for rows in self._rows():
+        for rows in map(partials_apart, self._rows()):
             counts = np.array([len(row.layout.names) for row in rows], np.intp)
             starts, total = counts.cumsum() - counts, counts.sum()
             name_codes, axis_codes, values = (np.empty(total, dtype) for dtype in "iid")

@@ -162,9 +162,9 @@ def test_two_models_and_another_axis(bus, warned):
         watcher.emit(5, axis="update")
     rows = [(row.axis, row.step, {name.split("/")[0] for name in row.values}) for row in bus.recorded.events]
     assert rows == [("update", 5, {"actor"}), ("update", 5, {"critic"})] and not warned()
-    bus.watch(Net(1), prefix="actor")
-    bus.flush()
-    assert "same prefix" in warned()[0]
+    for expected in ("weight_norm", "model2"):
+        bus.watch(Net(1)).emit(6)
+        assert next(iter(bus.recorded.events[-1].values)).startswith(f"{expected}/")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

@@ -13,9 +13,14 @@ import pytest
 FOLDER = Path(gpu.__file__).parent
 
 
+def test_a_few_faults_take_no_row_from_the_drop_in():
+    command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1", "--only", "drop-in"]
+    assert re.search(r"drop-in's [1-9][\d,]* safe rows", subprocess.check_output(command, text=True))
+
+
 def test_a_few_faults_lose_and_double_nothing():
-    command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1"]
-    assert re.search(r"After \d+ syncs, [1-9][\d,]* safe points", subprocess.check_output(command, text=True))
+    command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1", "--only", "ranks"]
+    assert re.search(r"guests' [1-9][\d,]* safe points", subprocess.check_output(command, text=True))
 
 
 @pytest.mark.slow

@@ -46,7 +46,9 @@ def test_a_rank_that_waits_for_you_is_not_waited_for_and_no_backend_calls_that_w
     run_job(source, run_dir)
     for found in (csv_scalars(run_dir / "metrics.csv"), board_scalars(run_dir)):
         assert ("loss" in found, found["loss/partial"]) == (False, [(0, 1)])
-    assert wandb_run(run_dir).scalars("loss/partial") == [(0, 1)]
+    run = busylog.read(run_dir)
+    assert wandb_run(run_dir).scalars("loss/partial") == run.scalars("loss/partial") == [(0, 1)]
+    assert "loss" not in {*run.summary, *run.to_pandas()["name"]}
 
 
 def test_tasks_of_one_srun_with_folders_of_their_own_are_whole_runs(run_dir):

@@ -82,6 +82,7 @@ class Run(RestOfARun):
         self._counter, self._committed = RowCounter(), 0
         if session := bus._live:
             session.patience = _FINISH_SECONDS
+            session.undo_at_close[self] = self.config._log_changes_in_place
         self._is_finished, self._pid, self._on_finish = False, os.getpid(), on_finish
         self._folder = bus.run_dir if bus.enabled else None
         self._saved: list[tuple[str, Path]] = []
@@ -376,7 +377,6 @@ class Run(RestOfARun):
         if self._is_finished:
             return False
         self.unwatch()
-        self.config._log_changes_in_place()
         if self._folder in _files.staging:
             _files.staging.remove(self._folder)
         self._is_finished = True
