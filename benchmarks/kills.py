@@ -109,7 +109,7 @@ def script(
     shift_clock(shifts, rank)
     chance, checkpoint = random.Random(seed), run_dir.with_suffix(".json")
     saved = json.loads(checkpoint.read_text()) if checkpoint.exists() else {"step": 0}
-    step, options = saved["step"], {"settings": {"x_file_stream_transmit_interval": 1}}
+    step, options = saved["step"], {"mode": "online", "settings": {"x_file_stream_transmit_interval": 1}}
     if step and seed % 2:
         options["resume_from"] = f"{run_dir.name}?_step={step - 1}"
     Subscriber.flush_interval = 0.05

@@ -196,8 +196,10 @@ def _with_rows(folder: Path) -> Iterator[tuple[Any, int | None]]:
         if isinstance(event, WandBCall):
             has_counter |= event.method == "init" and "counter" in event.arguments
             is_in_a_row = event.method == "log"
+        elif getattr(event, "axis", None) == ROWS:
+            is_in_a_row = has_counter = True
         elif has_counter:
-            is_in_a_row = getattr(event, "axis", None) == ROWS
+            is_in_a_row = False
         else:  # Version 0.2.0 stored the script's rows among the bus's steps.
             is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
             is_in_a_row = (

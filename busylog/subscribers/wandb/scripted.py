@@ -130,11 +130,11 @@ class ScriptedRows(Rows):
 
     def _is_the_scripts(self, event: Any) -> bool:
         axis = getattr(event, "axis", SCRIPT_ROWS)
-        if event.wall_time >= self._sent.has_counter_since:
+        if axis == SCRIPT_ROWS or event.wall_time >= self._sent.has_counter_since:
             return axis == SCRIPT_ROWS
         # Version 0.2.0 stored the script's rows among the bus's steps.
         is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
-        return shown_axis(axis) == "step" and event.guest is None and not is_late
+        return axis == "step" and event.guest is None and not is_late
 
     def _hold(self, event: Any, place: Place) -> None:
         cells = {self._scripts_key(name): value for name, value in self._calls.cells_of(event).items()}
