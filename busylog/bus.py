@@ -110,8 +110,10 @@ class Bus:
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
         job, folder = job._replace(folder=str(self._run_dir or "")), None
         if self._run_dir is not None and job.is_task:
-            job = tasks.settled(job, self._run_dir)
-        if self._run_dir is not None and job.writes:
+            job, folder = tasks.settled(job, self._run_dir)
+        if folder:
+            self._run_dir = folder
+        elif self._run_dir is not None and job.writes:
             folder = self._run_dir / f"rank{job.rank}" if writer == "all" else self._run_dir
             if if_exists == "resume":
                 endings.close_any_on(folder)

@@ -94,6 +94,7 @@ def in_miniature(monkeypatch):
         "journal.index.WORTH_STORING_BYTES": 500,
         "journal.summary._MOST_CHUNKS": 4,
         "runtime.indexer._WORTH_STORING_AT_CLOSE_BYTES": 1,
+        "runtime.indexer._CLOSE_SECONDS": 100,
         "subscribers.view._MARK_SPACING": 1,
     }.items():
         monkeypatch.setattr(f"busylog.{name}", value)

@@ -48,6 +48,8 @@ class LiveJournal:
         """The position after the last frame that held anything but plain rows of metrics."""
         self.retries = Retries()
         self.displacement: str | None = None
+        self.give_way: Callable[[], None] | None = None
+        """If set, a takeover is no trouble. This is called, and from then on nothing is stored."""
         self.unstored = 0
         """How many events were dropped from a full buffer before they reached the disk."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
@@ -163,9 +165,12 @@ class LiveJournal:
         while self.writer and self.lane:
             if self._syncs or time.monotonic() >= look_at:
                 look_at = time.monotonic() + _LOOK_SECONDS
-                self.displacement = await self._on_disk(self.lane, self._look, self.writer)
-                if self.displacement:
-                    self._warn(self.displacement)
+                displacement = await self._on_disk(self.lane, self._look, self.writer)
+                if displacement and await self._has_given_way(self.writer, self.lane):
+                    return
+                self.displacement = displacement
+                if displacement:
+                    self._warn(displacement)
             self._start_sync_if_due(self.writer)
             if not (self._unwritten or self._syncs or self.writer.is_in_doubt):
                 await self._wakeup.wait(_LOOK_SECONDS)
@@ -174,6 +179,8 @@ class LiveJournal:
             try:
                 await self._write(self.writer, self.lane, sync=waiting > 0)
             except OSError as error:
+                if await self._has_given_way(self.writer, self.lane):
+                    return
                 failure = Failure.of(error)
                 self.retries.failed(failure)
                 self._warn(
@@ -187,6 +194,18 @@ class LiveJournal:
             if self.retries.failure is not None:
                 self._on_change()
                 await self._wakeup.wait(min(self.retries.delay(awaited=bool(self._syncs)), 1))
+
+    async def _has_given_way(self, writer: JournalWriter, lane: Lane) -> bool:
+        if self.give_way is None or not await lane.run(lambda: writer.is_taken_over):
+            return False
+        self.stop()
+        self.writer = self.lane = None
+        self._unwritten.clear()
+        self._unwritten_bytes = 0
+        for waiting in self._syncs:
+            waiting.set()
+        self.give_way()
+        return True
 
     @staticmethod
     def _look(writer: JournalWriter) -> str | None:
@@ -225,8 +244,22 @@ class LiveJournal:
             self._written = frames[-1].end
             self._on_change()
         if self._sync_lane and (sync or writer.is_in_doubt or writer.unsynced_bytes > _MOST_UNSYNCED_BYTES):
-            await self._on_disk(self._sync_lane, writer.sync)
+            await self._sync_now(writer, lane, self._sync_lane)
         self.retries.succeeded()
+
+    async def _sync_now(self, writer: JournalWriter, lane: Lane, sync_lane: Lane) -> None:
+        async def keep_the_lease() -> None:
+            while True:
+                await anyio.sleep(_LOOK_SECONDS)
+                lane.post(writer.keep_alive)
+
+        try:
+            async with anyio.create_task_group() as meanwhile:
+                meanwhile.start_soon(keep_the_lease)
+                await self._on_disk(sync_lane, writer.sync)
+                meanwhile.cancel_scope.cancel()
+        except* OSError as errors:
+            raise errors.exceptions[0] from None
 
     async def _on_disk(self, lane: Lane, call: Callable[..., T], *arguments: object) -> T:
         def timed() -> T:

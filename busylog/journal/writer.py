@@ -87,6 +87,10 @@ class JournalWriter:
         if self._lease:
             self._lease.renew()
 
+    @property
+    def is_taken_over(self) -> bool:
+        return self._lease is not None and self._lease.is_lost and self._journal.holds()
+
     def displacement(self) -> str | None:
         """Returns a warning if the folder was moved, deleted or taken over, and otherwise None."""
         if self.claim.holds():
@@ -96,7 +100,7 @@ class JournalWriter:
                 f"{self.path.parent} is now {folder}. The journal and media go on there, but subscribers "
                 f"that use the folder have stopped. Afterwards, run: busylog sync {shlex.quote(str(folder))}"
             )
-        if self._lease and self._lease.is_lost and self._journal.holds():
+        if self.is_taken_over:
             return f"another job took over {self.path.parent} while this one was frozen, so this logs no more"
         return (
             f"the journal was deleted from {self.path.parent}, so subscribers that use that have stopped. "

@@ -79,6 +79,8 @@ class Loop:
         else:
             writer = JournalWriter(run_dir, warn, is_tidying=role == "tidying") if run_dir else None
         self.journal = LiveJournal(writer, max_bytes // 4, warn, self._wake_workers)
+        if ranks.keeps_folder and ranks.rank != ranks.combiner:
+            self.journal.give_way = self._leave_to_the_writer
         self.start, own = self.journal.end, None if isinstance(role, Guest) else writer
         self._indexer = Indexer(own) if own else None
         self.collector = (
@@ -98,6 +100,8 @@ class Loop:
             self.media.sent_away = (object,)
         self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks, self.session)
         self.death: str | None = None
+        self.has_given_way = False
+        self._outputs: list[anyio.CancelScope] = []
         self._workers: list[Worker] = []
         self._barriers: set[Barrier] = set()
         self.closing: Barrier | None = None
@@ -173,8 +177,8 @@ class Loop:
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
             if self._indexer and self.collector:
-                self._tasks.start_soon(self._indexer.keep_up)
-                self._tasks.start_soon(self.collector.keep_collecting, self._wakeup.set)
+                self._start_output(self._indexer.keep_up)
+                self._start_output(self.collector.keep_collecting, self._wakeup.set)
             usual = TICK_SECONDS if self._ranks.world == 1 else _LINKED_TICK_SECONDS
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
@@ -231,7 +235,7 @@ class Loop:
 
     def start_worker(self, worker: Worker) -> None:
         """A subscriber that the run already knows catches up, and a new one starts at the journal's end."""
-        if worker in self._workers:
+        if worker in self._workers or self.has_given_way:
             return
         subscription, cursor = worker.subscription, worker.cursor
         notes = [note for _, note in self.journal.outline.all(Subscribed) if note.name == worker.name]
@@ -249,7 +253,28 @@ class Loop:
         self._workers.append(worker)
         has_address = bool(subscription.options.get("address"))
         setting = self._setting._replace(name=worker.name, first=first, has_address=has_address)
-        self._tasks.start_soon(worker.run, setting)
+        self._start_output(worker.run, setting)
+
+    def _start_output(self, work: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+        async def run(scope: anyio.CancelScope) -> None:
+            with scope:
+                await work(*arguments)
+
+        self._outputs.append(scope := anyio.CancelScope())
+        self._tasks.start_soon(run, scope)
+
+    def _leave_to_the_writer(self) -> None:
+        """This task took itself for a run, as the writer was late. Now it is one rank among the others."""
+        assert self._ranks.keeps_folder is not None
+        self._ranks.keeps_folder.clear()
+        for scope in self._outputs:
+            scope.cancel()
+        part: Any
+        for part in filter(None, (*self._workers, self._indexer, self.collector)):
+            part.stop()
+        self._workers.clear()
+        self._indexer = self.collector = None
+        self.has_given_way = True
 
     def _start_passing(self, barrier: Barrier) -> None:
         if barrier.has_left_queue:  # Two threads closed at once.

@@ -124,7 +124,8 @@ class Session:
         self._start_companion()
 
     def report(self, barrier: Barrier | None = None) -> Report:
-        return reporting.report(self.loop, list(self.workers), barrier or self.loop.closing)
+        workers = [] if self.loop.has_given_way else list(self.workers)
+        return reporting.report(self.loop, workers, barrier or self.loop.closing)
 
     # Checkpoints and rewinds.
 

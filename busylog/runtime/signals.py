@@ -41,6 +41,7 @@ class SignalWatcher:
         self._forward_to, self._pid = -1, os.getpid()
         self._is_installed = False
         self._dying_of = 0
+        self._pythons_own: int | None = None
         self._set_unnoted, self._get_unhidden = _signal.signal, _signal.getsignal
         threading.Thread(target=self._watch, name="busylog signals", daemon=True).start()
 
@@ -61,7 +62,8 @@ class SignalWatcher:
             return
         for number in filter(self._is_ours, FATAL):
             self._note(_THEIRS + number)
-            self._set_unnoted(number, _signal.SIG_DFL)
+            if _native_handler(number) == self._pythons_own:  # Else one such as faulthandler's came since.
+                self._set_unnoted(number, _signal.SIG_DFL)
         self._is_installed = False
         if _signal.signal == self._set_handler:
             _signal.signal, _signal.getsignal = self._set_unnoted, self._get_unhidden
@@ -88,6 +90,8 @@ class SignalWatcher:
         self._note(_THEIRS + number)
         try:
             previous = self._set_unnoted(number, self._handle if handler == _signal.SIG_DFL else handler)
+            if handler == _signal.SIG_DFL:
+                self._pythons_own = _native_handler(number)
         finally:
             if self._is_ours(number):
                 self._note(_OURS + number)
@@ -105,7 +109,7 @@ class SignalWatcher:
                 os.write(self._writer, bytes([byte]))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._pid != os.getpid():
+        if self._pid != os.getpid() or not self._is_installed:
             _die(number)
         self._dying_of = self._dying_of or number
         self._note(_OURS + number)  # Only to wake the thread.

@@ -10,6 +10,8 @@ from statistics import fmean
 import numpy as np
 import PIL.Image
 import pytest
+import torch
+from loggers import wandb_records
 from support import scripts
 from support.backends import wandb_run
 from support.waiting import wait_until
@@ -186,6 +188,7 @@ def test_a_pools_tasks_share_the_row_counter(method):
     with multiprocessing.get_context(method).Pool(2) as pool, wandb.init() as run:
         pool.starmap(task, [(run, number) for number in range(4)], chunksize=1)
         run.log({"after": 1})
+        run.log_artifact(__file__)
     rows = wandb_run(run.bus.run_dir).rows
     assert [step for step, _ in column(rows, "task")] == [0, 1, 2, 3]
     assert (sorted(row["task"] for row in rows[:4]), column(rows, "after")) == ([0, 1, 2, 3], [(4, 1)])
@@ -229,12 +232,14 @@ def test_a_run_that_was_deleted_in_wandb_is_replayed_into_a_new_one(monkeypatch,
             with wandb.init(
                 id="a", resume="allow", config={attempt: 1}, settings={"init_timeout": 15}
             ) as run:
-                run.log({"loss": attempt})
+                run.log({"loss": attempt} | ({} if attempt else {"best": 1}))
+                run.summary.update({} if attempt else {"best": 99})
             if not attempt:
                 service.deleted["a"] = status
                 del service.runs["a"]
     [new] = (each for name, each in service.runs.items() if name != "a")
     assert (column(new.rows, "loss"), new.config) == ([(n, n) for n in range(3)], {"0": 1, "1": 1, "2": 1})
+    assert new.summary["best"] == 99
     assert ["was deleted in W&B" in warning for warning in warned()] == [True]
 
 
@@ -281,3 +286,33 @@ def test_sixteen_bits_are_drawn_as_busylog_draws_them_from_any_source(no_sdk):
         for path in event.data
     ]
     assert [np.asarray(PIL.Image.open(path)).tolist() for path in paths] == [[[0, 64], [128, 255]]] * 7
+
+
+def test_an_offline_run_sends_no_row_twice_after_a_kill(run_dir):
+    source = """
+        import psutil
+        from busylog.integrations import wandb
+        from busylog.subscribers.wandb import offline
+        run = wandb.init(id="a", resume="allow")
+        for step in range(run.step, run.step + 1100):
+            run.log({"loss": step, "filler": "x" * 200})
+        if step < 2000:
+            wait_until(lambda: any(map(offline._rows_in, Path().rglob("run-a.wandb"))))
+            for child in psutil.Process().children(recursive=True): child.kill()
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    scripts.run(source, run_dir, code=-signal.SIGKILL)
+    scripts.run(source, run_dir)
+    records = (each for path in sorted(run_dir.parent.rglob("run-a.wandb")) for each in wandb_records(path))
+    assert [each.history.step.num for each in records if each.HasField("history")] == list(range(2200))
+
+
+def test_watch_takes_no_row_that_the_script_is_about_to_repeat(no_sdk):
+    model = torch.nn.Linear(2, 1)
+    with wandb.init() as run:
+        states = [run.log({"loss": 1}, step=step) or run.bus.state_dict() for step in range(20)]
+        run.bus.load_state_dict(states[9])
+        run.watch(model, log_freq=1)
+        model(torch.ones(2)).sum().backward()
+    events = busylog.read(run.bus.run_dir).events()
+    assert {event.step for event in events if isinstance(event, busylog.Histogram)} == {10}

@@ -138,3 +138,18 @@ def test_where_flock_is_mandatory_no_file_that_is_read_is_locked(run_dir, monkey
     assert len(locked) == 2
     assert all(".lease-" in name or name.endswith(".lock") for name in locked)
     assert [path.name for path in run_dir.rglob(".*")] == []
+
+
+def test_the_lease_is_renewed_while_a_flush_waits_for_a_slow_sync(run_dir, monkeypatch):
+    def slow(descriptor):
+        monkeypatch.undo()
+        before = lease.stat().st_mtime_ns
+        wait_until(lambda: lease.stat().st_mtime_ns > before)
+        renewed.append(True)
+
+    with Bus(run_dir, []) as bus:
+        bus.flush()
+        [lease], renewed = run_dir.glob(".lease-*"), []
+        monkeypatch.setattr(os, "fsync", slow)
+        scripts.log(bus, [0])
+        assert (bus.flush().ok, renewed) == (True, [True])

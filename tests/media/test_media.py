@@ -220,7 +220,7 @@ def test_each_kind_reaches_tensorboard_wandb_and_json_lines(run_dir, tmp_path):
     exported = command("export", run_dir, "-f", "jsonl").stdout
     assert (run_dir / "events.jsonl").read_text() == exported.replace(f"{run_dir}/", "")
     checkpoint.write_text("other weights")
-    assert list(busylog.read(run_dir).events())[-1].data is None
+    assert list(busylog.read(run_dir).events())[-1].data.read_text() == "weights"
 
 
 def artifacts(run_dir):

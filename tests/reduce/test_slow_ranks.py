@@ -69,24 +69,46 @@ def test_tasks_of_one_srun_with_folders_of_their_own_are_whole_runs(run_dir):
         assert (found["loss"], found["mean"], found["task"]) == (scripts.points(range(3)), *[[(2, task)]] * 2)
 
 
-@pytest.mark.parametrize("folder", ["run_dir", "run_dir / str(rank)"], ids=["shared", "own"])
-def test_a_task_that_took_itself_for_a_run_is_a_rank_once_there_is_a_group(run_dir, folder):
+@pytest.mark.parametrize(
+    ("folder", "if_exists", "writers"),
+    [("''", "resume", "run"), ("''", "error", "run"), ("''", "new", "run-2"), ("str(rank)", "new", "run/0")],
+    ids=["shared", "must be new", "numbered", "own"],
+)
+def test_a_task_that_took_itself_for_a_run_is_a_rank_once_there_is_a_group(
+    run_dir, folder, if_exists, writers
+):
     source = f"""
         busylog.reduce.ranks.tasks.WAIT_SECONDS = 0.1
         rank = int(os.environ["SLURM_PROCID"])
         if rank == 0: wait_until(Path("opened").exists)
-        bus = Bus({folder}, [Csv()])
+        bus = Bus(run_dir / {folder}, [Csv()], if_exists="{if_exists}", strict=True)
         Path("opened").touch()
         dist.init_process_group("gloo", rank=bus.rank, world_size=2)
         (train := bus.tracker()).update({{"loss": rank}})
+        bus.emit(Metrics({{"rank": rank}}, 0))
         tell(train.emit(0).result()["loss"])
-        assert bus.close(5).ok or rank == 1
+        bus.close()
     """
+    if writers == "run-2":
+        busylog.Bus(run_dir, []).close()
     first, second = by_hand(source, run_dir, 2, SRUN)
     with first as one, second as other:
-        scripts.finished(one), scripts.finished(other)
-    writers = run_dir if folder == "run_dir" else run_dir / "0"
-    assert (told(run_dir, 2), busylog.read(writers).scalars("loss")) == ([0.5, 0.5], [(0, 0.5)])
+        assert "busylog" not in scripts.finished(one).stderr + scripts.finished(other).stderr
+    found = csv_scalars(run_dir.parent / writers / "metrics.csv")
+    assert (told(run_dir, 2), found["loss"], found["rank"]) == ([0.5, 0.5], [(0, 0.5)], [(0, 0)])
+
+
+def test_a_rank_that_never_logs_holds_no_value_back_for_good(run_dir):
+    source = """
+        rank, world = join()
+        with Bus(run_dir, [], rank_timeout=1) as bus:
+            for step in range(40 if rank == 0 else 0):
+                bus.emit(Metrics({"loss": 1}, step, reduce="mean"))
+            wait_until(lambda: (run_dir / "journal.busylog").exists() and
+            busylog.read(run_dir).scalars("loss/partial"))
+    """
+    run_job(source, run_dir)
+    assert len(busylog.read(run_dir).scalars("loss")) == 40
 
 
 def test_a_task_that_shares_a_folder_and_joins_no_group_is_not_ok(run_dir):

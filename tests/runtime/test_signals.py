@@ -100,3 +100,18 @@ def test_a_handled_signal_between_micro_batches_leaves_the_step_whole(run_dir):
 def test_a_step_that_a_signal_cuts_short_does_not_pass_for_a_whole_one(run_dir):
     scripts.run(MICRO_BATCHES, run_dir, code=-signal.SIGTERM)
     assert csv_scalars(run_dir / "metrics.csv") == {"loss": [(0, 2)], "loss/partial": [(1, 1)]}
+
+
+def test_a_native_handler_that_came_after_the_bus_outlasts_it(run_dir):
+    source = """
+        import faulthandler
+        bus = Bus(run_dir, [])
+        faulthandler.register(signal.SIGUSR1)
+        bus.close()
+        os.kill(os.getpid(), signal.SIGUSR1)
+        say("alive")
+        faulthandler.unregister(signal.SIGUSR1)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(100)
+    """
+    assert scripts.run(source, run_dir, code=-signal.SIGUSR1).stdout == "alive\n"

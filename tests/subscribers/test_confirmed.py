@@ -287,3 +287,18 @@ def test_discord_gets_its_own_format_and_the_text_stays_text(run_dir):
     )
     assert (post["content"].count("```"), len(post["content"]) <= 2000) == (2, True)
     assert post["allowed_mentions"] == {"parse": []}
+
+
+def test_a_large_file_is_kept_until_wandb_has_confirmed_it(run_dir, monkeypatch):
+    monkeypatch.setattr("busylog.capture.file_snapshot.SMALL_BYTES", 10)
+    (checkpoint := run_dir.parent / "last.pt").write_bytes(bytes(100))
+    with serving(monkeypatch) as service:
+        service.fault = lambda path, request: "createArtifact(" in request.get("query", "") and 400
+        bus = Bus(run_dir, [WandB(settings=QUICK)])
+        bus.emit(File("last", checkpoint))
+        checkpoint.unlink()
+        wait_until(lambda: bus.flush() and not list(run_dir.glob("media/*/*")))
+        assert not bus.close().ok
+        service.fault = lambda path, request: None
+        Bus(run_dir, [WandB()], strict=True).close(None)
+    assert (service.artifacts, list(run_dir.glob("artifacts/*"))) == (["last"], [])

@@ -121,7 +121,7 @@ class Service:
                 "logLineCount": 0,
                 "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
                 "eventsTail": "[]",
-                "summaryMetrics": "{}",
+                "summaryMetrics": json.dumps(self.runs[given["name"]].summary),
                 "config": "{}",
                 "wandbConfig": '{"t": 1}',
             }

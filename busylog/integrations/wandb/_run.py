@@ -182,6 +182,11 @@ class Run(RestOfARun):
             self._committed = committed
             self.bus.emit(WandBCall("commit", {}, committed - 1))
 
+    def _call_between_rows(self, call: WandBCall) -> None:
+        if self._counter.cells[IS_SHARED]:
+            self.bus.emit(WandBCall("shared"))
+        self.bus.emit(call)
+
     def define_metric(
         self,
         name: str,
@@ -213,7 +218,7 @@ class Run(RestOfARun):
             raise EventError(f"a metric's summary must be among {sorted(SUMMARIES)}, not {summary!r}")
         given = {"name": name, "step_metric": getattr(step_metric, "name", step_metric), "summary": summary}
         given |= {"step_sync": step_sync, "hidden": hidden, "overwrite": overwrite}
-        self.bus.emit(
+        self._call_between_rows(
             WandBCall("define_metric", {key: each for key, each in given.items() if each is not None})
         )
         if kept:
@@ -255,7 +260,9 @@ class Run(RestOfARun):
     def _histogram(self, name: str, values: Any) -> None:
         steps = self.bus._producer().steps
         last_row = steps.get(ROWS, 0)
-        self.bus.emit(busylog.Histogram(name, values, self.step, axis=ROWS))
+        # After `load_state_dict`, the script may be about to log rows below the open one again.
+        row = min(self.step, last_row + 1) if last_row and not self._counter.cells[IS_SHARED] else self.step
+        self.bus.emit(busylog.Histogram(name, values, row, axis=ROWS))
         steps[ROWS] = last_row  # Or the bus's step would stop following `log`.
 
     def unwatch(self, models: Any = None) -> None:
@@ -357,7 +364,7 @@ class Run(RestOfARun):
         elif not isinstance(artifact, Artifact):
             raise not_covered("the real SDK's Artifact")
         self._commit()
-        self.bus.emit(artifact._hand_over(self._folder, aliases, tags))
+        self._call_between_rows(artifact._hand_over(self._folder, aliases, tags))
         return artifact
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:

@@ -16,6 +16,7 @@ from busylog.reduce.reducer import GRACE_SECONDS
 from busylog.reduce.timeline import Timeline
 
 _REJOIN_SECONDS = 2.0
+_FAR_STEPS = 16
 _MOST_TOTALS = 20_000
 _MOST_DECIDED_KEYS = 10_000
 
@@ -25,6 +26,8 @@ class Peer:
     heard_at: float
     last: Message | None = None
     """The rank's last message, without its parts. None until the rank has announced itself."""
+    moved_at: float = 0.0
+    """When the rank last came to another step."""
     missed_since: float | None = None
     """When a value first lacked this rank after it had closed its bus."""
     closed_steps: dict[str, int] = field(default_factory=dict)
@@ -94,6 +97,8 @@ class Combiner:
         for part in message.parts:
             self._add(message.rank, part, now, message.collectives)
         message.parts = []
+        if peer.last is None or peer.last.reached.steps != message.reached.steps:
+            peer.moved_at = now
         peer.heard_at, peer.last, peer.missed_since = now, message, None
         return True
 
@@ -199,7 +204,15 @@ class Combiner:
             return False
         is_past = last.reached.steps.get(part.axis, 0) > max(part.step, part.highest)
         waits_for_others = last.blocked_for > 0 or last.collectives > total.collectives
-        return not (is_past or waits_for_others) and self._is_awaited(total, rank)
+        if is_past or waits_for_others or self._has_stayed_behind(part, rank, now):
+            return False
+        return self._is_awaited(total, rank)
+
+    def _has_stayed_behind(self, part: Part, rank: int, now: float) -> bool:
+        """The writer trains on without the rank's logging a step, so it is likely that it never will."""
+        own = self.peers[self._rank].last
+        is_far = own is not None and own.reached.steps.get(part.axis, 0) > part.step + _FAR_STEPS
+        return is_far and now - self.peers[rank].moved_at > self._timeout
 
     def _is_held_up(self) -> bool:
         """A rank that seems busy may be waiting in some unseen way, so nobody is blocked for good."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +35,8 @@ class Ranks(NamedTuple):
     """Whether the scheduler's other tasks may be separate jobs. If so, only a process group joins them."""
     is_task: bool = False
     """Whether only a scheduler's variables say that this is a rank."""
-    has_own_folder: bool = False
+    keeps_folder: threading.Event | None = None
+    """For a task that found itself alone in its folder. It is cleared if the writer comes after all."""
 
     @property
     def longest_block(self) -> float:
@@ -43,7 +45,8 @@ class Ranks(NamedTuple):
 
     @property
     def writes(self) -> bool:
-        return self.all_write or self.has_own_folder or self.rank == self.combiner
+        has_own_folder = self.keeps_folder is not None and self.keeps_folder.is_set()
+        return self.all_write or has_own_folder or self.rank == self.combiner
 
 
 def is_local(ranks: str) -> bool:

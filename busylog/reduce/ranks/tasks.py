@@ -4,7 +4,9 @@ Before there is a process group, only their folders can tell. So each task leave
 waits a moment for another's.
 """
 
+import glob
 import os
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,19 +21,27 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_e
 _waited_in: set[Path] = set()
 
 
-def settled(ranks: Ranks, folder: Path) -> Ranks:
-    """A task that is alone in its folder writes there. If a process group appears, it is a rank as well."""
+def settled(ranks: Ranks, folder: Path) -> tuple[Ranks, Path | None]:
+    """A task that is alone in its folder writes there. If a process group appears, it is a rank as well.
+
+    A writer that comes late is also given the folder that another task has begun the job's run in.
+    """
     try:
         others = _others_in(folder, ranks.rank)
     except OSError:  # It couldn't write a run there either.
-        return ranks
+        return ranks, None
     if not others:
-        return ranks._replace(may_be_alone=True, has_own_folder=True)
-    if ranks.writes and not ranks.all_write:
-        for process in others:  # It gave up waiting for this task, and took the folder for its own.
-            for lease in leases_in(folder, f"{process}-"):
-                lease.unlink(missing_ok=True)
-    return ranks
+        (keeps_folder := threading.Event()).set()
+        return ranks._replace(may_be_alone=True, keeps_folder=keeps_folder), None
+    if not ranks.writes or ranks.all_write:
+        return ranks, None
+    numbered = folder.parent.glob(f"{glob.escape(folder.name)}-[0-9]*")
+    leases = [
+        lease for each in (folder, *numbered) for task in others for lease in leases_in(each, f"{task}-")
+    ]
+    for lease in leases:
+        lease.unlink(missing_ok=True)
+    return ranks, leases[0].parent if leases else None
 
 
 def _others_in(folder: Path, rank: int) -> list[str]:

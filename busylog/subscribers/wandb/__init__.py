@@ -158,7 +158,7 @@ class WandB(Subscriber):
             count = self._count_events()
             sent = Sent(sent.id, sent.labels, sent.config, count, first=count, is_scripted=self._is_scripted)
         run.state["sent"] = self._sent = sent
-        self._uploads = receipts.Uploads(sent) if self._is_confirmable else None
+        self._uploads = receipts.Uploads(sent, run.dir) if self._is_confirmable else None
         self._rows = self._new_rows()
         if self._code:
             self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
@@ -185,6 +185,8 @@ class WandB(Subscriber):
             self.flush()
             self._rewind()
             return
+        if self._uploads:
+            events = list(map(self._uploads.kept, events))
         sent, count = self._sent, self._sent.events
         try:
             kept = self._thinner.add(events) if self._thinner else events
@@ -240,7 +242,7 @@ class WandB(Subscriber):
         """Sends again whatever earlier attempts, which W&B never confirmed, may have failed to deliver."""
         files, self._sent.files = self._sent.files, []
         for events in self._run.history() if files else ():
-            self._rows.log([each for each in events if each.wall_time in files and not is_in_a_row(each)])
+            self.write([each for each in events if each.wall_time in files and not is_in_a_row(each)])
         receipts.upload_media_again(self._wandb_run, folders, self._run.dir)
         self._wandb_run.summary.update(self._sent.results)
         self._log_again_after(self._sent.confirmed)

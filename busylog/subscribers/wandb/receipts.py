@@ -2,11 +2,17 @@
 
 import glob
 import inspect
+import os
 import shutil
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from busylog.events import Event, File
+from busylog.journal.format import IN_TRANSIT
 from busylog.subscribers.wandb.rows import Sent
 from busylog.threads import Lane
 
@@ -22,14 +28,29 @@ def events_on_service(sent: Sent, rows: int) -> int:
 class Uploads:
     """Artifacts on their way. A thread waits for each, as a wait with a timeout would cancel the upload."""
 
-    def __init__(self, sent: Sent) -> None:
-        self._sent, self._lane = sent, Lane("artifacts")
+    def __init__(self, sent: Sent, run_dir: Path | None) -> None:
+        self._sent, self._run_dir, self._lane = sent, run_dir, Lane("artifacts")
         self._waits: dict[Future[Any], tuple[float, Path | None]] = {}
+
+    def kept(self, event: Event) -> Event:
+        """Links to the copy of a large file, which the bus may remove before W&B has confirmed it."""
+        if not isinstance(event, File) or not (folder := self._folder_for(event.wall_time)):
+            return event
+        if event.data is None:
+            return msgspec.structs.replace(event, data=next(folder.glob("*"), None))
+        if event.data.parent.name.endswith(IN_TRANSIT):
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                os.link(event.data, folder / event.data.name)
+        return event
+
+    def _folder_for(self, wall_time: float) -> Path | None:
+        return self._run_dir and self._run_dir / "artifacts" / repr(wall_time)
 
     def add(self, wall_time: float, artifact: Any, staged: Path | None = None) -> None:
         """`staged` is a folder of copies, which can go once W&B has them."""
         self._sent.files.append(wall_time)
-        self._waits[self._lane.start(artifact.wait)] = (wall_time, staged)
+        self._waits[self._lane.start(artifact.wait)] = (wall_time, staged or self._folder_for(wall_time))
 
     def note_arrivals(self, seconds: float = 0) -> None:
         for done in wait(self._waits, seconds).done:

@@ -54,6 +54,8 @@ class Sent(msgspec.Struct):
     thinned: int = 0
     landmarks: list[Landmark] = []
     results: dict[str, Any] = {}
+    results_set_at: dict[str, float] = {}
+    """When the script last set each name in the summary. An earlier row must not overwrite that."""
     confirmed: int = 0
     """How many of the events the service has for sure, or are in an offline run's own file."""
     folders: list[str] = []

@@ -16,6 +16,7 @@ from busylog.events import HParams, Metrics, Status, WandBCall
 from busylog.failures import Failure
 from busylog.journal.layouts import SCRIPT_ROWS, shown_axis
 from busylog.subscribers.base import Run
+from busylog.subscribers.wandb import offline
 from busylog.subscribers.wandb.calls import Calls
 from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
 from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row
@@ -52,10 +53,12 @@ class ScriptedRows(Rows):
         self._first_row = self._open_row = self._next_row if self._is_numbered else 0
         if self._is_numbered:
             sent.next_row = self._first_row
+        elif wandb_run.offline:  # `wandb sync` would give a row that is sent twice a new number.
+            self._first_row = self._open_row = offline.rows_kept(wandb_run)
         self._done_before: set[tuple[type, float]] = set()
         """Events that came before an error in their batch. The batch comes again, and they are skipped."""
-        self._results: dict[str, int] = {}
-        """How many events had come when the script last set each name in the summary."""
+        self._is_shared = False
+        """Whether child processes log too. Their rows may come after later ones."""
         self._axes: dict[str, str] = {}
         """By the column that holds its steps."""
         self.forget_pending()
@@ -87,16 +90,18 @@ class ScriptedRows(Rows):
 
     def _take_other(self, event: Any) -> None:
         if isinstance(event, HParams):
-            self._results |= dict.fromkeys(event.metrics or (), self._sent.events)
+            self._sent.results_set_at |= dict.fromkeys(event.metrics or (), event.wall_time)
         if not isinstance(event, WandBCall):
             super().log([event])
         elif event.method == "init":
             self._begin_attempt(event)
+        elif event.method == "shared":
+            self._is_shared = True
         else:
-            if event.method in ("define_metric", "log_artifact"):  # These belong between two rows.
-                self._release(math.inf)
+            if event.method in ("define_metric", "log_artifact") and not self._is_shared:
+                self._release(math.inf)  # These belong between two rows.
             elif event.method == "summary":
-                self._results |= dict.fromkeys(event.arguments, self._sent.events)
+                self._sent.results_set_at |= dict.fromkeys(event.arguments, event.wall_time)
             self._calls.make(event)
 
     def _begin_attempt(self, init: WandBCall) -> None:
@@ -218,11 +223,8 @@ class ScriptedRows(Rows):
         self._sent.next_row = max(self._sent.next_row, self._open_row)
         self._note_row(number, max(places), held_from)
         self._send_again_if_failed()
-        if (
-            later := [name for name in row.cells if self._results.get(name, 0) > row.last.number]
-            if row
-            else ()
-        ):
+        set_at = self._sent.results_set_at
+        if row and (later := [name for name in row.cells if set_at.get(name, 0) > row.last.wall_time]):
             self._run.summary.update({name: self._sent.results[name] for name in later})
         return True
 
