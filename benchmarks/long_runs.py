@@ -62,6 +62,11 @@ def _seconds(call: Callable[[], object]) -> tuple[float, float]:
     return time.process_time() - cpu, time.perf_counter() - wall
 
 
+def _restart(run: Path, steps: range) -> None:
+    with _open(run) as bus:
+        _write(bus, steps)
+
+
 def _look_and_resume(run: Path, steps: int) -> dict[str, tuple[float, float]]:
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         found = {
@@ -73,7 +78,9 @@ def _look_and_resume(run: Path, steps: int) -> dict[str, tuple[float, float]]:
     buses: list[Bus] = []
     found["reopening"] = _seconds(lambda: (buses.append(_open(run)), buses[0].flush(None)))
     found["rewinding ten steps"] = _seconds(lambda: (buses[0].rewind(steps - 10), buses[0].flush(None)))
+    buses[0].set_status("interrupted")
     buses[0].close(None)
+    found["a restart with no call"] = _seconds(lambda: _restart(run, range(steps - 20, steps - 10)))
     with (run / "metrics.csv").open("rb") as file:
         if not sum(1 for _ in file) - 1 == len(busylog.read(run).scalars(NAMES[0])) == steps - 10:
             raise RuntimeError("the rewound run is not whole")

@@ -39,6 +39,7 @@ from busylog.events import (
     Vector,
     Video,
 )
+from busylog.forking import fork
 from busylog.reading import Attempt, MetricSummary, RunReader, Runs, read, read_all
 from busylog.report import Report
 from busylog.subscribers.base import Run, Subscriber
@@ -85,6 +86,7 @@ __all__ = [
     "Vector",
     "Video",
     "current",
+    "fork",
     "load_config",
     "read",
     "read_all",

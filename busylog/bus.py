@@ -62,8 +62,9 @@ class Bus:
         subscribers: Subscribers, or functions to call with each event. By default TensorBoard, CSV and the
             console. An empty list keeps only the journal.
         enabled: If False, nothing is checked or written. `BUSYLOG_DISABLED=1` does that for every bus.
-        if_exists: What to do if the folder holds a run. "resume" continues it, "new" starts one in `name-2`,
-            `name-3` and so on, and "error" raises `RunExistsError`.
+        if_exists: What to do if the folder holds a run. "resume" continues it, or keeps it as `earlier-1` if
+            this job starts from the beginning. "new" starts one in `name-2`, `name-3` and so on, and "error"
+            raises `RunExistsError`.
         strict: Makes `flush` and `close` raise `DeliveryError` where they would only report a problem.
         rank: This process's rank. By default the process group's, or else the launcher's.
         writer: The rank that writes the run. "all" gives each rank a folder, `rank0` and so on.
@@ -93,6 +94,37 @@ class Bus:
         max_bytes: int = DEFAULT_MAX_BYTES,
         provenance: bool = True,
     ) -> None:
+        self._set_up(None, Ranks(), strict)
+        self._reopen(
+            run_dir,
+            subscribers,
+            enabled=enabled,
+            if_exists=if_exists,
+            strict=strict,
+            rank=rank,
+            writer=writer,
+            rank_timeout=rank_timeout,
+            ranks=ranks,
+            max_bytes=max_bytes,
+            provenance=provenance,
+        )
+
+    def _reopen(
+        self,
+        run_dir: str | os.PathLike[str] | None,
+        subscribers: Iterable[Subscriber | Callable[[Any], object]] | None,
+        *,
+        enabled: bool = True,
+        if_exists: IfExists = "resume",
+        strict: bool = False,
+        rank: int | None = None,
+        writer: int | Literal["all"] = 0,
+        rank_timeout: float = 30,
+        ranks: Literal["all", "local"] = "all",
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        provenance: bool = True,
+    ) -> None:
+        """Begins an attempt on a bus that is new or has closed. Its trackers and timers go on working."""
         if if_exists not in get_args(IfExists):
             raise ValueError(f'if_exists must be "resume", "new" or "error", not {if_exists!r}')
         if not max_bytes >= _SMALLEST_MAX_BYTES:
@@ -103,8 +135,9 @@ class Bus:
                 'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
             )
         job = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
-        self._set_up(None if run_dir is None else located(run_dir), job, strict)
+        self._run_dir, self._ranks, self._strict = None if run_dir is None else located(run_dir), job, strict
         if not enabled or _is_switched_off():
+            self._set_up(self._run_dir, job, strict)
             return
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.

@@ -48,17 +48,14 @@ class Tracker:
 
     def _own_window(self, producer: Producer) -> Window:
         """In a child process the window starts afresh, as its values so far are the parent's."""
-        if producer.session != self._session:
-            self._session, self._window = (
-                producer.session,
-                Window(self._window.prefix, self._window.how, True),
-            )
+        self._session = producer.session
+        if self._pid != os.getpid():
+            self._pid, self._window = os.getpid(), Window(self._window.prefix, self._window.how, True)
             self._start_clocks()
-            if self._pid != os.getpid():
-                producer.queue.warn(
-                    "a tracker's updates in a child process don't reach the parent's tracker. They are "
-                    "logged only if the child calls the tracker's emit"
-                )
+            producer.queue.warn(
+                "a tracker's updates in a child process don't reach the parent's tracker. They are "
+                "logged only if the child calls the tracker's emit"
+            )
         return self._window
 
     def _start_clocks(self) -> None:

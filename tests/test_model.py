@@ -109,11 +109,30 @@ class Run(RuleBasedStateMachine):
         self.bus.flush()
         self.compare()
 
-    @rule()
     def reopen(self):
         self.complete()
+        self.bus.set_status("interrupted")
         self.bus.close()
         self.open()
+
+    @rule(number=st.integers(0, 9))
+    def restart_with_a_call(self, number):
+        self.save()
+        self.reopen()
+        self.load(number - 1)
+
+    @rule(back=st.integers(0, 5))
+    def restart_without_a_call(self, back):
+        self.train(20)
+        self.reopen()
+        self.steps["step"] -= back
+        self.points = [point for point in self.points if point[0] != "step" or point[2] <= self.steps["step"]]
+        self.train(3)
+        self.emit("epoch", 1, 0)
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.emit("step", 1, steps)
 
     def teardown(self):
         with self.scratch:

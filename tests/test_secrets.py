@@ -364,7 +364,7 @@ PUSHING = """
         return transformers.Trainer(Model(1, 1), arguments, None, data, callbacks=[callback])
 
     for steps in (1, 2):  # Where the last release put its runs.
-        trainer(steps, old := BusCallback(run_dir / "busylog")).train()
+        trainer(steps, old := BusCallback(run_dir / "busylog", if_exists="new")).train()
         old.bus.close()
     (resumed := trainer(4, BusCallback())).train(str(run_dir / "checkpoint-2"))
     resumed.hub_model_id, resumed.push_in_progress = "made/up", None

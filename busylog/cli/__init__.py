@@ -8,6 +8,7 @@ from busylog.cli.demo import demo
 from busylog.cli.doctor import doctor
 from busylog.cli.export import export
 from busylog.cli.find_syncs import find_syncs
+from busylog.cli.fork import fork
 from busylog.cli.importing import import_
 from busylog.cli.ls import ls
 from busylog.cli.plot import plot
@@ -30,9 +31,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, export, find_syncs, import_, ls, plot, show, sync, tail],
+    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, show, sync, tail],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Compare, plot, import, export and repair runs, check a machine, and find what waits for a GPU."""
+    """Compare, plot, fork, import, export and repair runs, check a machine, and find what waits for a GPU."""

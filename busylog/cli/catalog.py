@@ -49,6 +49,13 @@ class Entry:
     def attempts(self) -> list[Attempt]:
         return self.run.attempts if self.run else []
 
+    def parent(self, others: Sequence[Entry] = ()) -> str | None:
+        """The run that it goes on from and the step, as in "gpt@5,000"."""
+        if self.found is None or (note := self.found.parent()) is None:
+            return None
+        labels = (each.label for each in others if each.found and each.found.outline.run_id == note.run_id)
+        return f"{next(labels, Path(note.run_dir or note.run_id).name)}@{note.step:,}"
+
     def axes_of(self, name: str) -> list[str]:
         return [axis for other, axis in self.found.series if other == name] if self.found else []
 

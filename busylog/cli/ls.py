@@ -165,10 +165,16 @@ def _lead(group: Group, is_grouped: bool) -> list[str]:
 def listing(rows: Sequence[Group], settings: list[str], keys: list[str], *, is_grouped: bool) -> list[str]:
     """The table's lines. A narrow terminal gives room to the first score, then hparams, then other scores."""
     lead = ["runs"] if is_grouped else ["run", "status", "step", "age"]
+    entries = [entry for row in rows for entry in row]
+    parents = (
+        {} if is_grouped else {each.label: parent for each in entries if (parent := each.parent(entries))}
+    )
+    lead += ["from"] if parents else []
     cells = [[*lead, *settings, *map(_heading, keys)]]
     for row in rows:
         values = [catalog.text_of(row[0].hparams.get(name, MISSING)) for name in settings]
-        cells.append([*_lead(row, is_grouped), *values, *(_score(row, key) for key in keys)])
+        origin = [parents.get(row[0].label, "-")] if parents else []
+        cells.append([*_lead(row, is_grouped), *origin, *values, *(_score(row, key) for key in keys)])
     of_settings = range(len(lead), len(lead) + len(settings))
     of_scores, widths = range(of_settings.stop, len(cells[0])), layout.widths_of(cells)
     widths[0] = min(widths[0], _WIDEST_LABEL)
@@ -197,10 +203,12 @@ def listing(rows: Sequence[Group], settings: list[str], keys: list[str], *, is_g
 def _run_as_data(row: Group, keys: list[str]) -> dict[str, Any]:
     (entry,) = row
     axis, step = _progress(entry) or (None, None)
+    parent = entry.found and entry.found.parent()
     scores = {_heading(key): value for key in keys if (value := entry.value(key)) is not MISSING}
     own = {"run": entry.label, "dir": entry.folder, "status": entry.status, "axis": axis, "step": step}
     return own | {
         "changed_at": entry.changed_at,
+        "parent": parent and {"id": parent.run_id, "dir": parent.run_dir, "step": parent.step},
         "hparams": entry.hparams,
         "metrics": scores,
         "problem": entry.problem,

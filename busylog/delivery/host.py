@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from busylog.delivery.curves import Curves
-from busylog.events import Event, Metrics, Rewind, Status
+from busylog.events import Alert, Event, Metrics, Rewind, Status
 from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
@@ -35,12 +35,16 @@ class Setting(NamedTuple):
     rank: int
     group: str | None
     cuts: Cuts | None
-    """For a replay: what later rewinds dropped, and so need not be sent."""
+    """What later rewinds dropped, and so need not be sent."""
     claim: Claim | None
+    is_replay: bool
     name: str = ""
     first: int = 0
     has_address: bool = False
     """The subscriber has declared that it writes to a service, and so can do without the folder."""
+    starts_anew: bool = False
+    split_id: str | None = None
+    """The id of the folder's present run, if that has replaced another."""
 
     @property
     def is_displaced(self) -> bool:
@@ -110,11 +114,14 @@ class Host:
         if setting.run_dir and self._subscriber.catches_up:
             self._cursor_path = cursors.path_of(setting.run_dir, setting.name)
             cursor = cursors.load(self._cursor_path) or cursors.Cursor(setting.first)
+        self._is_new_run = setting.starts_anew and cursor.split_id != setting.split_id
+        if self._is_new_run:
+            cursor = cursors.Cursor(setting.first)
         self.position = self._history_end = self._stored = self._opened_at = cursor.position
         self._closed_at, self._set_aside = cursor.position if cursor.closed else None, cursor.set_aside
         self._run = _Run(
             dir=setting.run_dir,
-            id=setting.run_id,
+            id=(setting.starts_anew and setting.split_id) or setting.run_id,
             name=setting.name,
             rank=setting.rank,
             group=setting.group,
@@ -164,6 +171,10 @@ class Host:
             self._store_if_possible()
         return outcome._replace(position=self._stored)
 
+    def note_split(self, split_id: str | None) -> Outcome:
+        self._setting = self._setting._replace(split_id=split_id)
+        return self.poll()
+
     def tick(self) -> Outcome:
         return self._call(self._subscriber.tick)
 
@@ -195,6 +206,7 @@ class Host:
         """
         events: list[Any] = []
         cuts = self._setting.cuts
+        cuts = cuts if cuts and start < cuts.end else None
         # A replay sends no rewinds to a subscriber that starts empty, or while resending set-aside events.
         skips_rewinds = self._opened_at == self._setting.first or start < self._opened_at
         end, missing = start, 0
@@ -217,7 +229,16 @@ class Host:
                     continue
                 wanted = self._accepts(event)
                 if cuts:
-                    wanted &= not skips_rewinds if isinstance(record, Rewound) else limits.keep(record)
+                    is_known = position < cuts.end
+                    wanted &= (
+                        not (skips_rewinds and is_known)
+                        if isinstance(record, Rewound)
+                        else limits.keep(record)
+                    )
+                    # A run that starts anew has its parent's history, but need not ring its alarms again.
+                    wanted &= not (
+                        isinstance(event, Alert) and is_known and self._is_new_run and not cuts.beginning
+                    )
                 if wanted and not is_whole(event):
                     continue
                 missing += position - end
@@ -284,7 +305,10 @@ class Host:
         if self._cursor_path and not self._is_abandoned and not self._setting.is_displaced:
             closed = self._stored == self._closed_at
             set_aside = [position for position in self._set_aside if position < self._stored]
-            cursors.store(self._cursor_path, cursors.Cursor(self._stored, closed, self._run.state, set_aside))
+            cursors.store(
+                self._cursor_path,
+                cursors.Cursor(self._stored, closed, self._run.state, set_aside, self._setting.split_id),
+            )
 
     def _store_if_possible(self) -> None:
         try:

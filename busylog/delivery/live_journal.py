@@ -105,7 +105,7 @@ class LiveJournal:
         return frame
 
     def append_note(self, note: Note) -> None:
-        self.outline.notes.append((self.end, note))
+        self.outline.add_note(self.end, note)
         self._append(format.note_frame(self.end, note))
 
     def _append(self, frame: Frame) -> None:

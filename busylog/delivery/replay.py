@@ -21,6 +21,11 @@ REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind
 """The backends that may be built from a journal's notes, with their options. Others need `--to`."""
 
 
+def is_local(note: Subscribed) -> bool:
+    """Whether the subscriber writes files."""
+    return "dir" in REPLAYABLE.get(note.backend or "", ())
+
+
 def sync_command(run_dir: Path | None, backend: str | None) -> str | None:
     to = [] if backend in REPLAYABLE else ["--to", backend]
     return shlex.join(["busylog", "sync", str(run_dir), *map(str, to)]) if run_dir and backend else None

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -17,7 +17,8 @@ from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
 from busylog.events import Log
 from busylog.failures import Failure
 from busylog.journal.cursors import Cursor
-from busylog.journal.records import Status
+from busylog.journal.history import Cuts
+from busylog.journal.records import Rewound, Status
 from busylog.report import SubscriberReport
 from busylog.subscribers.subscription import Subscription
 from busylog.threads import Lane, Wakeup
@@ -25,8 +26,18 @@ from busylog.threads import Lane, Wakeup
 _FEW = 1000
 
 
+class Past(Protocol):
+    """What is known of how this attempt stands to the folder's earlier run."""
+
+    old_status: Status | None
+
+    def holds_back(self, *, is_awaited: bool) -> bool: ...
+
+
 class Worker:
     """The caller's thread builds a worker and starts its threads. From `run` on, the bus's thread owns it."""
+
+    _setting: Setting
 
     def __init__(
         self,
@@ -58,6 +69,7 @@ class Worker:
         self._early: tuple[int, int] | None = None
         """The start and end of an event that a probe delivered ahead of its turn, so it is not sent twice."""
         self._url: str | None = None
+        self._past: Past | None = None
         self._is_open, self.flushed, self._flush_due, self._write_due = False, 0, math.inf, 0.0
         self._barriers: list[tuple[int, anyio.Event]] = []
         self._ending: tuple[Status, anyio.Event] | None = None
@@ -86,6 +98,8 @@ class Worker:
 
     async def flush(self, position: int) -> None:
         """Returns once all before `position` is written and flushed, or has failed for too long."""
+        if self._is_held(is_awaited=True):
+            return
         self._barriers.append(barrier := (position, anyio.Event()))
         self.wakeup.set()
         try:
@@ -107,8 +121,30 @@ class Worker:
         self.endpoint.abandon()
         self._lane.stop(self.endpoint.release)
 
-    async def run(self, setting: Setting) -> None:
-        self._setting = setting
+    def _is_held(self, *, is_awaited: bool) -> bool:
+        return self._past is not None and self._past.holds_back(is_awaited=is_awaited or self._is_open)
+
+    async def _follow_the_run(self) -> None:
+        """If another run has replaced the folder's, a subscriber that starts anew ends the old one."""
+        outline = self._journal.outline
+        is_other_run = (found := outline.split_id) != self._setting.split_id
+        self._setting = self._setting._replace(split_id=found)
+        if self._past is None:
+            if is_other_run and self._is_open:
+                await self._call(Host.note_split, found)
+            return
+        if is_other_run and self._is_open:
+            await self._call(Host.close, self._past.old_status or "finished", -1)
+            await self._lane.run(self.endpoint.release)
+            self._is_open = False
+        if not self._is_open:  # It has waited, so it can be spared what has been dropped meanwhile.
+            cuts = Cuts(outline.all(Rewound))
+            self._setting = self._setting._replace(cuts=cuts, first=max(self._setting.first, cuts.beginning))
+        if is_other_run and not (self.cursor and self.cursor.split_id == found):
+            self._earlier = []
+
+    async def run(self, setting: Setting, past: Past) -> None:
+        self._setting, self._past = setting, past if setting.starts_anew else None
         while self._ending is None:
             waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
             try:
@@ -121,6 +157,13 @@ class Worker:
         self._ending[1].set()
 
     async def _step(self, is_awaited: bool) -> Failure | None:
+        if self._is_held(is_awaited=bool(self._barriers)):
+            for _, done in self._barriers:
+                done.set()
+            await self.wakeup.wait(0.25)
+            return None
+        if not self._is_open or self._journal.outline.split_id != self._setting.split_id:
+            await self._follow_the_run()
         if not self._is_open:
             return await self._open()
         if self._has_to_resend:
@@ -142,7 +185,7 @@ class Worker:
 
     @property
     def _has_to_resend(self) -> bool:
-        return bool(self._earlier) and self._setting.cuts is not None
+        return bool(self._earlier) and self._setting.is_replay
 
     @property
     def _available(self) -> int:
@@ -181,7 +224,8 @@ class Worker:
         poll_due = (now := time.monotonic()) + self.endpoint.poll_seconds
         await self.wakeup.wait(min(self._flush_due, self.tick_due, poll_due) - now)
         if self.position < self._available:  # Before any flush, which would leave these events out.
-            return await self._deliver() if self._ending is None else None
+            is_plain = self._ending is None and self._past is None
+            return await self._deliver() if is_plain else None
         return (await self._call(Host.poll)).failure if poll_due < math.inf else None
 
     async def _write(self, start: int, limit: int, stop: int | None = None) -> Outcome:

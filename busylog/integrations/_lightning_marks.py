@@ -29,13 +29,6 @@ class Marks:
         """Sets the attempt's token, which all ranks share, and this logger's index among the Trainer's."""
         self._attempt, self._slot = attempt, slot
 
-    @property
-    def exist(self) -> bool:
-        """Whether a checkpoint was ever saved in this run. Asking doesn't open the run."""
-        return (folder := self._run.folder) is not None and (
-            self._run.own_part(folder, 0) / _FILE_NAME
-        ).exists()
-
     def note_saving(self, checkpoint: dict[str, Any], due: dict[str, float], due_at: int) -> None:
         name = f"{self._attempt}-{self._count}"
         checkpoint.setdefault(_KEY, {})[self._slot] = {"name": name, "due": due, "due_at": due_at}
@@ -94,7 +87,7 @@ class Marks:
 
     def _store(self, name: str, mark: dict[str, Any] | None) -> None:
         if self._run.writes:
-            # If the mark can't be stored, a resume drops nothing, and warns that steps go back.
+            # If the mark can't be stored, a resume goes by the steps alone.
             with suppress(OSError), self._path.open("a") as file:
                 print("\n" + json.dumps({name: mark}), end="", file=file, flush=True)
                 os.fsync(file.fileno())

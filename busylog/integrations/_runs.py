@@ -41,11 +41,12 @@ class FrameworkRun:
         self._subscribers = None if subscribers is None else list(subscribers)
         self._unused_subscribers: bytes | None = None
         self._options, self._kind = dict(options), kind
-        self._if_exists = self._options.pop("if_exists", "resume")
+        self._if_exists = self._first_if_exists = self._options.pop("if_exists", "resume")
         self._folder = None if self._if_exists == "new" else self.base
         self._bus: Bus | None = None
         self.status: Status | None = None
-        self._thread, self._is_a_copy = 0, False
+        self._thread, self._pid = 0, os.getpid()
+        self._is_a_copy = self._is_handed_over = False
         self.is_training = self.has_ended = False
         self.watcher: ModelWatcher | None = None
 
@@ -77,16 +78,17 @@ class FrameworkRun:
 
     def hand_over(self) -> None:
         """Lets go of the run, so that a child process can open it."""
+        self._is_handed_over |= self.is_open
         self.close()
-        if self._if_exists == "error" and self.folder and self._holds_a_run(self.folder):
-            self.open()  # This raises the bus's own error for a folder that holds a run.
-        self.use(self.folder)
+        if self._if_exists != "error" or not (self.folder and self._holds_a_run(self.folder)):
+            self.use(self.folder)
 
-    def use_another(self) -> None:
-        self.close()
-        self._folder, self._if_exists, self.status = None, "new", None
+    def start_over(self) -> None:
+        """Makes the next opening like the first."""
+        self._if_exists, self.status, self.has_ended = self._first_if_exists, None, False
+        self._folder = None if self._if_exists == "new" else self.base
 
-    def earlier_folders(self) -> list[Path]:
+    def numbered_folders(self) -> list[Path]:
         """Returns those of the folders `name`, `name-2` and so on that hold runs, in that order."""
         if self.base is None:
             return []
@@ -95,23 +97,15 @@ class FrameworkRun:
         numbered.sort(key=lambda each: (len(each.name), each.name))
         return list(filter(self._holds_a_run, [self.base, *numbered]))
 
-    def folder_of(self, run_id: object) -> Path | None:
-        """Returns the earlier folder whose run has this id, which comes from rank 0's `state_dict`."""
-        for folder in self.earlier_folders():
+    def find(self, run_id: object, *, among_earlier: bool = False) -> bool:
+        """Moves to the folder that has this run, which a checkpoint from an older version may name."""
+        earlier = self.base.glob("earlier-*") if self.base and among_earlier else ()
+        for folder in (*self.numbered_folders(), *earlier):
             with suppress(JournalError):
                 if read(self.own_part(folder, 0)).id == run_id:
-                    return folder
-        return None
-
-    def status_on_disk(self) -> Status | None:
-        """Returns how the run that is about to be continued ended, or None if the bus is already open."""
-        if self.is_open or self._if_exists != "resume" or self._folder is None:
-            return None
-        _close_runs_in(self._folder)
-        with suppress(JournalError):
-            status = read(self.own_part(self._folder, 0)).status
-            return None if status == "running" else status
-        return None
+                    self.use(folder)
+                    return True
+        return False
 
     def own_part(self, folder: Path, rank: int) -> Path:
         return folder / f"rank{rank}" if self._options.get("writer") == "all" else folder
@@ -135,11 +129,15 @@ class FrameworkRun:
         if self._bus is None and self._unused_subscribers is None:
             with suppress(Exception):  # An open subscriber can't be pickled, and some never can.
                 self._unused_subscribers = pickle.dumps(self._subscribers)
-        # The same object is opened again, so that references to the old bus go on working.
-        bus = self._bus or self._kind.__new__(self._kind)
+        options = self._options | overrides | {"if_exists": self._if_exists}
+        is_a_mere_child = self._is_handed_over and os.getpid() != self._pid and not is_a_rank()
         try:
-            options = self._options | overrides | {"if_exists": self._if_exists}
-            self._kind.__init__(bus, folder, self._subscribers, **options)
+            if is_a_mere_child and folder:
+                bus = self._kind.attach(folder)
+            elif self._bus is None:
+                bus = self._kind(folder, self._subscribers, **options)
+            else:  # References to the old bus go on working, and so do its trackers.
+                (bus := self._bus)._reopen(folder, self._subscribers, **options)
         except RunLockedError:
             if not self._is_a_copy or folder is None:
                 raise
@@ -171,7 +169,7 @@ class FrameworkRun:
             self.watcher.remove()
         self.watcher = None
 
-    def end(self, status: Status) -> None:
+    def end(self, status: Status | None) -> None:
         """Ends a training. The bus stays open for an evaluation, until another training or the exit."""
         self._stop_watching()
         self.set_status(status)
@@ -188,6 +186,10 @@ class FrameworkRun:
         state = {**vars(self), "_bus": None, "_is_a_copy": True}
         unused = self._unused_subscribers
         return state | {"_subscribers": pickle.loads(unused)} if unused else state
+
+
+def is_a_rank() -> bool:
+    return bool(getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)())
 
 
 def _disabled(run_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -> Bus:

@@ -2,29 +2,36 @@
 
 import os
 import sys
-import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, wraps
 from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing.context import get_spawning_popen
 from secrets import token_hex
-from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from busylog import Bus, DeliveryError, HParams, Metrics, Status, Subscriber
+from busylog import Bus, DeliveryError, HParams, Metrics, Status, Subscriber, read
 from busylog.integrations._extras import require
 from busylog.integrations._lightning_marks import Marks
-from busylog.integrations._runs import FrameworkRun, close_ended_runs, status_of_present_error, watch_options
+from busylog.integrations._runs import (
+    FrameworkRun,
+    close_ended_runs,
+    is_a_rank,
+    status_of_present_error,
+    watch_options,
+)
 from busylog.integrations._values import emit_mixed
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _package = next(filter(sys.modules.get, _PACKAGES), None) or next(filter(find_spec, _PACKAGES), "lightning")
 require(_package)
 _lightning: Any = import_module("lightning.pytorch" if _package == "lightning" else _package)
+_loggers: "WeakSet[BusLogger]" = WeakSet()
 
 
 class _Experiment(Bus):
@@ -71,7 +78,7 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
 
     Args:
         run_dir: The run's folder, which is also `log_dir`. Checkpoints go to `checkpoints` inside it. There
-            is no `version_0`: the same folder continues its run, unless you pass `if_exists="new"`.
+            is no `version_0`: a `fit` that starts afresh there keeps the old run as `earlier-1`.
         subscribers: The subscribers to log to. The default is TensorBoard, CSV and the console.
         log_graph: If True, the model's graph is sent to TensorBoard. The model needs an
             `example_input_array`. The default is False.
@@ -94,10 +101,11 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         self._finds_its_rank = options.get("rank") is None and options.get("ranks") != "local"
         self._logs_graph, self._writer_rank = log_graph, options.get("writer", 0)
         self._marks, self._watch_options = Marks(self._run), watch_options(watch)
-        self._status_of_fit: Status | None = None
-        """How the last `fit` ended. A later `test` leaves the run with this status, however it ends."""
-        self._is_evaluating = False
+        self._is_evaluating = self._follows_a_fit = False
         self._last_epoch: tuple[int | None, float | None] | None = None
+        self._steps_logged: set[int | None] = set()
+        """The first two since a training ended. In Fabric, nothing else shows that one is under way."""
+        _loggers.add(self)
 
     @property
     def experiment(self) -> Bus:
@@ -106,9 +114,6 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         The bus opens at first use, and stays open until `close`, another training or the end of the script.
         Its `add_scalars` logs the curves `main/tag` in this run.
         """
-        # A Trainer asks for this as it sets up, and tells its loggers nothing else about itself.
-        if sys._getframe(1).f_globals["__name__"].startswith(_PACKAGES):
-            self._join_caller()
         bus: Bus = self._bus
         return bus
 
@@ -122,23 +127,17 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         would_write_too = self._finds_its_rank and told and not Bus(None, enabled=False).rank
         return run.open(enabled=False) if would_write_too else run.bus
 
-    def _join_caller(self) -> None:
-        """If a Trainer's setup is the caller, adds this logger's hooks to that Trainer and begins the run."""
-        frame = next(_lightning_frames())
-        if frame.f_code.co_name == "_call_setup_hook":
-            trainer = frame.f_locals["trainer"]
-            others = [each for each in trainer.callbacks if getattr(each, "bus_logger", None) is not self]
-            trainer.callbacks = [_Hooks(self), *others]
-            run, follows_a_fit = self._run, self._run.has_ended and not self._is_evaluating
-            self._is_evaluating = trainer.state.fn != "fit"
-            if not self._is_evaluating:
-                self._status_of_fit = None
-            elif follows_a_fit:
-                self._status_of_fit = run.status
-            elif self._status_of_fit is None and self._marks.exist:  # Another logger or script ran `fit`.
-                self._status_of_fit = run.status_on_disk()
-            run.begin()
-            run.set_status(self._status_of_fit or run.status)
+    def _begin(self, trainer: Any) -> None:
+        run, self._is_evaluating = self._run, trainer.state.fn != "fit"
+        if self._is_evaluating:  # It only adds to the run, and leaves the status of a `fit` alone.
+            self._follows_a_fit = self._follows_a_fit and run.is_open
+            run.is_training = True
+            return
+        if run.has_ended and not trainer.global_step:  # It may start again, so it is an attempt of its own.
+            run.close()
+        run.begin()
+        self._follows_a_fit = True
+        close_ended_runs()
 
     @property
     def log_dir(self) -> str:
@@ -174,11 +173,15 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values, step = dict(metrics), None if step is None else int(step)
         if isinstance(epoch := values.get("epoch"), int | float):
-            # Lightning adds `epoch` to every call, even for a test in a Trainer that has taken no step.
-            if self._last_epoch == (step, epoch) or (self._is_evaluating and not step):
+            # Lightning adds `epoch` to every call, but a test on its own must not look like training.
+            if self._last_epoch == (step, epoch) or (
+                self._is_evaluating and not (step and self._follows_a_fit)
+            ):
                 del values["epoch"]
             else:
                 self._last_epoch = (step, epoch)
+        if len(self._steps_logged) < 2:
+            self._steps_logged.add(step)
         emit_mixed(self._bus, values, step)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
@@ -212,12 +215,13 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
 
     def finalize(self, status: str) -> None:
         # The bus stays open for a later `test` or `fit`, until `close`, another training or the exit.
+        ending: Status | None = "finished" if status == "success" else None
         if status == "failed":
             is_stopped = type(sys.exception()).__name__ == "SIGTERMException"
-            ending: Status = "interrupted" if is_stopped else status_of_present_error() or "failed"
-            self._run.end(self._status_of_fit or ending)
-        elif status == "success":
-            self._run.end(self._status_of_fit or "finished")
+            ending = "interrupted" if is_stopped else status_of_present_error() or "failed"
+        if ending:
+            self._run.end(self._status_after_evaluating(ending) if self._is_evaluating else ending)
+            self._steps_logged.clear()
         if self._run.is_open:
             # After a failure, a strict bus's error would hide the training's own error.
             with suppress(*[DeliveryError] * (status == "failed")):
@@ -227,23 +231,39 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
         """Delivers what is left and closes the bus. If the logger is used again, the run is reopened."""
         self._run.close()
 
+    def _status_after_evaluating(self, ending: Status) -> Status | None:
+        """The run keeps the status that it has, unless the evaluation is all that it holds."""
+        if self._follows_a_fit or not self._run.writes or (folder := self._run.bus.run_dir) is None:
+            return self._run.status
+        return ending if len(read(folder).attempts) <= 1 else None
+
+    def _hand_over_if_idle(self) -> None:
+        """`ddp_spawn` and `ddp_fork` give no warning, and the writer that they start has to own the run."""
+        if not (self._run.is_training or len(self._steps_logged) > 1 or is_a_rank()):
+            self._run.hand_over()
+
     def __getstate__(self) -> dict[str, Any]:
-        _hand_over_if_launching()
+        if get_spawning_popen():
+            self._hand_over_if_idle()
         return self.__dict__
 
 
-class _Hooks(_lightning.Callback):  # type: ignore[misc]
-    def __init__(self, logger: BusLogger) -> None:
-        self.bus_logger, self._marks = logger, logger._marks
-        self._global_step = 0
+class _LoggerFinder(_lightning.Callback):  # type: ignore[misc]
+    """Every Trainer gets one, through the entry point, as it tells its loggers nothing about itself."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        logger, run = self.bus_logger, self.bus_logger._run
-        if logger not in trainer.loggers:
-            trainer.callbacks = [each for each in trainer.callbacks if each is not self]
-            return
-        if stage == "fit":
-            close_ended_runs()
+        if self is not next(each for each in trainer.callbacks if isinstance(each, _LoggerFinder)):
+            return  # The script has given one list of callbacks to several Trainers.
+        loggers = [each for each in trainer.loggers if isinstance(each, BusLogger)]
+        others = [each for each in trainer.callbacks if not isinstance(each, _Hooks)]
+        trainer.callbacks = [*(_Hooks(logger, trainer) for logger in loggers), *others]
+
+
+class _Hooks(_lightning.Callback):  # type: ignore[misc]
+    def __init__(self, logger: BusLogger, trainer: Any) -> None:
+        self.bus_logger, self._marks, run = logger, logger._marks, logger._run
+        self._global_step = 0
+        logger._begin(trainer)
         source = logger._writer_rank if logger._writer_rank in range(trainer.world_size) else 0
         folder, attempt = trainer.strategy.broadcast((run.folder, token_hex(6)), source)
         run.learn_folder(folder)
@@ -292,20 +312,9 @@ def _values_due(trainer: Any) -> tuple[dict[str, float], int]:
     return values and {"epoch": trainer.current_epoch, **values}, _step_of(trainer) - (not is_in_epoch)
 
 
-def _lightning_frames() -> Iterator[FrameType]:
-    """Returns Lightning's own frames on the present stack, from the innermost out."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(_PACKAGES))
+def _before_fork() -> None:
+    for logger in list(_loggers):
+        logger._hand_over_if_idle()
 
 
-def _hand_over_if_launching() -> None:
-    """Lets go of the run if `ddp_spawn` or `ddp_fork` is starting the ranks, so the writer can own it."""
-    frames = _lightning_frames()
-    if (innermost := next(frames, None)) and innermost.f_code.co_name == "launch":
-        drivers = (getattr(frame.f_locals.get("self"), "loggers", ()) for frame in frames)
-        for logger in next(filter(None, drivers), ()):
-            if isinstance(logger, BusLogger):
-                logger._run.hand_over()
-
-
-os.register_at_fork(before=_hand_over_if_launching)
+os.register_at_fork(before=_before_fork)

@@ -1,5 +1,6 @@
 """A drop-in replacement for torch's `SummaryWriter`."""
 
+import itertools
 import os
 import re
 import tempfile
@@ -7,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,24 @@ import torch
 from torch.utils import tensorboard as theirs
 from torch.utils.tensorboard import summary
 
-from busylog import Audio, Bus, Event, Histogram, HParams, Image, Metrics, Status, Subscriber, Text, Video
+from busylog import (
+    Audio,
+    Bus,
+    Event,
+    Histogram,
+    HParams,
+    Image,
+    JournalError,
+    Metrics,
+    Rewind,
+    RunExistsError,
+    RunLockedError,
+    Status,
+    Subscriber,
+    Text,
+    Video,
+    read,
+)
 from busylog.integrations._grids import side_by_side, tiled
 from busylog.subscribers import TensorBoard, TensorBoardRecord
 
@@ -32,19 +51,39 @@ class _Board(TensorBoard):
         self._log_dir, self._file_suffix = folder, suffix
         self._groups: dict[str, theirs.FileWriter] = {}
 
+    def _append(self, events: Sequence[Event]) -> None:
+        super()._append([event for event in events if getattr(event, "axis", None) != _GROUPED])
+
     def write(self, events: Sequence[Event]) -> None:
-        grouped = [event for event in events if isinstance(event, Metrics) and event.axis == _GROUPED]
-        super().write(
-            [event for event in events if getattr(event, "axis", None) != _GROUPED] if grouped else events
-        )
-        for event in grouped:
-            for name, value in event.values.items():
-                main, _, tag = name.partition(": ")
-                run = re.sub(r"/\.\.(?=/|$)", "/__", f"{main.replace('/', '_')}_{tag}")
-                folder = f"{self._log_dir}/{run}"
-                if folder not in self._groups:
-                    self._groups[folder] = theirs.FileWriter(folder, filename_suffix=self._file_suffix)
-                self._groups[folder].add_summary(summary.scalar(main, value), event.step, event.wall_time)
+        super().write(events)
+        if events and isinstance(first := events[0], Rewind) and (first.axis == _GROUPED or first.is_fresh):
+            self._write_groups_again()
+        else:
+            self._write_groups(events)
+
+    def _write_groups(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Metrics) and event.axis == _GROUPED:
+                for name, value in event.values.items():
+                    main, _, tag = name.partition(": ")
+                    self._group(main, tag).add_summary(
+                        summary.scalar(main, value), event.step, event.wall_time
+                    )
+
+    def _group(self, main: str, tag: str) -> theirs.FileWriter:
+        run = re.sub(r"/\.\.(?=/|$)", "/__", f"{main.replace('/', '_')}_{tag}")
+        if (folder := f"{self._log_dir}/{run}") not in self._groups:
+            suffix = f".group-{self._owner}{self._file_suffix}"
+            self._groups[folder] = theirs.FileWriter(folder, filename_suffix=suffix)
+        return self._groups[folder]
+
+    def _write_groups_again(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
+        for path in Path(self._log_dir).rglob(f"*tfevents*.group-{self._owner}*"):
+            path.unlink()
+        for events in self._run.history():
+            self._write_groups(events)
 
     def flush(self) -> None:
         super().flush()
@@ -79,6 +118,13 @@ class _IntoBus(theirs.FileWriter):
         self._bus.close()
 
 
+def _is_idle(run_dir: Path) -> bool:
+    try:
+        return read(run_dir).status != "running"
+    except JournalError:  # Another writer is just making it.
+        return False
+
+
 def _tensor(data: Any) -> torch.Tensor:
     return data.detach() if isinstance(data, torch.Tensor) else torch.from_numpy(np.array(data))
 
@@ -107,13 +153,13 @@ class SummaryWriter(theirs.SummaryWriter):
         log_dir: The folder to write to. A leading `~` is your home. As in torch, the default is
             `runs/<date and time>_<host name>`.
         comment: Text to add to the name of the default folder. It has no effect if `log_dir` is given.
-        purge_step: The step from which TensorBoard hides what earlier writers logged in the folder. It has no
-            effect on the other `subscribers`. The default, None, hides nothing.
+        purge_step: The step from which TensorBoard hides what earlier writers logged in the folder. The
+            default, None, hides nothing.
         max_queue: Has no effect. It is accepted because torch's writer takes it.
         flush_secs: Has no effect. It is accepted because torch's writer takes it.
         filename_suffix: Text to add to the end of each event file's name. By default there is none.
-        subscribers: Subscribers to log to as well as TensorBoard, as in `[WandB()]`. For them, each writer is
-            a new run. By default there are none.
+        subscribers: Subscribers to log to as well as TensorBoard, as in `[WandB()]`. By default there are
+            none.
     """
 
     file_writer: Any
@@ -151,11 +197,11 @@ class SummaryWriter(theirs.SummaryWriter):
             board = _Board(folder, self.purge_step, self.filename_suffix)
             if not isinstance(self, _Trial):
                 board.accepts = tuple(kind for kind in board.accepts if kind is not HParams)
-            # Each writer has a journal of its own, so any number can share the folder.
             home = Path(tempfile.mkdtemp(prefix="busylog-") if "://" in folder else folder)
-            self._bus = Bus(
-                home / ".busylog" / "writer", [board, *self._subscribers], if_exists="new", ranks="local"
-            )
+            self._bus = self._open_bus(home / ".busylog", [board, *self._subscribers])
+            if self.purge_step is not None:
+                self._bus.rewind(self.purge_step)
+                self._bus.set_step(0)
             # A sweep may drop many writers without closing them.
             self._finalizer = weakref.finalize(
                 self, threading.Thread(target=self._bus.close, daemon=True).start
@@ -165,6 +211,17 @@ class SummaryWriter(theirs.SummaryWriter):
             self.all_writers, self.purge_step = {folder: self.file_writer}, None
         writer: theirs.FileWriter = self.file_writer
         return writer
+
+    def _open_bus(self, journals: Path, subscribers: list[Subscriber]) -> Bus:
+        """Writers that are open together have a journal each. A restarted one finds its own again."""
+        rank = Bus(None, enabled=False).rank
+        first = f"writer-rank{rank}" if rank else "writer"
+        for name in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
+            with suppress(RunLockedError, RunExistsError):
+                is_free = not (journals / name).exists() or _is_idle(journals / name)
+                if_exists: Any = "resume" if is_free and not isinstance(self, _Trial) else "error"
+                return Bus(journals / name, subscribers, if_exists=if_exists, ranks="local")
+        raise AssertionError("there is always a further name")
 
     def add_scalar(
         self,

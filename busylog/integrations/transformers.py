@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain, count
 from math import prod
@@ -27,6 +28,9 @@ _MOST_CURVES_OF_A_LIST = 1000
 @dataclass
 class _Training:
     run: FrameworkRun
+    run_id: str | None = None
+    early_logs: list[tuple[TrainerState, Mapping[str, Any], str]] = field(default_factory=list)
+    """What was evaluated before the training began."""
     step: int = 0
     names_at_step: set[str] = field(default_factory=set)
 
@@ -40,18 +44,17 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
 
     It logs the training arguments, the model's config, and the Trainer's values under `train/`, `eval/` and
     `test/`. The training's totals are the run's results. `evaluate` and `predict` log to the run of that
-    model's last training in this process, or else to a new run.
+    model's last training in this process, or else to the folder's run.
 
     Args:
         run_dir: The run's folder. The default is `_busylog` in the Trainer's output folder, a name that
-            `push_to_hub` skips. Unless `if_exists` is given, each training that starts afresh gets a folder
-            of its own, such as `_busylog-2`, and a training that resumes from a checkpoint continues that
-            checkpoint's run, without the later steps.
+            `push_to_hub` skips. A training that resumes from a checkpoint continues that checkpoint's run,
+            without the later steps. If one starts afresh, the old run is kept as `earlier-1`.
         subscribers: The subscribers to log to. The default is TensorBoard, CSV, and a console that leaves
             printing the Trainer's values to the Trainer.
         watch: True, or a mapping of options for `Bus.watch` such as `{"every": 50}`, logs each layer's
             statistics. The default is False.
-        **options: Any other arguments of `Bus`. `if_exists="resume"` keeps everything in one folder.
+        **options: Any other arguments of `Bus`.
     """
 
     def __init__(
@@ -78,7 +81,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         subscribers = self._subscribers
         if subscribers is None:  # The Trainer prints its own values.
             subscribers = [TensorBoard(), Csv(), Console(hide=[f"{phase}/*" for phase in _PHASES])]
-        return _Training(FrameworkRun(self._base(args), subscribers, {"if_exists": "new"} | self._options))
+        return _Training(FrameworkRun(self._base(args), subscribers, self._options))
 
     def _base(self, args: TrainingArguments) -> Path | None:
         if not self._run_dir and args.output_dir not in self._default_dirs:
@@ -94,6 +97,8 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         if self._training is None or model is not None:
             trainings, base = self._trainings_of(model), self._base(args)
             self._training = trainings[base] = trainings.get(base) or self._new_training(args)
+        if self._training.run_id and not self._training.run.is_open:  # A later training may have replaced it.
+            self._training.run.find(self._training.run_id, among_earlier=True)
         return self._training
 
     def on_train_begin(
@@ -108,16 +113,17 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         # A run that holds at most an evaluation from before the training is kept. Any other is replaced.
         if training.run.is_training or training.run.has_ended:
             self._training = self._trainings_of(model)[self._base(args)] = training = self._new_training(args)
-        run, kept = training.run, state.stateful_callbacks
+        run = training.run
         close_ended_runs()
-        if state.global_step and "if_exists" not in self._options:
-            # A checkpoint from version 0.1.0 names no run.
-            folder = run.folder_of(kept["busylog"].get("run_id")) if "busylog" in kept else run.base
-            run.use(folder) if folder else run.use_another()
-        run.begin()
-        if state.global_step:  # The Trainer logs a step before it saves it.
-            run.bus.rewind(state.global_step + 1)
-        kept["busylog"] = {"run_id": run.bus.state_dict().get("run_id")}  # This goes into each checkpoint.
+        if state.global_step:
+            self._resume(run, state)
+        else:
+            run.begin()
+            run.bus.rewind(0)
+            training.names_at_step.clear()
+            for each in training.early_logs:
+                _log(training, *each)
+        training.early_logs.clear()
         run.bus.emit(HParams(args.to_dict()))  # `to_dict` masks tokens.
         if config := getattr(getattr(model, "config", None), "to_dict", None):
             run.bus.emit(HParams(config(), name="model"))
@@ -125,6 +131,25 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
             run.bus.emit(HParams(state.trial_params, name="trial"))
         run.watch(model, kwargs.get("optimizer"), self._watch_options)
         training.step, self._is_evaluating = state.global_step, False
+
+    def _resume(self, run: FrameworkRun, state: TrainerState) -> None:
+        saved = state.stateful_callbacks.get(
+            "busylog", {}
+        )  # Version 0.2.0 saved only the id, and 0.1.0 nothing.
+        is_exact = saved.get("global_step") == state.global_step
+        is_found = "if_exists" in self._options or run.find(saved.get("run_id"), among_earlier=not is_exact)
+        run.begin()
+        if is_exact:
+            run.bus.load_state_dict(saved)
+        elif is_found or not saved:  # The Trainer logs a step before it saves it.
+            run.bus.rewind(state.global_step + 1)
+
+    def _prepare_to_save(self, args: TrainingArguments, state: TrainerState, model: Any) -> None:
+        training = self._find(args, model)
+        if training.run.is_training:  # This goes into each checkpoint.
+            mark = training.run.bus.state_dict()
+            state.stateful_callbacks["busylog"] = mark and mark | {"global_step": state.global_step}
+        flush_journal(training.run.bus)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -157,7 +182,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         """The Trainer calls nothing just before it saves, so flush at each call that may be the last."""
         if control.should_save:
-            flush_journal(self._find(args, kwargs.get("model")).run.bus)
+            self._prepare_to_save(args, state, kwargs.get("model"))
 
     on_epoch_end = _flush_before_saving
 
@@ -165,7 +190,7 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._is_evaluating = False
-        flush_journal(self._find(args, kwargs.get("model")).run.bus)  # A new best score leads to a save.
+        self._prepare_to_save(args, state, kwargs.get("model"))  # A new best score leads to a save.
 
     def on_predict(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -179,11 +204,12 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         # The bus stays open for a later evaluation, until another training begins or the script ends.
         (run := self._find(args, kwargs.get("model")).run).end("finished")
         run.bus.flush()
+        self._find(args, kwargs.get("model")).run_id = run.bus.state_dict().get("run_id")
 
 
 def _hide_from_uploads(old: FrameworkRun) -> None:
     """Moves the runs of earlier releases to where a resume looks. Every rank tries, and one succeeds."""
-    for folder in old.earlier_folders():
+    for folder in old.numbered_folders():
         with suppress(OSError, JournalError):
             if read(old.own_part(folder, 0)).status != "running":
                 names = chain([f"_{folder.name}"], (f"_busylog-{number}" for number in count(2)))
@@ -191,6 +217,8 @@ def _hide_from_uploads(old: FrameworkRun) -> None:
 
 
 def _log(training: _Training, state: TrainerState, logs: Mapping[str, Any], default_phase: str) -> None:
+    if not (training.run.is_training or training.run.has_ended):
+        training.early_logs.append((copy(state), dict(logs), default_phase))
     prefixed = (each for each in _PHASES[1:] for name in logs if name.startswith(f"{each}_"))
     phase = next(prefixed, default_phase)
     named = {f"{phase}/{name.removeprefix(f'{phase}_')}": _charted(value) for name, value in logs.items()}

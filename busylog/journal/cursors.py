@@ -18,6 +18,8 @@ class Cursor(msgspec.Struct):
     state: dict[Any, Any] = {}
     set_aside: list[Annotated[int, msgspec.Meta(ge=0, le=2**62)]] = []
     """The earlier positions whose events the subscriber has not received."""
+    split_id: str | None = None
+    """The id of the run that it has been writing, if that run replaced another in the folder."""
 
 
 def path_of(run_dir: Path, name: str) -> Path:

@@ -15,7 +15,7 @@ FILE_NAME = "journal.busylog"
 MEDIA_FOLDER, GUESTS_FOLDER = "media", "guests"
 IN_TRANSIT = ".in-transit"
 """The suffix of a folder in the media folder that is kept only until the subscribers have its file."""
-VERSION = 2
+VERSION = 3
 
 FILE_MAGIC = b"BUSYLOG\n"
 FRAME_MAGIC = b"\xb5\x1c\x9e\xf0"

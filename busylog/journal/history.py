@@ -10,7 +10,7 @@ from busylog.journal import format
 from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
 from busylog.journal.reader import OnDamage, Scanner, ignore
-from busylog.journal.records import Data, Marked, Opened, Record, Rewound, Row
+from busylog.journal.records import Data, Marked, Note, Opened, Record, Rewound, Row, has_results
 
 _BATCH_BYTES = 1 << 17
 
@@ -20,21 +20,36 @@ class Limits(NamedTuple):
 
     steps: dict[str, int]
     """The first dropped step on each axis."""
+    guest_steps: dict[str, int]
     undone_by: Rewound | None = None
     """The rewind that undid this span, if any. Only log lines, alerts and what `_survives` are kept."""
+    drops_results: bool = False
+    drops_all: bool = False
 
     def keep(self, record: Record) -> bool:
+        if self.drops_all or (self.drops_results and has_results(record)):
+            return False
         if isinstance(record, Data) and record.kind in ("Log", "Alert"):
             return True  # Why the last attempt failed is worth keeping.
         if self.undone_by and not _survives(record, self.undone_by):
             return False
-        counter = record.counter
-        return counter not in self.steps or record.step is None or record.step < self.steps[counter]
+        steps, counter = self.steps if record.guest is None else self.guest_steps, record.counter
+        return counter not in steps or record.step is None or record.step < steps[counter]
+
+    def cut_by(self, rewind: Rewound) -> "Limits":
+        def lowered(steps: dict[str, int], step: int) -> dict[str, int]:
+            return steps | {counter: min(step, steps.get(counter, step)) for counter in rewind.counters}
+
+        of_guests = rewind.guest_steps.get(rewind.axis, rewind.step - 1) + 1
+        return self._replace(
+            steps=lowered(self.steps, rewind.step), guest_steps=lowered(self.guest_steps, of_guests)
+        )
 
 
 def _survives(record: Record, rewind: Rewound) -> bool:
     if record.guest is not None:  # A guest runs at its own pace, so only its step counts.
-        return record.counter not in rewind.steps or (record.step or 0) <= rewind.steps[record.counter]
+        steps = rewind.steps | rewind.guest_steps
+        return record.counter not in steps or (record.step or 0) <= steps[record.counter]
     if not isinstance(record, Row):
         return False
     if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
@@ -43,7 +58,8 @@ def _survives(record: Record, rewind: Rewound) -> bool:
     return session == rewind.mark[0] and number <= rewind.mark[1]
 
 
-NO_LIMITS = Limits({})
+NO_LIMITS = Limits({}, {})
+_NOTHING = NO_LIMITS._replace(drops_all=True)
 
 
 class Cuts:
@@ -52,18 +68,26 @@ class Cuts:
     def __init__(self, rewinds: Sequence[tuple[int, Rewound]]) -> None:
         # From the last span to the first, each with the position where it ends.
         spans: list[tuple[float, Limits]] = [(math.inf, NO_LIMITS)]
-        steps: dict[str, int] = {}
+        limits = NO_LIMITS
+        self.beginning = 0
+        """The position before which everything belongs to an earlier run."""
+        self.end = max((position + 1 for position, _ in rewinds), default=0)
         for position, rewind in reversed(rewinds):
             if position >= spans[-1][0]:
                 continue  # A later rewind went back to before this one, and so undid it.
+            if rewind.run_id and not rewind.is_fresh:
+                limits = limits._replace(drops_results=True)
             if rewind.to is None:
-                steps = steps | {
-                    each: min(rewind.step, steps.get(each, rewind.step)) for each in rewind.counters
-                }
-                spans.append((position, Limits(steps)))
+                spans.append((position, limits := limits.cut_by(rewind)))
             else:
-                spans.append((position, Limits(steps, rewind)))
-                spans.append((min(rewind.to, position), Limits(steps)))
+                spans.append((position, limits._replace(undone_by=rewind)))
+            if rewind.purges_until is not None:
+                spans.append((min(rewind.purges_until, position), _NOTHING))
+            if rewind.to is not None:
+                spans.append((min(rewind.to, spans[-1][0]), limits))
+            elif rewind.is_fresh:
+                self.beginning = int(spans[-1][0])
+                break
         self._stops = [stop for stop, _ in reversed(spans)]
         self._limits = [limits for _, limits in reversed(spans)]
 
@@ -93,6 +117,7 @@ def kept_in_place(
     if start >= (stop := int(min(stop, outline.end))):
         return
     cuts = Cuts([(position, rewind) for position, rewind in outline.all(Rewound) if position < stop])
+    start = max(start, cuts.beginning)
     batch: list[Any] = []
     first = end = full_at = 0
 
@@ -140,6 +165,10 @@ def kept_records(
 
 def position_of(mark: Marked, session_start: int | None, outline: Outline) -> int | None:
     """Returns the position of a checkpoint's mark, or where it would be had the job lived to write it."""
+    # A mark is written again after a rewind that was inferred later, so that it doesn't undo that rewind.
+    for position, marked in reversed(outline.all(Marked)):
+        if (marked.session, marked.number) == (mark.session, mark.number):
+            return position
     in_session = False
     for position, note in outline.notes:
         if isinstance(note, Marked) and note.session == mark.session and note.number >= mark.number:
@@ -153,3 +182,15 @@ def position_of(mark: Marked, session_start: int | None, outline: Outline) -> in
     if session_start is None:  # A checkpoint from version 0.1.0 has only a time.
         return next((position for position, note in opened if note.time > mark.time), None)
     return next((position for position, _ in opened if position >= session_start), None)
+
+
+def own_notes(outline: Outline) -> list[tuple[int, Note]]:
+    """The notes from the attempt that began the folder's present run."""
+    beginning = Cuts(outline.all(Rewound)).beginning
+    first = 0
+    for at, (_, note) in enumerate(outline.notes):
+        if isinstance(note, Opened):
+            first = at
+        elif isinstance(note, Rewound) and note.is_fresh and note.purges_until == beginning:
+            return outline.notes[first:]
+    return outline.notes

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from busylog.journal import format
+from busylog.journal.courses import Courses
 from busylog.journal.format import DECLARATION, EVENTS, NOTE, STRETCH, STRETCH_BYTES, Frame
 from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
-from busylog.journal.records import Data, Note, Record, Rewound, by_layout
+from busylog.journal.records import Data, Note, Opened, Record, Rewound, by_layout, has_results
 
 _ALERTS_AT_EACH_END = 10
 N = TypeVar("N", bound=Note)
@@ -48,9 +49,23 @@ class Outline(msgspec.Struct):
     """How far the owner has copied each guest's journal, by the guest's id."""
     has_guests: bool = False
     damage: list[tuple[int, int]] = []
+    split_id: str | None = None
+    """The present run's id, if it has replaced another in its folder."""
+    courses: Courses = msgspec.field(default_factory=Courses)
 
     def all(self, kind: type[N]) -> list[tuple[int, N]]:
         return [(position, note) for position, note in self.notes if isinstance(note, kind)]
+
+    def add_note(self, position: int, note: Note) -> None:
+        self.notes.append((position, note))
+        if isinstance(note, Rewound) and note.run_id:
+            self.split_id = note.run_id
+
+    @property
+    def run_id(self) -> str | None:
+        return self.split_id or next(
+            (note.run_id for _, note in self.notes if isinstance(note, Opened)), None
+        )
 
     def offset_before(self, position: int) -> int:
         return self.stretches[
@@ -124,6 +139,7 @@ class Outline(msgspec.Struct):
                 record.fields, self.alert_count = record.fields.copy(), self.alert_count + 1
                 self.alerts.append(record)
                 del self.alerts[_ALERTS_AT_EACH_END:-_ALERTS_AT_EACH_END]
+        self.courses.add(records, places, self.has_guests)
         if on_rows and records:
             on_rows(first, records, places)
 
@@ -132,15 +148,24 @@ class Outline(msgspec.Struct):
             note = format.decode_note(frame.payload)
         except format.UNREADABLE:
             return False
-        self.notes.append((frame.first, note))
+        self.add_note(frame.first, note)
         if isinstance(note, Rewound):
             self.unchanged_before[frame.first] = min([frame.first, *self._changed_by(note)])
+            if note.is_fresh:
+                began = max((opened.time for _, opened in self.all(Opened)[-1:]), default=0)
+                self.alerts = [alert for alert in self.alerts if alert.time >= began]
+                self.alert_count = len(self.alerts)
+        self.courses.note(note)
         return True
 
     def _changed_by(self, rewind: Rewound) -> list[int]:
+        if rewind.is_fresh:
+            return [0]
+        results = [at for at, record in self.hparams if has_results(record)] if rewind.run_id else []
         if rewind.to is not None:  # Going back to a checkpoint also undoes the rewinds since.
-            return [rewind.to, *(first for at, first in self.unchanged_before.items() if at >= rewind.to)]
-        return [
+            undone = [first for at, first in self.unchanged_before.items() if at >= rewind.to]
+            return [rewind.to, *undone, *results]
+        return results + [
             stretch.position
             for stretch in self.stretches
             if stretch.has_gap or any(stretch.steps.get(each, -1) >= rewind.step for each in rewind.counters)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import DecodeError, Meta, Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
@@ -148,14 +148,17 @@ class Closed(_Stored, tag="closed"):
     status: Status
     error: str | None = None
     traceback: str | None = None
+    run_status: Status | None = None
+    """The status that the run keeps, if the attempt only added to it."""
 
 
 class StartedFrom(_Stored, tag="started from"):
-    """The attempt has loaded another run's checkpoint."""
+    """The run goes on from another: from its checkpoint or, as a fork, with a copy of its history."""
 
     run_id: str
     run_dir: str | None
     step: int
+    is_fork: bool = False
 
 
 class Subscribed(_Stored, tag="subscribed"):
@@ -188,12 +191,38 @@ class Rewound(_Stored, tag="rewound"):
     mark: tuple[str, int] | None = None
     """The session and number of the mark at `to`. Without it, the time `after` stands for the mark."""
     steps: dict[str, int] = {}
-    """The steps at the mark. Guests' later events are dropped only if their steps are beyond these."""
+    """The steps at the mark."""
+    guest_steps: dict[str, int] = {}
+    """Guests' events are dropped only if their steps are beyond these. By default, those in `steps`."""
+    is_inferred: bool = False
+    """Whether the steps went back by themselves, with no call."""
+    run_id: str | None = None
+    """From here on the folder holds another run, with this id. It has none of the old run's results."""
+    purges_until: int | None = None
+    """All before this position is dropped, even lines and guests' events: from `to`, or from the start."""
 
     @property
     def counters(self) -> tuple[str, ...]:
         """Those that a rewind by step cuts."""
-        return (self.axis, SCRIPT_ROWS) if self.axis == "step" else (self.axis,)
+        return (self.axis, SCRIPT_ROWS) if self.axis == "step" and not self.is_inferred else (self.axis,)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether nothing of the old run is left."""
+        return self.purges_until is not None and self.to is None
+
+
+class _Results(Struct):
+    metrics: Any = None
+
+
+def has_results(record: Row | Data) -> bool:
+    if type(record) is not Data or record.kind != "HParams":
+        return False
+    try:
+        return bool(msgpack.decode(record.fields, type=_Results).metrics)
+    except (DecodeError, UnicodeDecodeError):
+        return False
 
 
 Record = Row | Data

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from busylog.journal.format import UNREADABLE
+from busylog.journal.history import own_notes
 from busylog.journal.outline import Outline
 from busylog.journal.provenance import Provenance, path_of
 from busylog.journal.records import Closed, Opened, StartedFrom, Status
@@ -35,9 +36,9 @@ class Attempt(Provenance, kw_only=True):
         changes: Whether the code differed from `commit`: "none", "saved", "masked" if they were saved without
             their secrets, or "too large" for over 1 MiB.
         diff: The file of those changes, for `git apply`. Files that git doesn't track are not in it.
-        parent_id: The id of another run, if this one started from that run's checkpoint.
+        parent_id: The id of another run, if this one was forked from it or started from its checkpoint.
         parent_dir: That run's folder.
-        parent_step: That checkpoint's step.
+        parent_step: The step of that fork or checkpoint.
     """
 
     start: float
@@ -53,7 +54,7 @@ class Attempt(Provenance, kw_only=True):
 
 def attempts_in(outline: Outline, run_dir: Path, is_running: bool) -> list[Attempt]:
     found: list[Attempt] = []
-    for _, note in outline.notes:
+    for _, note in own_notes(outline):
         if isinstance(note, Opened):
             found.append(_begun(note, run_dir))
         elif found and isinstance(note, StartedFrom):

@@ -57,7 +57,14 @@ def to_event(record: Record | Rewound, media: Path, *, is_for_reader: bool = Fal
     if isinstance(record, Row):
         return _as_metrics(record)
     if isinstance(record, Rewound):
-        return Rewind(record.step, axis=shown_axis(record.axis), after=record.after, wall_time=record.time)
+        return Rewind(
+            record.step,
+            axis=shown_axis(record.axis),
+            after=record.after,
+            is_inferred=record.is_inferred,
+            is_fresh=record.is_fresh,
+            wall_time=record.time,
+        )
     try:
         return _data_event(record, media, is_for_reader)
     except UNREADABLE:

@@ -16,7 +16,7 @@ from busylog.errors import JournalError, needs_extra
 from busylog.events import Alert, Event, HParams, Status
 from busylog.files import located
 from busylog.journal import format, guests
-from busylog.journal.history import Cuts, kept_in_place, kept_records
+from busylog.journal.history import Cuts, kept_in_place, kept_records, own_notes
 from busylog.journal.index import Index
 from busylog.journal.lock import holder
 from busylog.journal.outline import Outline
@@ -28,6 +28,7 @@ from busylog.journal.records import (
     Record,
     Rewound,
     Row,
+    StartedFrom,
     by_layout,
     partial_name,
     partials_apart,
@@ -101,7 +102,8 @@ def last_opening(outline: Outline) -> Opened | Closed | None:
 
 
 def last_status(outline: Outline) -> Status:
-    return last.status if isinstance(last := last_opening(outline), Closed) else "crashed"
+    last = last_opening(outline)
+    return (last.run_status or last.status) if isinstance(last, Closed) else "crashed"
 
 
 def _status(outline: Outline, is_live: bool) -> Status | Literal["running"]:
@@ -140,7 +142,7 @@ class RunReader:
     @property
     def id(self) -> str | None:
         """The run's id, which stays the same in every attempt. None if the run was never opened."""
-        return next((note.run_id for _, note in self._index.outline().all(Opened)), None)
+        return self._index.outline().run_id
 
     @property
     def status(self) -> Status | Literal["running"]:
@@ -317,7 +319,11 @@ class Overview:
         return found
 
     def started_at(self) -> float:
-        return next((note.time for _, note in self.outline.all(Opened)), math.inf)
+        return next((note.time for _, note in own_notes(self.outline) if isinstance(note, Opened)), math.inf)
+
+    def parent(self) -> StartedFrom | None:
+        notes = reversed(own_notes(self.outline))
+        return next((note for _, note in notes if isinstance(note, StartedFrom)), None)
 
     def by_name(self) -> dict[str, Series]:
         found: dict[str, Series] = {}

@@ -34,6 +34,8 @@ class Barrier:
         self._seconds = max(self.timeout, _SHORTEST_CLOSE_SECONDS if status else 0)
         self.error: tuple[str, str | None] | tuple[()] = ()
         """The error that ended the run and its traceback, or () if there was none."""
+        self.is_chosen = False
+        """Whether the script has set the status, which then holds for the run whatever the attempt did."""
         self.to_subscribers = to_subscribers
         self.is_sent = self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()

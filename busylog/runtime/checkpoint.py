@@ -1,7 +1,14 @@
 """What `Bus.state_dict` returns. Old checkpoints must load, so each new field has a default."""
 
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
 import msgspec
 
+from busylog.journal.format import FILE_NAME, GUESTS_FOLDER
+from busylog.journal.history import kept_in_place, position_of
+from busylog.journal.index import Index
 from busylog.journal.records import Marked
 
 
@@ -20,3 +27,24 @@ class Checkpoint(msgspec.Struct):
     @property
     def mark(self) -> Marked:
         return Marked(self.time, self.session, self.number)
+
+
+def next_steps(run_dir: Path, checkpoint: Checkpoint) -> dict[str, int]:
+    """The first step that the trainer logged after a checkpoint, on each axis, if the run has had guests.
+
+    A trainer that logs every tenth step saves at steps that the bus never hears of. A guest's score for that
+    checkpoint lies anywhere up to the next logged step.
+    """
+    found: dict[str, int] = {}
+    with suppress(OSError):
+        if (run_dir / GUESTS_FOLDER).exists():
+            outline = Index(path := run_dir / FILE_NAME).outline()
+            start = position_of(checkpoint.mark, checkpoint.session_start, outline)
+            for _, records in islice(
+                kept_in_place(path, outline, outline.end if start is None else start), 4
+            ):
+                for record in filter(None, records):
+                    counter, step = record.counter or "", record.step or 0
+                    if record.guest is None and step > checkpoint.steps.get(counter, step):
+                        found.setdefault(counter, step)
+    return found

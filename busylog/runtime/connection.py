@@ -13,7 +13,7 @@ from busylog.runtime import endings, invitations
 from busylog.runtime.invitations import Invitation
 from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import Session
-from busylog.runtime.tidying import tidy_up
+from busylog.runtime.tidying import tidy_up, update_files_apart
 
 _accepting = threading.RLock()
 register_at_fork(after_in_child=_accepting._at_fork_reinit)  # type: ignore[attr-defined]
@@ -44,7 +44,13 @@ class Connection:
         self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, terms: Invitation
     ) -> Session:
         """Opens the session, and issues `terms` as its invitation, with its ids and journal filled in."""
-        session = self._open(folder, ranks, max_bytes, role, None)
+        trainer = self._session.trainer if self._session else None
+        if trainer:  # Its trackers and timers go on working.
+            trainer.steps = {}
+            trainer.peaks.clear()
+            trainer.last_steps.clear()
+        self.is_inherited = False
+        session = self._open(folder, ranks, max_bytes, role, trainer)
         loop, writer = session.loop, session.loop.journal.writer
         journal, run_id = str(writer.path) if writer else None, loop.run_id if session.run_dir else None
         self.invitation = terms._replace(session=loop.session, journal=journal, run_id=run_id)
@@ -54,7 +60,9 @@ class Connection:
     def _open(
         self, folder: Path | None, ranks: Ranks, max_bytes: int, role: Role, trainer: Producer | None
     ) -> Session:
-        self._session = session = Session(folder, ranks, max_bytes, role, trainer, tidy_up)
+        self._session = session = Session(
+            folder, ranks, max_bytes, role, trainer, tidy_up, update_files_apart
+        )
         self.producer = session.producer.get
         endings.add(session, self._bus, on_os_exit=self.is_inherited)
         session.trainer.attach, session.trainer.state = self._accept, "open"

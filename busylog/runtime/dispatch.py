@@ -14,7 +14,7 @@ from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
 from busylog.failures import Failure
 from busylog.journal.history import position_of
-from busylog.journal.layouts import Layout, shown_axis
+from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
 from busylog.model.recorder import Recorders
 from busylog.reduce.parts import Part, Pause, Result
@@ -25,6 +25,7 @@ from busylog.reduce.reducer import TRAINER, Reducer
 from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd
 from busylog.runtime.checkpoint import Checkpoint
+from busylog.runtime.continuity import Continuity
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
@@ -42,8 +43,15 @@ def _is_news(record: Record) -> bool:
 
 class Dispatcher:
     def __init__(
-        self, queue: Queue, journal: LiveJournal, media: MediaWriter, ranks: Ranks, session: str
+        self,
+        queue: Queue,
+        journal: LiveJournal,
+        media: MediaWriter,
+        ranks: Ranks,
+        session: str,
+        continuity: Continuity,
     ) -> None:
+        self._continuity, self._looked_at = continuity, 0
         self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
         linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
         self._timeline = Timeline(session)
@@ -62,22 +70,25 @@ class Dispatcher:
         self._paused_at: dict[str, int] = {}
 
     def tick(self, is_urgent: bool, abandon_devices: bool) -> None:
-        self._drain(abandon_devices)
+        if abandon_devices:
+            self._continuity.give_up_keeping()
+        if not self._continuity.is_copying:
+            self._end_frame()
+            self._drain(abandon_devices)
         self.reducer.tick(is_urgent)
         is_stuck = time.monotonic() - self._stuck_since > _LINE_PATIENCE_SECONDS
         for entry in self._queue.lines(out_of_turn=is_stuck):
             self._take(entry)
-        self._end_frame()
+        self._end_frame(may_wait=True)
 
     def _drain(self, abandon_devices: bool) -> None:
         batch, taken, frame_end = self._batch, 0, _FRAME_BYTES
         entry: Any
         for entry in self._queue.drain():
-            if not batch and (taken >= _TICK_BYTES or not self._journal.has_room):
+            if self._looked_at or (not batch and (taken >= _TICK_BYTES or not self._journal.has_room)):
                 break
             if type(entry) is Order:
-                self._end_frame()
-                if entry.call():
+                if not self._end_frame(may_wait=True) or entry.call():
                     break
                 continue
             if entry.awaited and not self._has_landed(entry, abandon_devices):
@@ -85,9 +96,9 @@ class Dispatcher:
             self._take(entry)
             taken += entry.size
             if taken >= frame_end or len(batch) >= _FRAME_RECORDS:
-                self._end_frame()
+                self._end_frame(may_wait=True)
                 frame_end = taken + _FRAME_BYTES
-        self._end_frame()
+        self._end_frame(may_wait=True)
         if taken:
             self._queue.free(taken)
 
@@ -113,7 +124,7 @@ class Dispatcher:
         return True
 
     def _take(self, entry: Any) -> None:
-        awaited = entry.awaited
+        awaited, item = entry.awaited, None
         try:
             if type(item := entry.made()) is Row:
                 if (steps := self.reducer.steps[entry.source]).open and item.counter in steps.open:
@@ -140,6 +151,8 @@ class Dispatcher:
             self._queue.warn(f"an event could not be logged ({Failure.of(error).message})", "bad event")
         if entry.source != TRAINER:
             self.from_subscribers += 1
+            if self._continuity.is_watching and type(item) is Row:
+                self._continuity.of_subscribers.add(item.layout)
         for each in awaited:
             each.release()
 
@@ -176,16 +189,26 @@ class Dispatcher:
         self._end_frame()
         return self.emitted > before
 
-    def _end_frame(self) -> None:
-        if self._batch:
+    def _end_frame(self, *, may_wait: bool = False) -> bool:
+        """Returns False if the batch waits for a rewind, which waits for a copy of the folder's old run."""
+        batch, continuity = self._batch, self._continuity
+        if is_watched := continuity.is_watching:
+            continuity.look_at(batch[self._looked_at :])
+            if may_wait and continuity.is_copying and batch:
+                self._looked_at = len(batch)
+                return False
+            continuity.cut_if_due(batch, self._append)
+        if batch:
             if self._ranks.all_write:
-                for record in self._batch:
+                for record in batch:
                     record.rank = self._ranks.rank
-            if self._last_attempt.last:
-                self._last_attempt.warn_if_steps_go_back(self._batch)
-            self._append(self._batch)
-            self.emitted += len(self._batch)
-            self._batch.clear()
+            self._append(batch)
+            if is_watched:
+                continuity.remember(batch)
+            self.emitted += len(batch)
+            batch.clear()
+        self._looked_at = 0
+        return True
 
     def _warn_if_no_step_is_given(self, row: Row, counts: Counter[Layout]) -> None:
         counts[row.layout] += 1
@@ -203,6 +226,7 @@ class Dispatcher:
         self._end_frame()
         self._has_news = any(map(_is_news, records))
         self._append(records, taken)
+        self._continuity.remember(records)
 
     def _append(self, records: list[Any], taken: Taken | None = None) -> None:
         layouts = self._journal.append_records(records, taken, self._has_news).layouts
@@ -243,33 +267,44 @@ class Dispatcher:
     def mark(self, checkpoint: Checkpoint) -> None:
         self.pause(checkpoint.steps, "checkpoint")
         self._journal.append_note(checkpoint.mark)
+        self._continuity.remember([checkpoint.mark])
         self._timeline.note_checkpoint(checkpoint.number, checkpoint.steps)
 
-    def rewind(self, rewind: Rewound) -> None:
-        self._last_attempt.last.pop(shown_axis(rewind.axis), None)
+    def rewind(self, rewind: Rewound) -> bool:
+        """Returns True if it has to wait."""
+        if self._continuity.waits_before(rewind):
+            return True
         self._note_rewind(rewind)
         if self._journal.end:
             self._latest.clear()
             self._journal.append_note(rewind)
+        return False
 
     def _note_rewind(self, rewind: Rewound) -> None:
         self._timeline.note_rewind(rewind, self._paused_at)
         for recorder in self._recorders.each.values():
             recorder.forget_rewound()
 
-    def go_back(self, to: Checkpoint, now: float, is_from_this_session: bool) -> None:
-        self._last_attempt.last.clear()
-        if not is_from_this_session:
-            self._last_attempt.warn_of_holes(to.mark, {EVENTS: to.steps, **to.last_steps})
+    def go_back(
+        self, to: Checkpoint, now: float, is_from_this_session: bool, guest_steps: dict[str, int]
+    ) -> bool:
         position = position_of(to.mark, to.session_start, self._journal.outline)
         mark = None if to.session_start is None else (to.session, to.number)
-        rewind = Rewound(now, "step", to.steps.get("step", 0) + 1, position, to.time, mark, to.steps)
+        rewind = Rewound(
+            now, "step", to.steps.get("step", 0) + 1, position, to.time, mark, to.steps, guest_steps
+        )
+        if not is_from_this_session:
+            self._last_attempt.warn_of_holes(to.mark, {EVENTS: to.steps, **to.last_steps})
         if position is None or position == self._journal.end:
+            if not is_from_this_session:
+                self._continuity.note_checkpoint_loaded()
             self._note_rewind(rewind)
-            return
-        self.rewind(rewind)
+            return False
+        if self.rewind(rewind):
+            return True
         # A restarted script logs its hparams before it loads its checkpoint, so they must survive the rewind.
         again = [] if is_from_this_session else [record for _, record in self._hparams]
         self._hparams = [(at, record) for at, record in self._hparams if at < position]
         for record in again:
             self._add_record(record)
+        return False

@@ -1,4 +1,4 @@
-"""Compares what a resumed run logs, and the checkpoint that it loads, with the end of its journal."""
+"""Compares the checkpoint that a resumed run loads with the end of its journal."""
 
 from collections import defaultdict
 from itertools import product
@@ -19,8 +19,6 @@ LastSteps = dict[str, dict[str, int]]
 
 class LastAttempt:
     def __init__(self, writer: JournalWriter | None, warn: Warner) -> None:
-        self.last: dict[str, dict[str, int]] = {}
-        """The journal's last step by axis and name, for names that this attempt has not logged yet."""
         self._warn, self._notes = warn, list(writer.outline.notes) if writer else []
         self._steps: LastSteps = defaultdict(dict)
         self._start = writer.outline.position_of_last(_RECENT_BYTES) if writer else 0
@@ -29,11 +27,6 @@ class LastAttempt:
                 self._note([record for record in records if record.guest is None])
 
     def _note(self, records: list[Record]) -> None:
-        newest = {
-            record.layout: (at, record.step) for at, record in enumerate(records) if type(record) is Row
-        }
-        for layout, (_, step) in sorted(newest.items(), key=lambda item: item[1]):
-            self.last.setdefault(layout.axis, {}).update(dict.fromkeys(layout.names, step))
         for record in records:
             sorts = [EVENTS]
             if isinstance(record, Row) and record.reduced:
@@ -63,20 +56,3 @@ class LastAttempt:
                 "the last job was killed before it had written all that led up to this checkpoint, so the "
                 f"run lacks {', and '.join(holes)}. Call bus.flush() between state_dict() and saving it"
             )
-
-    def warn_if_steps_go_back(self, records: list[Record]) -> None:
-        firsts = {record.layout: record for record in reversed(records) if type(record) is Row}
-        for record in (each for each in records if type(each) is Row and firsts[each.layout] is each):
-            last = self.last.get(record.axis, {})
-            for name in last.keys() & record.layout.names:
-                if record.step < (before := last.pop(name)):
-                    axis = "" if record.axis == "step" else f", axis={record.axis!r}"
-                    self._warn(
-                        f"a resumed run logged {name!r} at {record.axis} {record.step}, after {record.axis} "
-                        f"{before}, so its curve will double back. To replace the old points, call "
-                        f"bus.rewind({record.step}{axis}) or bus.load_state_dict(...) before logging, or "
-                        'give wandb.init resume_from=. To keep both runs, use another id or if_exists="new"'
-                    )
-                    self.last.clear()
-                    return
-        self.last = {axis: last for axis, last in self.last.items() if last}

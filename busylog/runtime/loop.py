@@ -26,13 +26,25 @@ from busylog.failures import Failure
 from busylog.journal.format import MEDIA_FOLDER
 from busylog.journal.guests import GuestWriter
 from busylog.journal.history import Cuts
-from busylog.journal.records import Closed, Encoded, Opened, Record, Rewound, Row, Subscribed, Taken
+from busylog.journal.records import (
+    Closed,
+    Encoded,
+    Opened,
+    Record,
+    Rewound,
+    Row,
+    StartedFrom,
+    Status,
+    Subscribed,
+    Taken,
+)
 from busylog.journal.writer import JournalWriter
 from busylog.reading.run import last_opening
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.collector import Collector
+from busylog.runtime.continuity import Continuity
 from busylog.runtime.dispatch import Dispatcher
 from busylog.runtime.indexer import Indexer
 from busylog.runtime.media_writer import MediaWriter
@@ -67,9 +79,11 @@ class Loop:
         max_bytes: int,
         role: Role,
         on_guests_line: Callable[[], None],
+        update_files: Callable[[Path], None],
     ) -> None:
         self.run_dir, self.session, self._ranks, self._role = run_dir, token_hex(8), ranks, role
         self._on_guests_line, is_replay = on_guests_line, role in ("replay", "tidying")
+        self._update_files = update_files
         self.steps = {"step": 0}
         """The trainer's current step on each axis. Only the trainer changes it."""
         self._wakeup = Wakeup()
@@ -89,16 +103,26 @@ class Loop:
         self.run_id = next((note.run_id for _, note in self.journal.outline.all(Opened)), token_hex(6))
         media = (run_dir or Path(tempfile.gettempdir(), f"busylog-{self.session}")) / MEDIA_FOLDER
         cuts = Cuts(self.journal.outline.all(Rewound)) if is_replay else None
+        self.continuity = Continuity(self.journal, self.session, warn, is_owner=role == "owner")
         group = Path(ranks.folder).name if ranks.all_write else None
         self._setting = Setting(
-            run_dir if own else None, media, self.run_id, ranks.rank, group, cuts, own.claim if own else None
+            run_dir if own else None,
+            media,
+            self.run_id,
+            ranks.rank,
+            group,
+            cuts,
+            own.claim if own else None,
+            is_replay,
         )
         self.media = MediaWriter(
             writer.folder_now if writer else lambda: media.parent, self.queue, self._on_media_done
         )
         if isinstance(role, Guest):  # It can't know the owner's subscribers.
             self.media.sent_away = (object,)
-        self.dispatcher = Dispatcher(self.queue, self.journal, self.media, ranks, self.session)
+        self.dispatcher = Dispatcher(
+            self.queue, self.journal, self.media, ranks, self.session, self.continuity
+        )
         self.death: str | None = None
         self.has_given_way = False
         self._outputs: list[anyio.CancelScope] = []
@@ -120,7 +144,7 @@ class Loop:
 
     # Called on other threads.
 
-    def order(self, call: Callable[..., None], *arguments: Any) -> None:
+    def order(self, call: Callable[..., bool | None], *arguments: Any) -> None:
         self.queue.order(call, *arguments)
         self.queue.wake()
 
@@ -157,6 +181,7 @@ class Loop:
             parts = (
                 self.dispatcher.reducer,
                 self.media,
+                self.continuity,
                 self._indexer,
                 self.collector,
                 self.journal,
@@ -176,6 +201,7 @@ class Loop:
             self._started.set()
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
+            self._tasks.start_soon(self.continuity.keep_when_asked, self._update_files, self._wakeup.set)
             if self._indexer and self.collector:
                 self._start_output(self._indexer.keep_up)
                 self._start_output(self.collector.keep_collecting, self._wakeup.set)
@@ -242,7 +268,9 @@ class Loop:
         first = subscription.first
         if first is None:
             is_known = notes and subscription.catches_up
-            first = notes[-1].first if is_known else cursor.position if cursor else self.journal.end
+            is_fork = any(note.is_fork for _, note in self.journal.outline.all(StartedFrom))
+            present = 0 if is_fork and subscription.subscriber.starts_anew else self.journal.end
+            first = notes[-1].first if is_known else cursor.position if cursor else present
         stored = (first, subscription.backend, subscription.stored_options(self.run_dir))
         if not notes or (notes[-1].first, notes[-1].backend, notes[-1].options) != stored:
             self.journal.append_note(Subscribed(time.time(), worker.name, *stored))
@@ -253,7 +281,10 @@ class Loop:
         self._workers.append(worker)
         has_address = bool(subscription.options.get("address"))
         setting = self._setting._replace(name=worker.name, first=first, has_address=has_address)
-        self._start_output(worker.run, setting)
+        named = subscription.options.get("id")  # A run that the user has named again goes on, whatever comes.
+        is_named_again = bool(named and notes and notes[-1].options.get("id") == named)
+        setting = setting._replace(starts_anew=subscription.subscriber.starts_anew and not is_named_again)
+        self._start_output(worker.run, setting, self.continuity)
 
     def _start_output(self, work: Callable[..., Awaitable[None]], *arguments: Any) -> None:
         async def run(scope: anyio.CancelScope) -> None:
@@ -304,12 +335,11 @@ class Loop:
             worker.tick_due = math.inf
         self.dispatcher.pause(self.steps.copy(), None)
         await self.dispatcher.reducer.close(has_failed, until, (until + barrier.stop_writing_at) / 2)
-        if self._role == "owner":
-            self.journal.append_note(Closed(time.time(), barrier.status, *barrier.error))
+        status = await self._conclude(barrier, barrier.status)
         self._tick(True)
         await self._flush_in_rounds(barrier)
         self.dispatcher.log_held_steps()
-        ending = (barrier.status, barrier.stop_writing_at)
+        ending = (status, barrier.stop_writing_at)
         if await self._attend_to_all(barrier, Worker.close, barrier.deadline, *ending):
             await self.journal.sync()  # Subscribers emitted as they closed. The journal still keeps that.
             await self.media.finish(self.journal.end)
@@ -321,8 +351,23 @@ class Loop:
             is_alone = self._role == "owner" and self.collector and not self.collector.has_files
             if is_alone and self._flushed_by_all() >= self.journal.end:
                 await self.media.remove_all_in_transit()
+        while self.continuity.is_busy and time.monotonic() < barrier.stop_writing_at:
+            await anyio.sleep(0.01)
         await self._give_warnings()
         self._tasks.cancel_scope.cancel()
+
+    async def _conclude(self, barrier: Barrier, status: Status) -> Status:
+        """Notes how the attempt has ended, and returns the run's status."""
+        self._tick(True)
+        self.continuity.conclude(status)
+        while self.continuity.is_copying:
+            await anyio.sleep(0.01)
+        self._tick(True)
+        kept = self.continuity.status_kept(status, is_chosen=barrier.is_chosen, has_error=bool(barrier.error))
+        if self._role == "owner":
+            error, traceback = barrier.error or (None, None)
+            self.journal.append_note(Closed(time.time(), status, error, traceback, kept))
+        return kept or status
 
     async def _flush_in_rounds(self, barrier: Barrier) -> bool:
         """Flushes all, and again if a subscriber has emitted meanwhile. False if that doesn't end soon."""

@@ -17,14 +17,14 @@ from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
 from busylog.journal import cursors
-from busylog.journal.records import Rewound, StartedFrom, Status
+from busylog.journal.records import Opened, Rewound, StartedFrom, Status
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import TRAINER
 from busylog.report import Report
 from busylog.runtime import endings, invitations, reporting
 from busylog.runtime.barrier import CLOSE_SECONDS, Barrier, Timeout
-from busylog.runtime.checkpoint import Checkpoint
+from busylog.runtime.checkpoint import Checkpoint, next_steps
 from busylog.runtime.loop import Guest, Loop, Role
 from busylog.runtime.surroundings import Surroundings
 from busylog.subscribers.subscription import Subscription
@@ -45,13 +45,16 @@ class Session:
         role: Role = "owner",
         trainer: Producer | None = None,
         after_closing: Callable[[Path, float], None] = lambda run_dir, deadline: None,
+        update_files: Callable[[Path], None] = lambda run_dir: None,
     ) -> None:
         """A given `trainer` is connected to this session, so its existing trackers and timers log here."""
         self.state: Literal["open", "closing", "closed", "forked"] = "open"
         self.workers: dict[Worker, None] = {}
         self._companion: list[Worker] = []
         # Threads take on the context that they start in, and the caller's may belong to another event loop.
-        self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, role, self._start_companion_now)
+        self.loop = loop = Context().run(
+            Loop, run_dir, ranks, max_bytes, role, self._start_companion_now, update_files
+        )
         self.role, self.queue, self._after_closing = role, loop.queue, after_closing
         self.run_dir = None if isinstance(role, Guest) else run_dir
         """The run's folder, or None if it has none or this is a guest."""
@@ -141,7 +144,13 @@ class Session:
         if self.state == "open":
             loop = self.loop
             last_steps = {sort: steps.copy() for sort, steps in self.trainer.last_steps.copy().items()}
-            place = (loop.run_id, loop.session, next(self._marks), time.time(), loop.steps.copy())
+            place = (
+                loop.journal.outline.split_id or loop.run_id,
+                loop.session,
+                next(self._marks),
+                time.time(),
+                loop.steps.copy(),
+            )
             folder = utf8(str(self.run_dir)) if self._surroundings else None
             self._last = Checkpoint(*place, loop.start, last_steps, folder)
             loop.order(loop.dispatcher.mark, self._last)
@@ -160,11 +169,15 @@ class Session:
         for axis in {*loop.steps, *to.steps}:
             self.trainer.set_step(to.steps.get(axis, 0), axis)
         self.trainer.last_steps.clear()
-        if to.run_id == loop.run_id:
-            loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session)
+        outline = loop.journal.outline
+        # A fork has its parent's attempts, and so takes their checkpoints.
+        if to.run_id == loop.run_id or any(note.session == to.session for _, note in outline.all(Opened)):
+            guest_steps = next_steps(self.run_dir, to) if self.run_dir else {}
+            loop.order(loop.dispatcher.go_back, to, time.time(), to.session == loop.session, guest_steps)
         elif self._surroundings:  # This run only starts from another's checkpoint.
             note = StartedFrom(time.time(), to.run_id, to.run_dir, to.steps.get("step", 0))
             loop.order(loop.journal.append_note, note)
+            loop.order(loop.continuity.note_foreign_checkpoint)
 
     def _pause(self, why: Pause | None, barrier: Barrier | None = None) -> None:
         """Completes reduced steps. Guests' events go first, so a flush covers them or a rewind drops them."""
@@ -211,6 +224,7 @@ class Session:
         is_hurried = self.loop.expects_a_kill or status == "interrupted"
         patience = None if is_hurried else self.patience
         barrier = self._closing.setdefault("first", Barrier(timeout, status, patience=patience))
+        barrier.is_chosen = self._outcome[0] is not None
         if self._surroundings and barrier.status != "finished" and not barrier.is_sent:
             barrier.error = endings.cause() or self._error
         self._undo()

@@ -151,6 +151,13 @@ class Subscriber:
     The first process to log a name keeps it, and another's becomes `name/GUEST`. Values that are `partial`
     become `name/partial`. Set this for a backend that can't show an event's `guest` and `partial`.
     """
+    starts_anew: bool = False
+    """If True, each experiment in a folder is a run of its own for the subscriber, which needs `process`.
+
+    It then waits to open until the attempt's steps show which run it is. For a new one, it is opened with a
+    new `run.id` and an empty `run.state`, and is given that run's whole history. That doesn't happen if it
+    declares the same option "id" as in the last attempt.
+    """
     takes_script_rows: bool = False
     """If True, what came from the drop-in's `wandb.log` has the axis "wandb.log" in place of "step"."""
     reads_files: bool = True

@@ -88,7 +88,8 @@ def test_a_folder_of_runs_and_a_drop_in_writers_folder(sweep, cli):
         writer.add_scalar("loss", 0.5, 3)
     assert {"run logs", "best loss 0.5 at step 3"} < set(words(cli("show", "logs")))
     assert "step 3  loss 0.5" in command("tail", "logs").stdout
-    SummaryWriter("logs").close()
+    with SummaryWriter("logs"), SummaryWriter("logs"):
+        pass
     assert words(cli("show", "logs"))[0] == "run logs logs (2)"
     assert "holds 6 runs" in cli("tail", "sweep", code=1)
 

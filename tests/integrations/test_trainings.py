@@ -86,15 +86,15 @@ TRAININGS = """
     @after_a_finished_run
     def tracked_failing(tracker): 1 / 0
     @after_a_finished_run
-    def tracked_less_often(tracker): tracker.log({"loss": 1}, 2)
-    @after_a_finished_run
-    def tracked_renamed(tracker): tracker.log({"cost": 1}, 1), tracker.log({"loss": 1}, 4)
-    @after_a_finished_run
-    def tracked_directly(tracker): tracker.tracker.emit(Metrics({"loss": 1}, 1))
-    @after_a_finished_run
-    def tracked_saving(tracker): tracker.load_state_dict(tracker.state_dict()), tracker.log({"loss": 1}, 1)
-    @after_a_finished_run
     def tracked_further(tracker): tracker.log({"loss": 1}, 4)
+
+    (tracker := BusTracker("tracked_kept", [])).start()
+    kept = tracker.tracker.tracker()
+    for step in (1, 2, 3, 4):  # Each is an attempt of its own.
+        tracker.start()
+        kept.update({"loss": 1})
+        kept.emit(step)
+        tracker.finish()
 
     (tracker := BusTracker("tracked_early", [])).log({"loss": 1})
     saved = tracker.state_dict()
@@ -111,7 +111,8 @@ TRAININGS = """
 def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir):
     result = scripts.run(TRAININGS, run_dir, code=1)
     assert result.stderr.rstrip().endswith("ZeroDivisionError: division by zero"), result.stderr
-    assert "busylog:" not in result.stderr and "train/loss" not in result.stdout + result.stderr
+    assert all("earlier run is now" in line for line in result.stderr.splitlines() if "busylog:" in line)
+    assert "train/loss" not in result.stdout + result.stderr
     runs = {str(path.parent.relative_to(run_dir)): path.parent for path in run_dir.rglob("journal.*")}
     runs = {name: busylog.read(folder) for name, folder in runs.items()}
     found = {
@@ -121,22 +122,20 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
     assert found == {
         "evaluated/_busylog": ("finished", [1, 2]),
         "between/_busylog": ("finished", [1, 2]),
-        **dict.fromkeys(["shared", "apart/_busylog", "resumed/_busylog-2"], ("finished", [1])),
-        **dict.fromkeys(["shared-2", "apart/_busylog-2"], ("finished", [1, 2])),
-        **dict.fromkeys(["shared-3", "apart/_busylog-3"], ("finished", [1, 2, 3])),
+        **dict.fromkeys(
+            ["shared/earlier-1", "apart/_busylog/earlier-1", "resumed/_busylog/earlier-2"], ("finished", [1])
+        ),
+        **dict.fromkeys(["shared/earlier-2", "apart/_busylog/earlier-2"], ("finished", [1, 2])),
+        **dict.fromkeys(["shared", "apart/_busylog/earlier-3"], ("finished", [1, 2, 3])),
         "watched/_busylog": ("finished", [1, 2, 3, 4]),
-        "apart/_busylog-4": ("failed", [1]),
+        "apart/_busylog": ("failed", [1]),
         "resumed/_busylog": ("finished", [1, 2, 3, 4]),
+        "resumed/_busylog/earlier-1": ("failed", [1, 2, 3]),
         "tracked": ("finished", [0, 1, 2, 3, 4, 5]),
-        "tracked-2": ("failed", [0, 1]),
-        **{
-            f"tracked_{name}": ("finished", [1, 2, 3])
-            for name in ("failing", "less_often", "renamed", "directly", "saving")
-        },
-        "tracked_failing-2": ("failed", []),
-        "tracked_less_often-2": ("finished", [2]),
-        "tracked_renamed-2": ("finished", [4]),
-        **dict.fromkeys(["tracked_directly-2", "tracked_saving-2"], ("finished", [1])),
+        "tracked/earlier-1": ("finished", [0, 1, 2]),
+        "tracked/earlier-2": ("failed", [0, 1]),
+        "tracked_failing": ("finished", [1, 2, 3]),
+        "tracked_kept": ("finished", [1, 2, 3, 4]),
         "tracked_further": ("finished", [1, 2, 3, 4]),
         "tracked_early": ("finished", [0, 1]),
     }
@@ -147,5 +146,5 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         scores = {name: shown[f"{phase}/{name}"] for name in ("acc/accuracy", "f1/1", "n")}
         assert scores == {"acc/accuracy": [(2, 0.5)], "f1/1": [(2, 0.75)], "n": [(2, 3)]}
     assert {"eval/a_loss", "eval/b_loss"} <= shown.keys()
-    assert len((run_dir / "shared-2" / "metrics.csv").read_text().splitlines()) == 3
-    assert [runs[name].hparams["steps"] for name in ("tracked", "tracked-2")] == [4, 2]
+    assert len((run_dir / "shared" / "earlier-2" / "metrics.csv").read_text().splitlines()) == 3
+    assert [runs[name].hparams["steps"] for name in ("tracked", "tracked/earlier-2")] == [4, 2]

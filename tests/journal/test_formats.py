@@ -85,7 +85,7 @@ def test_the_migration_survives_a_kill_at_any_byte(format_1):
     with Bus(format_1, []) as bus:
         log(bus, [6])
     new, start = path.read_bytes(), format.FILE_HEADER_SIZE
-    assert (new[:start], new[start : len(old)]) == (format.file_header(2), old[start:])
+    assert (new[:start], new[start : len(old)]) == (format.file_header(), old[start:])
     for size in range(len(old), len(new)):  # The header is one write, which comes before any new frame.
         path.write_bytes(new[:size])
         run = busylog.read(format_1)
@@ -172,6 +172,26 @@ def test_format_2_with_features_resumes_in_the_drop_in(with_features):
         for found in (loaded.scalars(), csv_scalars(with_features / "metrics.csv")):
             assert (found["loss"], found["test/accuracy"]) == (points(range(7)), [(5, 0.75)])
     assert [row["loss"] for row in wandb_run(with_features).rows if "loss" in row] == [3]
+
+
+@pytest.fixture
+def format_3(run_dir):
+    """A run that another replaced, which was then restarted with no call, and later given an hparam."""
+    return shutil.copytree(Path(__file__).parents[1] / "runs_by_format" / "3", run_dir)
+
+
+def test_format_3_reads_whole(format_3):
+    old, run = busylog.read(format_3 / "earlier-1"), busylog.read(format_3)
+    assert (old.status, old.hparams, old.scalars("loss")) == ("finished", {"lr": 9}, [(0, 9), (1, 9), (2, 9)])
+    assert (run.status, run.hparams, len(run.attempts)) == ("failed", {"lr": 0.1, "note": "added"}, 3)
+    assert (run.scalars("loss"), run.scalars("score"), run.damage) == (points(range(8)), [(5, 1)], [])
+
+
+def test_format_3_resumes_from_its_checkpoint(format_3):
+    with Bus(format_3, [TensorBoard(), Csv()], strict=True) as bus:
+        bus.load_state_dict(json.loads((format_3 / "checkpoint.json").read_text()))
+        log(bus, [4])
+    assert csv_scalars(format_3 / "metrics.csv") == {"loss": points(range(5))}
 
 
 def test_format_2_with_features_goes_back_to_its_checkpoint(with_features):

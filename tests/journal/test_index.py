@@ -136,6 +136,7 @@ def test_damage_behind_a_stale_index_is_known_to_all_once_it_has_been_met(run_di
 
 def test_too_many_names_are_summed_up_only_on_demand(run_dir, monkeypatch):
     monkeypatch.setattr(summary, "MOST_NAMES", 100)
+    monkeypatch.setattr("busylog.journal.courses._MOST_NAMES", 1)
     for start in (0, 200):
         with Bus(run_dir, []) as bus:
             for step in range(start, start + 200):

@@ -115,7 +115,7 @@ def test_a_subscriber_is_told_of_what_damage_cost_it(run_dir):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(format.file_header(3) + b"new", "format 3.*upgrade"), (b"some other file, not ours", "not a")],
+    [(format.file_header(99) + b"new", "format 99.*upgrade"), (b"some other file, not ours", "not a")],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_alone(run_dir, data, cause):
     with pytest.raises(JournalError, match=cause):

@@ -50,17 +50,6 @@ def test_reopening_continues_the_same_files(run_dir, warned):
     assert warned() == []
 
 
-def test_steps_that_go_back_draw_one_warning_with_both_remedies(run_dir, warned):
-    for _ in range(2):
-        with Bus(run_dir, []) as bus:
-            bus.emit(Metrics({"parameters": 10}))
-            log(bus, range(5))
-    [warning] = warned()
-    assert "'loss' at step 0, after step 4" in warning
-    assert "bus.rewind(0)" in warning and 'if_exists="new"' in warning
-    assert busylog.read(run_dir).scalars("loss") == points(range(5)) * 2
-
-
 def test_if_exists(run_dir):
     folders = [Bus(run_dir, [], if_exists="new").run_dir for _ in range(3)]
     assert [folder.name for folder in folders] == ["run", "run-2", "run-3"]

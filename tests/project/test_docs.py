@@ -28,7 +28,7 @@ def shell(line, folder, fails=False, **variables):
     env = os.environ | ENVIRONMENT | variables
     result = subprocess.run(["bash", "-c", line], cwd=folder, env=env, capture_output=True, text=True)
     assert (result.returncode != 0) == fails, result.stderr
-    assert fails or "busylog:" not in result.stderr
+    assert fails or "busylog:" not in result.stderr.replace("busylog: this job", "")  # That one is only news.
     return result.stdout + result.stderr
 
 

@@ -29,7 +29,7 @@ LAYERS = [
     {"reading", "subscribers"},
     {"delivery"},
     {"runtime"},
-    {"tracker", "watcher", "text_logging", "bus", "testing"},
+    {"tracker", "watcher", "text_logging", "bus", "testing", "forking"},
     {"__init__"},
     {"integrations", "cli", "__main__"},
 ]

@@ -107,10 +107,10 @@ def test_a_closed_file_has_a_guests_steps_in_order(run_dir, script, rows):
         ("a0 a1 a2 a0 a1 b1 a2", "0,0, 1,1, 2,2, 0,3, 1,4,5 2,6,"),
         ("b0 a1 a2 b0 a1 a2", "0,0, 1,,1 2,,2 0,3, 1,,4 2,,5"),
         ("a0 G2 a1 a2 a0 G2 a1 a2", "0,0, 1,2, 2,3,1 0,4, 1,6, 2,7,5"),
-        ("a0 a1 | a0 a1 | G2 a1", "0,0, 1,1, 0,2, 1,3, 1,5, 2,,4"),
+        ("a0 a1 a0 a1 | G2 a1", "0,0, 1,1, 0,2, 1,3, 1,5, 2,,4"),
         ("G0 G1 G0 G1", "0,0 1,1 0,2 1,3"),
     ],
-    ids=["epochs", "doubles back", "late name", "rare name", "with a guest", "run again", "only a guest"],
+    ids=["epochs", "doubles back", "late name", "rare name", "with a guest", "resumed", "only a guest"],
 )
 def test_laps_stay_apart(run_dir, script, rows):
     assert closed_file(run_dir, script) == rows

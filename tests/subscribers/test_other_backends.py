@@ -41,11 +41,12 @@ def test_mlflow_on_sqlite(run_dir):
         bus.flush(None)
     with pytest.raises(KeyError), Bus(run_dir, [MLflow()]) as bus:
         bus.emit(HParams({"lr": 0.2}))
+        log(bus, [2500])
         assert bus.flush(None).ok
         raise KeyError
     output = subprocess.check_output([sys.executable, "-c", READ_MLFLOW, run_dir / "mlflow.db"])
     status, series, params, tags = json.loads(output.splitlines()[-1])
-    assert (status, list(map(tuple, series["loss"]))) == ("FAILED", points(range(2500)))
+    assert (status, list(map(tuple, series["loss"]))) == ("FAILED", points(range(2501)))
     assert (series["acc_1"], series["acc_1_step"], math.isnan(series["nan"][0][1])) == (
         [[0, 1]],
         [[0, 2]],

@@ -115,6 +115,7 @@ def test_online_it_has_a_url_resumes_and_rewinds(run_dir, monkeypatch, warned):
             log(bus, range(15))
             bus.emit(Metrics({"accuracy": 0.5}, 1, axis="epoch"))
             assert bus.flush().subscribers["WandB"].url.endswith(f"/team/project/runs/{min(service.ids)}")
+            bus.set_status("interrupted")
         with Bus(run_dir, [WandB()], strict=True) as bus:
             bus.rewind(10)
             log(bus, range(10, 12))

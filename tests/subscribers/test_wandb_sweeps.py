@@ -21,7 +21,8 @@ AGENTS = """
         if os.environ["WANDB_RUN_ID"] == "live":
             wandb.init()
             assert wandb.config.lr == logger.config["lr"]
-        with Bus(run_dir, [logger], strict=True) as bus:  # And one folder, by mistake.
+        with Bus(run_dir, [logger], strict=True) as bus:  # And one folder.
+            bus.emit(HParams({"lr": logger.config["lr"]}))
             bus.emit(Metrics({"loss": logger.config["lr"], "is_apart": int(logger.process)}, 0))
             if os.environ["WANDB_RUN_ID"] == "failing":
                 raise KeyError
@@ -52,7 +53,8 @@ def test_each_trial_is_a_run_of_its_own_with_the_sweeps_values(run_dir, monkeypa
     own = busylog.read(run_dir.parent / "runs" / "sweep" / "command")
     assert (own.status, own.scalars("loss")[0]) == ("finished", (0, 0.25))
     [warning] = [line for line in errors.splitlines() if "busylog:" in line]
-    assert "holds the run live already" in warning
+    assert "earlier run is now" in warning
+    assert [run.scalars("loss") for run in busylog.read_all(run_dir)] == [[(0, 0.5)], [(0, 1e-05)]]
     assert "runs/command" in errors and "Ignoring" not in errors and "locked" not in errors
 
 

@@ -5,6 +5,8 @@ from busylog.errors import EventError
 class _Options(Event, kw_only=True):
     axis: str = "step"
     after: float | None = None
+    is_inferred: bool = False
+    is_fresh: bool = False
 
 
 class Rewind(_Options):
@@ -16,6 +18,9 @@ class Rewind(_Options):
         axis: The counter that `step` is on.
         after: After `Bus.load_state_dict`, the checkpoint's wall time: everything emitted since then was
             dropped, on every axis. Otherwise None.
+        is_inferred: True if no call asked for it, as a restarted job's steps went back.
+        is_fresh: True if a new experiment has started from the beginning, so that nothing of earlier attempts
+            is left, on any axis.
     """
 
     step: int

@@ -43,7 +43,7 @@ class Request:
     def charts(self, entries: list[Entry]) -> list[Chart]:
         all_keys, x_keys = self._keys(entries)
         keys = all_keys[:_MOST_CHARTS]
-        sources = [each for entry in entries for each in self._sources(entry, [*keys, *x_keys])]
+        sources = [each for entry in entries for each in self._sources(entry, [*keys, *x_keys], entries)]
         charts = [self._chart(key, x_keys, sources, keys) for key in keys]
         if not (drawable := [chart for chart in charts if chart.lines]):
             raise click.ClickException(printable("there is no point to draw. " + " ".join(charts[0].notes)))
@@ -69,11 +69,12 @@ class Request:
         x_keys = [key for key in known if key[0] == self.x_name != "time"]
         return [key for name in wanted for key in known if key[0] == name], x_keys
 
-    def _sources(self, entry: Entry, keys: list[Key]) -> Iterator[_Source]:
+    def _sources(self, entry: Entry, keys: list[Key], entries: list[Entry]) -> Iterator[_Source]:
         assert entry.run
         found = curves_of(entry.run, keys, with_times=bool(self.x_name))
+        label = f"{entry.label} (from {parent})" if (parent := entry.parent(entries)) else entry.label
         for guest, curves in found.items():
-            yield _Source(entry.label + f" [{guest}]" * bool(guest), entry, curves, found[None])
+            yield _Source(label + f" [{guest}]" * bool(guest), entry, curves, found[None])
 
     def _chart(self, key: Key, x_keys: list[Key], sources: list[_Source], keys: list[Key]) -> Chart:
         name, axis = key

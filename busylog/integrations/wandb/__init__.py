@@ -64,6 +64,7 @@ def init(
     reinit: bool | str | None = None,
     resume: bool | str | None = None,
     resume_from: str | None = None,
+    fork_from: str | None = None,
     save_code: bool | None = None,
     settings: Any = None,
     subscribers: Iterable[Subscriber] = (),
@@ -93,6 +94,7 @@ def init(
         resume: "allow", "must" or "never", for the run with that `id`. "auto" continues the newest run in
             `dir` if it didn't finish.
         resume_from: "ID?_step=200" continues that run after step 200, and drops its later steps.
+        fork_from: "ID?_step=200" starts a new run that has that run's history up to step 200.
         save_code: Sends the script to W&B.
         settings: The SDK's `Settings`, or a dict of them.
         subscribers: Other backends, such as `[TensorBoard(), Console()]`.
@@ -121,6 +123,7 @@ def init(
         "force": force,
         "resume": resume,
         "resume_from": resume_from,
+        "fork_from": fork_from,
         "save_code": save_code,
         "settings": settings,
     }

@@ -30,6 +30,7 @@ from busylog import (
     Table,
     Text,
     Video,
+    fork,
     read,
 )
 from busylog.integrations.wandb._counter import OPEN, ROWS
@@ -63,7 +64,7 @@ def open_run(
     others: Iterable[Subscriber],
     on_finish: Callable[[Run], None],
 ) -> Run:
-    known, back_to = _in_effect(options), _step_to_go_back_to(options)
+    known, back_to = _in_effect(options), _moment(options, "resume_from")[1]
     root = Path(options.get("dir") or Path(os.environ.get("WANDB_DIR", ""), "runs")).expanduser().absolute()
     is_expected = known["id"] is not None and known["resume"] not in (None, "never")
     if known["id"] is None and known["resume"] == "auto":
@@ -75,6 +76,10 @@ def open_run(
     folder = earlier or root / _folder_name(known["name"], known["id"])
 
     for_the_sdk = {name: each for name, each in options.items() if name != "resume_from"}
+    parent_id, last_row = _moment(options, "fork_from")
+    if parent_id and known["mode"] != "disabled" and (parent := _folder_of(root, parent_id)):
+        del for_the_sdk["fork_from"]  # W&B is sent the fork's history, so it needs no preview feature.
+        earlier = earlier or fork(parent, folder, step=last_row)
     for_the_sdk |= {"id": known["id"], "dir": folder, "mode": known["mode"], "tags": known["tags"]}
     for_the_sdk["resume"] = known["resume"] if known["resume"] in ("must", "never") and not earlier else None
     subscribers = [WandB(scripted=True, **for_the_sdk), keeper := Housekeeper(), *others]
@@ -91,9 +96,11 @@ def open_run(
     facts = known | {"name": known["name"] or known["id"], "sweep_id": os.environ.get("WANDB_SWEEP_ID")}
     facts |= {"offline": known["mode"] == "offline", "disabled": not bus.enabled, "resumed": bool(earlier)}
     run = Run(bus, facts, on_finish)
-    if bus.enabled:
+    if session := bus._live:
+        if earlier and known["resume"] == "auto":
+            session.loop.order(session.loop.continuity.note_restart)
         # W&B may have more of the run than this folder, as when the job has moved to another machine.
-        asks = not run.offline and bool(earlier or is_expected)
+        asks = not run.offline and bool(earlier or is_expected or parent_id)
         _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
         if earlier or asks:
             _pick_up(run, folder, back_to)
@@ -117,12 +124,13 @@ def _announce(run: Run, asks: bool, must_exist: bool) -> None:
         raise JournalError(f"the run {run.id!r} has no folder here, and W&B can't resume it: {error}")
 
 
-def _step_to_go_back_to(options: dict[str, Any]) -> int | None:
-    if "resume_from" not in options:
-        return None
-    if not (found := re.fullmatch(r".+\?_step=(\d+)", options["resume_from"])):
-        raise ConfigError(f'resume_from must be like "ID?_step=200", not {options["resume_from"]!r}')
-    return int(found[1])
+def _moment(options: dict[str, Any], name: str) -> tuple[str, int] | tuple[None, None]:
+    """The run's id and the step in `resume_from` or `fork_from`."""
+    if name not in options:
+        return None, None
+    if not (found := re.fullmatch(r"(.+)\?_step=(\d+)", options[name])):
+        raise ConfigError(f'{name} must be like "ID?_step=200", not {options[name]!r}')
+    return found[1], int(found[2])
 
 
 def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
@@ -169,9 +177,13 @@ def _folder_name(name: str | None, run_id: str) -> str:
     return f"{label}@{_in_a_path(run_id)}" if label else _in_a_path(run_id)
 
 
-def _earlier_folder(root: Path, known: dict[str, Any]) -> Path | None:
+def _folder_of(root: Path, run_id: str) -> Path | None:
     folders = (journal.parent for journal in _journals(root))
-    found = next((each for each in folders if each.name.rpartition("@")[2] == _in_a_path(known["id"])), None)
+    return next((each for each in folders if each.name.rpartition("@")[2] == _in_a_path(run_id)), None)
+
+
+def _earlier_folder(root: Path, known: dict[str, Any]) -> Path | None:
+    found = _folder_of(root, known["id"])
     if found and known["resume"] == "never":
         raise RunExistsError(f'{found} holds the run {known["id"]!r}, and resume="never" was asked for')
     if found and known["resume"] is None:
@@ -218,9 +230,9 @@ def _go_back(bus: Bus, folder: Path, last_row: int) -> None:
             kept = highest if getattr(event, "axis", ROWS) == ROWS else last_row
         elif isinstance(event, _OF_A_ROW) and event.axis == "step" and event.guest is None:
             highest = max(highest, event.step or 0)
-    bus.rewind(kept + 1)
     if kept > last_row:
         bus.rewind(last_row + 1, ROWS)
+    bus.rewind(kept + 1)
     bus.set_step(last_row + 1, ROWS)
 
 

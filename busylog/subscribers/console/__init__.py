@@ -119,7 +119,8 @@ class Console(Subscriber):
                 self._print("final", event.metrics or {})
             elif isinstance(event, Rewind):
                 self._newest.clear()
-                self._print("rewound", {"to": f"{event.axis} {event.step:,}"})
+                if not event.is_inferred:  # The bus has said more about that one.
+                    self._print("rewound", {"to": f"{event.axis} {event.step:,}"})
             elif isinstance(event, self.accepts):
                 self._note(event)
         if time.monotonic() - self._printed_at >= wording.every:

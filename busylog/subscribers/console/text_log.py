@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from busylog import files
-from busylog.events import Alert, Log, Metrics, Progress, Status
+from busylog.events import Alert, Log, Metrics, Progress, Rewind, Status
 from busylog.journal.records import Row
 from busylog.reading.restore import as_metrics
 from busylog.subscribers.base import Run
@@ -18,7 +18,7 @@ class TextLog(InFolder):
     """Appends log lines, alerts, progress and trackers' averages to a text file.
 
     A bus with a folder and a `Console` adds a `TextLog` by itself. Add your own to choose the file, or to
-    have it without a console. A rewind drops nothing from the file. Its name in a config is `text_log`.
+    have it without a console. Only a new experiment drops lines from it. Its name in a config is `text_log`.
 
     Args:
         filename: The file's name, without a folder. The default is `log.txt`.
@@ -33,7 +33,7 @@ class TextLog(InFolder):
             By default there are none.
     """
 
-    accepts = (Log, Alert, Progress, Metrics)
+    accepts = (Log, Alert, Progress, Metrics, Rewind)
     _backend = "text_log"
     sync_options: ClassVar = {"dir": str, "filename": str}
     takes_rows = _may_be_remote = True
@@ -64,6 +64,13 @@ class TextLog(InFolder):
         self._push()
 
     def write(self, events: Sequence[Any]) -> None:
+        if events and isinstance(events[0], Rewind):
+            if events[0].is_fresh and self._mirror is None:
+                self._path.write_bytes(b"")
+                self._is_noted = False
+                for batch in self._run.history():
+                    self.write(batch)
+            return
         lines = as_metrics([event for event in events if type(event) is not Row or event.note is not None])
         self._append([text for event in lines for text in self._texts(event)])
 

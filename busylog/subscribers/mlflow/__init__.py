@@ -74,7 +74,7 @@ class MLflow(Subscriber):
     """
 
     accepts = (*CHARTED, File)
-    process = separates_curves = True
+    process = separates_curves = starts_anew = True
 
     def __init__(
         self,
@@ -93,7 +93,8 @@ class MLflow(Subscriber):
         # The bus calls this when it takes the subscriber. Look again, as `start_run` may have come since.
         self._place = self._given.in_context()
         uri = os.fsdecode(self._place.uri)
-        return "mlflow", {"address": masking.fingerprint(uri) if uri else None}
+        named = {"id": self._place.run_id} if self._place.run_id else {}
+        return "mlflow", {"address": masking.fingerprint(uri) if uri else None, **named}
 
     def open(self, run: Run) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

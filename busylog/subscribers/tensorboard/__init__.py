@@ -24,6 +24,9 @@ from busylog.text import utf8
 if TYPE_CHECKING:
     from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
+_STUBS = 3
+"""A running TensorBoard may still be at one of the last few files, so those are emptied and not removed."""
+
 
 class TensorBoard(View[Mark]):
     """Writes metrics, media and hparams as one TensorBoard run.
@@ -144,8 +147,11 @@ class TensorBoard(View[Mark]):
         from busylog.subscribers.tensorboard import tfrecords
 
         stub = tfrecords.version_record(time.time())
-        for path in self._own_files():
-            if path.name != self._file.name and files.size_of(path) != len(stub):
+        older = [path for path in self._own_files() if path.name != self._file.name]
+        for path in older[:-_STUBS]:
+            path.unlink()
+        for path in older[-_STUBS:]:
+            if files.size_of(path) != len(stub):
                 with files.replacing(path) as scratch:
                     scratch.write_bytes(stub)
 

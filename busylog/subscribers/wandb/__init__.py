@@ -126,6 +126,7 @@ class WandB(Subscriber):
         live = self._namesake()
         if not self._is_given and (live is not None or not self._is_ours):
             self._wandb_run, self.process, self._is_ours = live, live is None, live is None
+        self.starts_anew = self.process and not any(map(self._options.get, _BRANCHING[1:]))
         return ("wandb", destination(self._options)) if self._is_ours else None
 
     def _namesake(self) -> Any:
@@ -146,11 +147,6 @@ class WandB(Subscriber):
             if unused := sorted(in_effect(self._options).keys() - {"config", "id"}):
                 run.warn(f"the script's own wandb.init() started this run, so pass {', '.join(unused)} there")
         if sent.id != self._wandb_run.id:
-            if sent.id and self._wandb_run.sweep_id:
-                run.warn(
-                    f"this folder holds the run {sent.id} already, so its files will mix the two. Give each "
-                    'trial of a sweep a folder of its own, as with if_exists="new"'
-                )
             # What came before is another run's, and must never be sent again to this one.
             before = self._count_events() if sent.id else 0
             sent = Sent(self._wandb_run.id, events=before, first=before, is_scripted=self._is_scripted)

@@ -1,0 +1,103 @@
+"""Writes a new run that has another's history, less what was rewound. It appears whole, or not at all."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from secrets import token_hex
+
+from msgspec.structs import replace
+
+from busylog import files
+from busylog.journal import format, provenance
+from busylog.journal.records import Data, Note, Opened, Record, Rewound, Subscribed
+from busylog.journal.writer import JournalWriter
+from busylog.warner import Warner
+
+Batches = Iterable[tuple[int, Sequence[Record | None]]]
+"""Records after their first position. None stands for one that is left out."""
+
+_MEDIA_STEM = 29
+"""The files of one event begin with the same session and token."""
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Gives a hidden folder, which becomes `target` if the block succeeds."""
+    scratch = target.with_name(f".{target.name}.{token_hex(4)}.part")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.rename(target)
+        files.sync_folder(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def copy_history(
+    source: Path, target: Path, batches: Batches, notes: list[tuple[int, Note]], run_id: str
+) -> Callable[[int], int]:
+    """Returns a function that gives the copy's position for one of the source's."""
+    notes = [(at, note) for at, note in notes if not isinstance(note, Rewound | Subscribed)]
+    waiting, writer = deque(notes), JournalWriter(target, Warner())
+    media: set[str] = set()
+    counts: list[tuple[int, bytes]] = []
+
+    def write(records: Sequence[Record | None]) -> None:
+        if kept := [record for record in records if record is not None]:
+            media.update(each.file[:_MEDIA_STEM] for each in kept if type(each) is Data and each.file)
+            writer.append([format.records_frame(writer.outline.end, kept)])
+
+    def write_note() -> None:
+        note = waiting.popleft()[1]
+        note = replace(note, run_id=run_id) if isinstance(note, Opened) else note
+        writer.append([format.note_frame(writer.outline.end, note)])
+
+    try:
+        for first, records in batches:
+            counts.append((first, bytes(record is not None for record in records)))
+            done = 0
+            while waiting and waiting[0][0] < first + len(records):
+                write(records[done : (done := max(waiting[0][0] - first, done))])
+                write_note()
+            write(records[done:])
+            if writer.unsynced_bytes > 16 << 20:
+                writer.sync()
+        while waiting:
+            write_note()
+        writer.sync()
+    finally:
+        writer.close()
+    sessions = {note.session for _, note in notes if isinstance(note, Opened)}
+    _share(source, target, format.MEDIA_FOLDER, lambda name: name[:_MEDIA_STEM] in media)
+    _share(source, target, provenance.FOLDER, lambda name: name.partition(".")[0] in sessions)
+    return lambda position: sum(kept[: max(position - first, 0)].count(1) for first, kept in counts)
+
+
+def add_notes(folder: Path, notes: Iterable[Note]) -> None:
+    writer = JournalWriter(folder, Warner())
+    try:
+        writer.append([format.note_frame(writer.outline.end, note) for note in notes])
+        writer.sync()
+    finally:
+        writer.close()
+
+
+def _share(source: Path, target: Path, folder: str, is_wanted: Callable[[str], bool]) -> None:
+    """These files never change, so hard links serve where the file system has them."""
+    for path in (source / folder).glob("[!.]*"):
+        if is_wanted(path.name) and not path.is_symlink():
+            (target / folder).mkdir(exist_ok=True)
+            if path.is_dir():
+                shutil.copytree(path, target / folder / path.name, True, copy_function=_link_or_copy)
+            else:
+                _link_or_copy(path, target / folder / path.name)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

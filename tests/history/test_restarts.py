@@ -1,0 +1,217 @@
+"""A restart that makes no call gives one curve, and an attempt that only adds to a run drops nothing."""
+
+import signal
+
+import pytest
+import torch
+from support import scripts
+from support.backends import LOADERS, board_scalars, csv_scalars
+from support.jobs import run_job
+from support.scripts import log, points
+from support.wandb_server import serving
+
+import busylog
+from busylog import Bus, HParams, Metrics
+from busylog.subscribers import Csv, TensorBoard, WandB
+
+
+def files():
+    return [TensorBoard(), Csv()]
+
+
+def curves(run_dir):
+    """The run's curves on the step axis, once it is clear that every local backend has the same."""
+    run = busylog.read(run_dir)
+    found = {name: run.scalars(name) for name, each in run.summary.items() if each.axis == "step"}
+    in_csv = {name: each for name, each in csv_scalars(run_dir / "metrics.csv").items() if each}
+    assert in_csv == found
+    assert {name: each for name, each in board_scalars(run_dir).items() if name in found} == found
+    return found
+
+
+def crash(run_dir, steps, subscribers=None):
+    with pytest.raises(KeyError), Bus(run_dir, files() if subscribers is None else subscribers) as bus:
+        for step in steps:
+            bus.emit(Metrics({"loss": -1}, step))
+            if step in (60, 140):
+                bus.emit(Metrics({"val": -step}, step))
+        raise KeyError
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_restart_replaces_the_steps_that_it_repeats(run_dir, warned, flushes):
+    crash(run_dir, range(150))
+    with Bus(run_dir, files(), strict=True) as bus:
+        for step in range(100, 120):
+            log(bus, [step])
+            if flushes:
+                bus.flush()
+    loss = [*((step, -1) for step in range(100)), *points(range(100, 120))]
+    assert curves(run_dir) == {"loss": loss, "val": [(60, -60)]}
+    assert [board_scalars(run_dir, loader)["loss"] for loader in LOADERS] == [loss, loss]
+    run = busylog.read(run_dir)
+    assert (run.summary["val"].min, run.status, list(run_dir.glob("earlier*"))) == (-60, "finished", [])
+    assert warned() == [
+        "busylog: this job restarted at step 100, so it replaces what the run had from there to step 149"
+    ]
+
+
+def test_a_restart_that_goes_on_from_the_last_step_says_nothing(run_dir, warned):
+    crash(run_dir, range(100))
+    with Bus(run_dir, files()) as bus:
+        log(bus, range(100, 110))
+    assert ([step for step, _ in curves(run_dir)["loss"]], warned()) == (list(range(110)), [])
+
+
+def test_a_score_before_training_is_no_restart_from_the_beginning(run_dir):
+    crash(run_dir, range(150))
+    with Bus(run_dir, files()) as bus:
+        bus.emit(Metrics({"val": 7}, 0))
+        log(bus, range(100, 120))
+    found = curves(run_dir)
+    assert ([step for step, _ in found["loss"]], sorted(found["val"])) == ([*range(120)], [(0, 7), (60, -60)])
+
+
+def test_the_other_axes_restart_too(run_dir):
+    for start, stop in ((0, 150), (100, 200)):
+        with Bus(run_dir, []) as bus:
+            bus.set_status("failed")
+            for step in range(start, stop):
+                log(bus, [step])
+                if step % 20 == 19:
+                    bus.emit(Metrics({"accuracy": start}, step // 20, axis="epoch"))
+    assert busylog.read(run_dir).scalars("accuracy") == [(epoch, 100 * (epoch >= 5)) for epoch in range(10)]
+
+
+@pytest.mark.parametrize(
+    "added",
+    [[("test/acc", 0)], [("val", 60)], [("loss", 7)], [("test/acc", step) for step in range(50)]],
+    ids=range(4),
+)
+def test_adding_to_a_run_drops_nothing_and_leaves_its_status(run_dir, warned, added):
+    crash(run_dir, range(150))
+    before = curves(run_dir)
+    with Bus(run_dir, files()) as bus:
+        bus.emit(HParams({"note": "scored"}))
+        for name, step in added:
+            bus.emit(Metrics({name: 5}, step))
+            before.setdefault(name, []).append((step, 5))
+    run = busylog.read(run_dir)
+    assert {name: run.scalars(name) for name in run.names} == before
+    assert (run.status, run.hparams, warned()) == ("failed", {"note": "scored"}, [])
+
+
+def test_a_failed_run_that_gets_an_hparam_is_still_failed(run_dir):
+    crash(run_dir, range(10))
+    with Bus(run_dir, []) as bus:
+        bus.emit(HParams({"why": "too high a rate"}))
+    assert busylog.read(run_dir).status == "failed"
+    assert "KeyError" in scripts.command("show", run_dir).stdout
+
+
+def test_steps_that_go_back_within_an_attempt_are_kept_even_by_the_next(run_dir, warned):
+    for epochs in (2, 1):
+        with Bus(run_dir, []) as bus:
+            bus.set_status("interrupted")
+            log(bus, [*range(10)] * epochs)
+    assert (busylog.read(run_dir).scalars("loss"), warned()) == (points(range(10)) * 3, [])
+
+
+@pytest.mark.parametrize("makes_a_call", [True, False])
+@pytest.mark.parametrize("named", [99, 100])
+def test_a_guests_score_for_the_checkpoint_stays(run_dir, makes_a_call, named):
+    with Bus(run_dir, files()) as bus, Bus.attach(run_dir, name="eval") as guest:
+        bus.set_status("crashed")
+        log(bus, range(0, 100, 10))
+        state = bus.state_dict()
+        log(bus, range(100, 150, 10))
+        guest.emit(Metrics({"score": 1}, named))
+        guest.emit(Metrics({"score": 2}, 140))
+    with Bus(run_dir, files()) as bus:
+        if makes_a_call:
+            bus.load_state_dict(state)
+        log(bus, range(100, 130, 10))
+    assert curves(run_dir) == {"loss": points(range(0, 130, 10)), "score": [(named, 1)]}
+
+
+def test_many_restarts_leave_few_event_files(run_dir):
+    for attempt in range(30):
+        with Bus(run_dir, files(), provenance=False) as bus:
+            bus.set_status("interrupted")
+            log(bus, range(attempt * 2, attempt * 2 + 4))
+    assert curves(run_dir) == {"loss": points(range(62))}
+    assert len(list(run_dir.glob("*tfevents*"))) <= 5
+
+
+def test_timers_trackers_watchers_and_reduced_values_restart_together(run_dir):
+    model = torch.nn.Linear(2, 1)
+    for start, stop in ((0, 35), (20, 40)):
+        with Bus(run_dir, files()) as bus:
+            bus.set_status("interrupted")
+            watcher, train = bus.watch(model, every=5, recorder=3), bus.tracker("train")
+            for step in bus.timed(range(start, stop), "wait"):
+                with bus.timer("time", step):
+                    model(torch.ones(2)).sum().backward()
+                watcher.emit(step)
+                bus.emit(Metrics({"mean": start}, step, reduce="mean"))
+                train.update({"loss": start})
+                if step % 10 == 9:
+                    train.emit(step)
+    run = busylog.read(run_dir)
+    for name in ("wait", "time", "mean"):
+        assert [step for step, _ in run.scalars(name)] == list(range(40)), name
+    assert [step for step, _ in run.scalars("grad_norm/total")] == list(range(0, 40, 5))
+    assert run.scalars("train/loss") == [(9, 0), (19, 0), (29, 20), (39, 20)]
+
+
+def test_a_checkpoint_that_is_taken_before_the_restart_shows_does_not_undo_it(run_dir):
+    crash(run_dir, range(150))
+    with Bus(run_dir, files()) as bus:
+        log(bus, [100])
+        state = bus.state_dict()
+        bus.flush()
+        log(bus, range(101, 110))
+        bus.load_state_dict(state)
+    assert [step for step, _ in curves(run_dir)["loss"]] == list(range(101))
+
+
+def test_a_job_of_two_ranks_restarts(run_dir):
+    source = """
+        rank, world = join()
+        start, stop = (20, 40) if Path("first").exists() else (0, 30)
+        with Bus(run_dir, [TensorBoard(), Csv()], strict=True) as bus:
+            bus.set_status("interrupted")
+            train = bus.tracker()
+            for step in range(start, stop):
+                bus.emit(Metrics({"mean": start + rank}, step, reduce="mean"))
+                train.update({"tracked": start + rank})
+                if step % 5 == 4: train.emit(step).result()
+    """
+    run_job(source, run_dir)
+    (run_dir.parent / "first").touch()
+    assert run_job(source, run_dir).count("this job restarted at step 20") == 1
+    means, run = [(step, 20 * (step >= 20) + 0.5) for step in range(40)], busylog.read(run_dir)
+    assert (run.scalars("mean"), run.scalars("tracked")) == (means, means[4::5])
+
+
+def test_a_restart_that_is_killed_after_one_step_is_mended_by_the_next(run_dir):
+    crash(run_dir, range(150))
+    source = """
+        log(bus := Bus(run_dir, [TensorBoard(), Csv()]), [100])
+        bus.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    scripts.run(source, run_dir, code=-signal.SIGKILL)
+    with Bus(run_dir, files()) as bus:
+        log(bus, range(100, 110))
+    assert [step for step, _ in curves(run_dir)["loss"]] == list(range(110))
+
+
+def test_wandb_is_rewound_too(run_dir, monkeypatch):
+    with serving(monkeypatch) as service:
+        crash(run_dir, range(50), [WandB()])
+        with Bus(run_dir, [WandB()], strict=True) as bus:
+            log(bus, range(30, 40))
+    [run] = service.runs.values()
+    expected = [*((step, -1) for step in range(30)), *points(range(30, 40))]
+    assert [(row["step"], row["loss"]) for row in run.rows] == expected
