@@ -39,12 +39,12 @@ from busylog.events import (
     Vector,
     Video,
 )
-from busylog.forking import fork
+from busylog.model.watcher import ModelWatcher
 from busylog.reading import Attempt, MetricSummary, RunReader, Runs, read, read_all
 from busylog.report import Report
+from busylog.runtime.forks import fork
 from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
-from busylog.watcher import ModelWatcher
 
 __all__ = [
     "Alert",

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from busylog import text_logging
+from busylog._base.files import located
+from busylog._base.threads import BusThread
 from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
 from busylog.capture.emit import emit
@@ -23,24 +24,24 @@ from busylog.config.tree import plain
 from busylog.devices.finding import blame_transform
 from busylog.errors import BusylogError, ConfigError, DeliveryError, SubscriberError
 from busylog.events import Event, Reduction, Status
-from busylog.files import located
+from busylog.guests import invitations
+from busylog.guests.connection import Connection
+from busylog.guests.invitations import Invitation
 from busylog.journal.writer import claim_new
+from busylog.model.watcher import ModelWatcher
+from busylog.output import python_logging
 from busylog.reading.run import check_is_a_run
 from busylog.reduce.ranks import tasks
 from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
-from busylog.runtime import endings, invitations
+from busylog.runtime import endings
 from busylog.runtime.barrier import CLOSE_SECONDS, Timeout
-from busylog.runtime.connection import Connection
-from busylog.runtime.invitations import Invitation
 from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
 from busylog.subscribers import Subscriber, registry
 from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
 from busylog.subscribers.subscription import Subscription, checked_subscriptions
-from busylog.threads import BusThread
 from busylog.tracker import Tracker
-from busylog.watcher import ModelWatcher
 
 if TYPE_CHECKING:
     import torch
@@ -396,7 +397,7 @@ class Bus:
         levels = checked_level(level), checked_level(other_ranks)
         check_format(format)
         if session := self._open("capture_logging"):
-            text_logging.capture(session, logger, *levels, format, prints=not self._connection.is_inherited)
+            python_logging.capture(session, logger, *levels, format, prints=not self._connection.is_inherited)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops a step and all later ones from the run, as when restarting from a checkpoint.

@@ -19,11 +19,9 @@ from busylog.capture.kinds.metrics import Metrics as Metrics
 from busylog.capture.kinds.progress import Progress as Progress
 from busylog.capture.kinds.rewind import Rewind as Rewind
 from busylog.capture.kinds.table import Table as Table
-from busylog.capture.kinds.tensorboard_record import TensorBoardRecord as TensorBoardRecord
 from busylog.capture.kinds.text import Text as Text
 from busylog.capture.kinds.vector import Vector as Vector
 from busylog.capture.kinds.video import Video as Video
-from busylog.capture.kinds.wandb_call import WandBCall as WandBCall
 from busylog.journal.records import Span as Span
 from busylog.journal.records import Status as Status
 from busylog.reduce.sums import Reduction as Reduction

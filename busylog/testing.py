@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from busylog import events as kinds
-from busylog import hparams
 from busylog.bus import Bus
 from busylog.events import Event, HParams, Metrics, Status
+from busylog.reading import hparams
 from busylog.subscribers.base import Subscriber
 
 __all__ = ["Recorder", "RecordingBus", "check_subscriber"]

@@ -11,7 +11,7 @@ from support.backends import board_scalars, csv_scalars, float32
 
 import busylog
 from busylog import Bus, Metrics
-from busylog.json_lines import line_of
+from busylog.reading.json_lines import line_of
 from busylog.reading.run import overview
 from busylog.subscribers import Csv, Jsonl, TensorBoard
 

@@ -13,9 +13,10 @@ from support import scripts, wandb_server
 from support.waiting import wait_until
 
 import busylog
-from busylog import Alert, Bus, HParams, Log, Progress, Subscriber, Table, Text, masking
-from busylog.failures import Failure
-from busylog.masking import masked, masked_diff, masked_text
+from busylog import Alert, Bus, HParams, Log, Progress, Subscriber, Table, Text
+from busylog._base import masking
+from busylog._base.failures import Failure
+from busylog._base.masking import masked, masked_diff, masked_text
 from busylog.runtime import surroundings
 from busylog.subscribers import Console, Jsonl, Webhook
 

@@ -8,9 +8,9 @@ import time
 from decimal import Decimal
 from typing import Any
 
+from busylog._base.text import utf8
 from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
-from busylog.text import utf8
 
 MAX_STEP = 2**63 - 1
 

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 from typing import BinaryIO
 
-from busylog import files
+from busylog._base import files
 from busylog.errors import EventError
 
 SMALL_BYTES = 32 << 20

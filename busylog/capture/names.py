@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from busylog._base.memo import Memo
 from busylog.capture.checks import checked_name, checked_prefix, whole
 from busylog.errors import EventError
 from busylog.journal.layouts import Layout
-from busylog.memo import Memo
 
 EVENT_BYTES, VALUE_BYTES = 300, 100  # Estimates of Python's memory for each, for the queue's budget.
 

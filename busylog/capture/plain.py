@@ -12,7 +12,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from busylog import masking
+from busylog._base import masking
+from busylog._base.text import counted, utf8
 from busylog.capture.checks import is_sparse
 from busylog.capture.copies import Copies, Values
 from busylog.capture.objects import (
@@ -28,7 +29,6 @@ from busylog.capture.scalars import LARGEST_INT, MAX_DEPTH, SMALLEST_INT, tensor
 from busylog.config.tree import resolved_where_possible
 from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
-from busylog.text import counted, utf8
 
 MAX_HPARAMS = 100_000
 _MAX_LISTED_ELEMENTS = 1000

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from busylog._base.memo import Memo, bytes_for
 from busylog.capture.checks import checked_prefix
 from busylog.capture.names import EVENT_BYTES, full_name, given_twice
 from busylog.capture.scalars import LETTERS, as_dict, check_depth, is_ready, made_ready
 from busylog.devices.finding import device_for, is_tensor
 from busylog.journal.layouts import Layout, layout_of
-from busylog.memo import Memo, bytes_for
 
 if TYPE_CHECKING:
     from busylog.devices.slots import Pool

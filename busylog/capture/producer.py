@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
+from busylog._base.warner import Warner
 from busylog.capture.checks import MAX_STEP, checked_name, checked_step
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Item, LateItem, Pending
@@ -16,7 +17,6 @@ from busylog.capture.queue import Queue
 from busylog.errors import EventError
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import TRAINER
-from busylog.warner import Warner
 
 MAX_AXIS_BYTES = 64
 

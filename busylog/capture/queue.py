@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from busylog._base.threads import BusThread
+from busylog._base.warner import Warner
 from busylog.capture.entries import Entry, Line, Logged, Media, Order, Pending
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.readings import Lap, Reading
 from busylog.errors import EventError
 from busylog.journal.records import Row
 from busylog.reduce.windows import WindowEnd
-from busylog.threads import BusThread
-from busylog.warner import Warner
 
 STALL_SECONDS = 5.0
 _HIGH_WATER_BYTES = 4 << 20

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from busylog._base.text import utf8
 from busylog.capture.copies import Copies
 from busylog.capture.plans import Conversion, Move, OnDevice, OnHost, Plan, Plans
 from busylog.capture.scalars import LETTERS, as_dict, host_number, made_ready
@@ -17,7 +18,6 @@ from busylog.errors import EventError
 from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row, Span, row_of
 from busylog.reduce.windows import Update
-from busylog.text import utf8
 
 if TYPE_CHECKING:
     from busylog.devices.slots import Awaited, Stamp

@@ -9,11 +9,11 @@ from decimal import Decimal
 from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
+from busylog._base.text import utf8
 from busylog.capture.copies import Copies, Values
 from busylog.capture.names import full_name, given_twice
 from busylog.devices.finding import device_for, is_tensor, readable
 from busylog.errors import EventError
-from busylog.text import utf8
 
 if TYPE_CHECKING:
     import torch

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from busylog._base.text import utf8
 from busylog.capture.checks import checked_name
 from busylog.capture.compiled import outside_graph
 from busylog.capture.names import EVENT_BYTES
@@ -14,7 +15,6 @@ from busylog.capture.readings import Lap, read
 from busylog.devices.finding import device_to_time
 from busylog.errors import EventError
 from busylog.reduce.windows import Update, Window
-from busylog.text import utf8
 
 if TYPE_CHECKING:
     import torch

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from busylog._base.text import printable
 from busylog.cli.demo import demo
 from busylog.cli.doctor import doctor
 from busylog.cli.export import export
@@ -16,7 +17,6 @@ from busylog.cli.show import show
 from busylog.cli.sync import sync
 from busylog.cli.tail import tail
 from busylog.errors import BusylogError
-from busylog.text import printable
 
 
 class _Commands(click.Group):

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from busylog import hparams
+from busylog._base.files import located
 from busylog.cli import layout
 from busylog.errors import JournalError
-from busylog.files import located
 from busylog.journal import format
-from busylog.reading import Attempt
+from busylog.reading import Attempt, hparams
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from busylog._base.text import counted, matches
 from busylog.cli import layout
 from busylog.cli.catalog import MISSING, Entry, text_of
 from busylog.cli.lookup import hparams_called, matching, resolved, union
-from busylog.text import counted, matches
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,

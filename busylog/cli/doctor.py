@@ -18,11 +18,11 @@ from urllib.parse import urlsplit
 import click
 import msgspec
 
+from busylog._base.files import located
+from busylog._base.text import duration, printable
 from busylog.cli.findings import Finding, attempt
-from busylog.files import located
 from busylog.journal.lock import Lease, is_locked
 from busylog.reduce.ranks import identity
-from busylog.text import duration, printable
 
 _PACKAGES = ("busylog", "torch", "numpy", "msgspec", "anyio", "tensorboard", "wandb")
 

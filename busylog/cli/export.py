@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 import click
 
-from busylog import files
+from busylog._base import files
+from busylog._base.text import printable, spreadsheet_safe
 from busylog.cli import catalog, layout
 from busylog.cli.trace import write_trace
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Metrics
 from busylog.journal.records import partial_name
-from busylog.json_lines import line_of
+from busylog.reading.json_lines import line_of
 from busylog.reading.run import RunReader, has_guests, read
-from busylog.text import printable, spreadsheet_safe
 
 _COLUMNS = {"name": "string", "axis": "string", "step": "int64", "value": "float64", "wall_time": "float64"}
 _ROWS_A_GROUP = 200_000

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 import msgspec
 
-from busylog.text import counted, duration, printable
+from busylog._base.text import counted, duration, printable
 
 if TYPE_CHECKING:
     from busylog.cli.sync_spy import Finding, Spy

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from busylog.text import printable
+from busylog._base.text import printable
 
 PATIENCE_SECONDS = 30.0
 _NO_ANSWER = "there was no answer"

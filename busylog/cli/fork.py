@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from busylog import forking
-from busylog.text import printable
+from busylog._base.text import printable
+from busylog.runtime import forks
 
 
 @click.command()
@@ -19,6 +19,6 @@ def fork(source: Path, target: Path, step: int | None, axis: str) -> None:
     TARGET must be a new or empty folder. A job that logs there continues the fork, and can load SOURCE's
     checkpoints.
     """
-    forking.fork(source, target, step=step, axis=axis)
+    forks.fork(source, target, step=step, axis=axis)
     extent = "all" if step is None else f"the history up to {axis} {step:,}"
     click.echo(printable(f"{target} has {extent} of {source}."))

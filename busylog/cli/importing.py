@@ -10,12 +10,13 @@ from pathlib import Path
 
 import click
 
-from busylog import Bus, files, read
+from busylog import Bus, read
+from busylog._base import files
+from busylog._base.text import counted, printable
 from busylog.cli import layout
 from busylog.errors import BusylogError, RunExistsError
 from busylog.journal import format, index
 from busylog.reading.run import has_guests
-from busylog.text import counted, printable
 
 IMPORT_MARK = "imported.json"
 """A file that maps the id of each run imported into its folder to the names and sizes of its source files."""

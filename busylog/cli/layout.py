@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import click
 from rich.cells import cell_len
 
-from busylog.text import printable, short_number
+from busylog._base.text import printable, short_number
 
 _GAP = "  "
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "interrupted": "yellow"}

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 import click
 
+from busylog._base.text import did_you_mean, matches, printable
 from busylog.cli.catalog import Entry
-from busylog.text import did_you_mean, matches, printable
 
 _LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
 _HIGHER_IS_BETTER = (

@@ -11,12 +11,12 @@ from typing import Any
 
 import click
 
+from busylog._base.text import counted, printable
 from busylog.cli import catalog, comparing, layout, lookup
 from busylog.cli.catalog import MISSING, Entry
-from busylog.json_lines import json_safe
 from busylog.model.totals import KINDS
+from busylog.reading.json_lines import json_safe
 from busylog.reading.runs import natural_order
-from busylog.text import counted, printable
 
 _WIDEST_CELL, _WIDEST_LABEL = 20, 28
 Group = Sequence[Entry]

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from busylog import files
+from busylog._base import files
+from busylog._base.text import counted
 from busylog.cli import catalog, comparing, layout, lookup
 from busylog.cli.catalog import Entry
-from busylog.text import counted
 
 if TYPE_CHECKING:
     from busylog.cli.charts.lines import Chart

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
-from busylog.delivery import replay
-from busylog.delivery.replay import REPLAYABLE
+from busylog._base.text import counted, printable
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
 from busylog.reading.run import last_status, read
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.subscribers import rebuilding as replay
 from busylog.subscribers import registry
-from busylog.text import counted, printable
+from busylog.subscribers.rebuilding import REPLAYABLE
 
 # W&B links to its own logs from the folders of past runs, which nothing writes to again.
 _SPENT_WANDB_FOLDER = re.compile(r"wandb/(offline-)?run-[^/]+/.+")

@@ -9,9 +9,12 @@ from typing import Any
 
 import click
 
+from busylog._base.text import did_you_mean, matches, printable
+from busylog._base.warner import Warner
 from busylog.cli import catalog, layout
 from busylog.events import Event, Metrics, Progress, Text
-from busylog.journal import format, guests
+from busylog.guests import journals as guests
+from busylog.journal import format
 from busylog.journal.history import kept_records
 from busylog.journal.index import Index
 from busylog.journal.lock import is_being_written
@@ -23,8 +26,6 @@ from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.wording import from_guest
 from busylog.subscribers.selection import selector
-from busylog.text import did_you_mean, matches, printable
-from busylog.warner import Warner
 
 _POLL_SECONDS = 0.1
 _RECENT_BYTES = 1 << 17

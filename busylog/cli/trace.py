@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 
 from busylog.cli import layout
 from busylog.events import Alert, Metrics
-from busylog.json_lines import json_safe
 from busylog.reading import RunReader
+from busylog.reading.json_lines import json_safe
 
 
 def write_trace(runs: Mapping[str, RunReader], output: BinaryIO) -> None:

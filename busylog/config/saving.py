@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from busylog import files
+from busylog._base import files
 
 _MARK = b"# The config of this run, as busylog was given it.\n"
 

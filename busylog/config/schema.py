@@ -10,9 +10,9 @@ from typing import Any, cast
 import msgspec
 from msgspec import inspect
 
+from busylog._base.text import did_you_mean
 from busylog.config.tree import plain
 from busylog.errors import ConfigError
-from busylog.text import did_you_mean
 
 _Section = inspect.StructType | inspect.DataclassType
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from busylog._base.text import utf8
 from busylog.errors import ConfigError
-from busylog.text import utf8
 
 
 def resolved(value: Any) -> Any:

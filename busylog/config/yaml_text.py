@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from busylog import masking
+from busylog._base import masking
 from busylog.errors import ConfigError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000

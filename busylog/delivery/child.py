@@ -15,14 +15,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from busylog._base.failures import Failure
+from busylog._base.processes import JOB_SIGNALS, pickled, spawning, start
 from busylog.delivery.endpoint import Endpoint
 from busylog.delivery.host import Host, Outcome, Services, Setting
 from busylog.errors import EventError
 from busylog.events import Event
-from busylog.failures import Failure
 from busylog.journal import cursors
 from busylog.journal.lock import try_lock
-from busylog.processes import JOB_SIGNALS, pickled, spawning, start
 from busylog.report import Report
 from busylog.subscribers.base import Subscriber
 

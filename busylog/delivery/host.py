@@ -9,9 +9,9 @@ from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from busylog.delivery.curves import Curves
+from busylog._base.failures import Failure
+from busylog._base.threads import OwnLoop
 from busylog.events import Alert, Event, Metrics, Rewind, Status
-from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.history import NO_LIMITS, Cuts, kept_in_place
@@ -22,8 +22,8 @@ from busylog.journal.records import Record, Rewound, Row
 from busylog.reading.restore import as_metrics, is_whole, records_in, show_script_rows, to_event
 from busylog.report import Report
 from busylog.subscribers.base import Batch, History, Run, Subscriber
+from busylog.subscribers.curves import Curves
 from busylog.subscribers.selection import selector
-from busylog.threads import OwnLoop
 
 
 class Setting(NamedTuple):

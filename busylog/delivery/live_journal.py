@@ -10,16 +10,16 @@ from typing import TypeVar
 
 import anyio
 
+from busylog._base.failures import Failure
+from busylog._base.threads import Lane, Wakeup
+from busylog._base.warner import Warner
 from busylog.delivery.retry import Retries
-from busylog.failures import Failure
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
 from busylog.journal.outline import Outline
 from busylog.journal.reader import scan
 from busylog.journal.records import Note, Record, Taken
 from busylog.journal.writer import JournalWriter
-from busylog.threads import Lane, Wakeup
-from busylog.warner import Warner
 
 T = TypeVar("T")
 

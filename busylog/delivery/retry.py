@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from busylog.failures import Failure
+from busylog._base.failures import Failure
 
 PATIENCE_SECONDS = 3.0
 """How long `flush` and `close` wait for an outage. For any other error they wait `BLAME_SECONDS` more."""

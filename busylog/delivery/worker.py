@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import anyio
 
+from busylog._base.failures import Failure
+from busylog._base.threads import Lane, Wakeup
 from busylog.capture.kinds.base import KINDS
 from busylog.delivery.child import InChild
 from busylog.delivery.endpoint import Endpoint, InThread
@@ -15,13 +17,11 @@ from busylog.delivery.host import DISPLACED, Host, Outcome, Services, Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
 from busylog.events import Log
-from busylog.failures import Failure
 from busylog.journal.cursors import Cursor
 from busylog.journal.history import Cuts
 from busylog.journal.records import Rewound, Status
 from busylog.report import SubscriberReport
 from busylog.subscribers.subscription import Subscription
-from busylog.threads import Lane, Wakeup
 
 _FEW = 1000
 

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 
+from busylog._base.warner import Warner
 from busylog.devices import self_check
 from busylog.devices.slots import Device, Fence, Pinned, Pool, Slot, copy_stacked
-from busylog.warner import Warner
 
 CHECK_SECONDS = 10.0
 """How long a device's first use waits for its self-check. The device may be waiting for this very thread."""

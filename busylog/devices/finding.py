@@ -7,8 +7,8 @@ import time
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+from busylog._base.warner import Warner
 from busylog.errors import EventError
-from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import torch

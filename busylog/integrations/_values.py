@@ -1,17 +1,10 @@
 """Splits the one mapping that a framework logs into numbers and text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from busylog import Bus, Metrics, Text
-
-
-def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
+from busylog._base.nested import leaves
 
 
 def emit_mixed(bus: Bus, values: Mapping[str, Any], step: int | None, **options: Any) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from busylog import Bus, HParams, JournalError, Subscriber, read
+from busylog._base.nested import leaves
 from busylog.integrations._extras import require
 from busylog.integrations._runs import FrameworkRun, close_ended_runs, flush_journal, watch_options
-from busylog.integrations._values import emit_mixed, leaves
+from busylog.integrations._values import emit_mixed
 from busylog.subscribers import Console, Csv, TensorBoard
 
 require("transformers")

@@ -10,11 +10,11 @@ from secrets import token_hex
 
 from msgspec.structs import replace
 
-from busylog import files
+from busylog._base import files
+from busylog._base.warner import Warner
 from busylog.journal import format, provenance
 from busylog.journal.records import Data, Note, Opened, Record, Rewound, Subscribed
 from busylog.journal.writer import JournalWriter
-from busylog.warner import Warner
 
 Batches = Iterable[tuple[int, Sequence[Record | None]]]
 """Records after their first position. None stands for one that is left out."""

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from busylog import files
+from busylog._base import files
 
 _FOLDER = "cursors"
 

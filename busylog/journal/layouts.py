@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from busylog.memo import Memo, bytes_for
+from busylog._base.memo import Memo, bytes_for
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

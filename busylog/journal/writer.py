@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from busylog import files
+from busylog._base import files
+from busylog._base.warner import Warner
 from busylog.errors import RunExistsError
 from busylog.journal import cursors, format
 from busylog.journal.format import Declarer, Frame
@@ -17,7 +18,6 @@ from busylog.journal.index import Index
 from busylog.journal.lock import Claim, Lease, acquire, is_locked, locked_error, marks_of_tidying
 from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message
-from busylog.warner import Warner
 
 
 class JournalWriter:

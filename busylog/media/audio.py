@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from busylog import files
+from busylog._base import files
 
 
 def store(samples: NDArray[Any], full_scale: float, rate: int, target: Path) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from busylog import files
+from busylog._base import files
 
 Pixels = NDArray[np.uint8]
 

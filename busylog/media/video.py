@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import GifImagePlugin, Image
 
-from busylog import files
+from busylog._base import files
+from busylog._base.processes import call_apart
 from busylog.errors import BusylogError, EventError, needs_extra
-from busylog.processes import call_apart
 
 try:
     import av

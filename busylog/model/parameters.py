@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from busylog.failures import Failure
+from busylog._base.failures import Failure
 from busylog.model.first_bad import ABSENT
 from busylog.model.readings import NORMS, STEP
 from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own_part, table, uncompiled, wide

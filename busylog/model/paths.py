@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from busylog._base.text import matches, utf8
 from busylog.errors import BusylogError, EventError
-from busylog.text import matches, utf8
 
 _ROOT = "model"
 """The name of the whole model's output, as its path is empty."""

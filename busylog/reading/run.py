@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from busylog import hparams
+from busylog._base.files import located
+from busylog._base.text import did_you_mean
+from busylog._base.warner import Warner
 from busylog.errors import JournalError, needs_extra
 from busylog.events import Alert, Event, HParams, Status
-from busylog.files import located
-from busylog.journal import format, guests
+from busylog.guests import journals as guests
+from busylog.journal import format
 from busylog.journal.history import Cuts, kept_in_place, kept_records, own_notes
 from busylog.journal.index import Index
 from busylog.journal.lock import holder
@@ -33,10 +35,9 @@ from busylog.journal.records import (
     partial_name,
     partials_apart,
 )
+from busylog.reading import hparams
 from busylog.reading.attempts import Attempt, attempts_in
 from busylog.reading.restore import is_whole, show_script_rows, to_event
-from busylog.text import did_you_mean
-from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import pandas

@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from busylog import hparams
+from busylog._base.files import located
+from busylog._base.text import counted
+from busylog._base.warner import Warner
 from busylog.errors import JournalError, needs_extra
-from busylog.files import located
 from busylog.journal import format, provenance
+from busylog.reading import hparams
 from busylog.reading.run import DROP_IN_FOLDER, RunReader, overview
-from busylog.text import counted
-from busylog.warner import Warner
 
 if TYPE_CHECKING:
     import pandas

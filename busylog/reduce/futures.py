@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
+from busylog._base.threads import Lane
 from busylog.errors import ReductionError
-from busylog.threads import Lane
 
 
 class Averages(dict[str, float]):

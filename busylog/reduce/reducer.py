@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from busylog._base.text import counted
+from busylog._base.warner import Warner
 from busylog.journal.records import Data, Record, row_of
 from busylog.reduce.futures import Averages, Futures
 from busylog.reduce.parts import Part, Result
@@ -11,8 +13,6 @@ from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.steps import StepSums
 from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd, WindowKeys
-from busylog.text import counted
-from busylog.warner import Warner
 
 TRAINER = ""
 """The name of the one producer whose steps are combined over ranks."""

@@ -13,22 +13,22 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from busylog import hparams
+from busylog._base.failures import Failure
+from busylog._base.text import printable, utf8
+from busylog._base.threads import Lane, Wakeup
+from busylog._base.warner import Warner
 from busylog.capture.checks import MAX_STEP
 from busylog.delivery.live_journal import LiveJournal
 from busylog.events import HParams
-from busylog.failures import Failure
 from busylog.journal.courses import Courses
 from busylog.journal.history import NO_LIMITS, Cuts
 from busylog.journal.layouts import Layout, shown_axis
 from busylog.journal.records import Data, Marked, Record, Rewound, Row, StartedFrom, Status
+from busylog.reading import hparams
 from busylog.reading.restore import to_event
 from busylog.reading.run import last_opening, last_status
 from busylog.runtime.copies import keep_earlier
 from busylog.runtime.judge import Cut, Judge
-from busylog.text import printable, utf8
-from busylog.threads import Lane, Wakeup
-from busylog.warner import Warner
 
 _MOST_REMEMBERED = 100_000
 _ROWS_THAT_ONLY_ADD, _LONGEST_HOLD_SECONDS = 100, 600.0

@@ -10,11 +10,12 @@ from secrets import token_hex
 
 from msgspec.structs import replace
 
+from busylog._base.files import located
+from busylog._base.text import did_you_mean, utf8
 from busylog.capture.checks import checked_name, checked_step
-from busylog.delivery.replay import is_local
 from busylog.errors import JournalError, RunExistsError
-from busylog.files import located
-from busylog.journal import copying, cursors, guests
+from busylog.guests import journals as guests
+from busylog.journal import copying, cursors
 from busylog.journal.courses import Courses
 from busylog.journal.format import FILE_NAME
 from busylog.journal.history import kept_in_place, own_notes
@@ -33,7 +34,7 @@ from busylog.journal.records import (
     has_results,
 )
 from busylog.reading.run import DROP_IN_FOLDER, check_is_a_run, last_opening
-from busylog.text import did_you_mean, utf8
+from busylog.subscribers.rebuilding import is_local
 
 _BESIDE_THE_JOURNAL = ("config*.yaml", "*_marks.jsonl")
 

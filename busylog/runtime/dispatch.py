@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from typing import Any
 
+from busylog._base.failures import Failure
 from busylog.capture.entries import Line, Logged, Media, Order, Pending
 from busylog.capture.kinds.alert import subject_of
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
-from busylog.failures import Failure
 from busylog.journal.history import position_of
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken

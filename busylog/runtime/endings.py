@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from busylog._base.warner import logger, terminating
 from busylog.events import Status
 from busylog.runtime import exit_error
 from busylog.runtime.signals import FATAL, SignalWatcher
-from busylog.warner import logger, terminating
 
 
 class Closable(Protocol):

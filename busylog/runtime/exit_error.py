@@ -5,9 +5,9 @@ import gc
 import sys
 import traceback
 
+from busylog._base.masking import masked_errors
+from busylog._base.text import utf8
 from busylog.events import Status
-from busylog.masking import masked_errors
-from busylog.text import utf8
 
 _LONGEST_TRACEBACK, _MOST_FRAMES, _LONGEST_FRAME = 20_000, 100, 2000
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")

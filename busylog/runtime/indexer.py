@@ -4,12 +4,12 @@ from contextlib import suppress
 
 import anyio
 
+from busylog._base.processes import spawning
+from busylog._base.threads import Lane, Wakeup
 from busylog.errors import JournalError
 from busylog.journal.format import FILE_NAME
 from busylog.journal.index import WORTH_STORING_BYTES, Index
 from busylog.journal.writer import JournalWriter
-from busylog.processes import spawning
-from busylog.threads import Lane, Wakeup
 
 _PAUSE_SECONDS = 2.0
 """An update waits this long first, so that a flood of events gets few of them."""

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from busylog._base.memo import Memo
 from busylog.journal.courses import Course, Courses
 from busylog.journal.layouts import SCRIPT_ROWS, Layout
 from busylog.journal.records import Row
-from busylog.memo import Memo
 
 _OFTEN = 1 / 4
 _WORTH_KEEPING = 1 / 10

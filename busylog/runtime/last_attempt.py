@@ -3,12 +3,12 @@
 from collections import defaultdict
 from itertools import product
 
+from busylog._base.warner import Warner
 from busylog.journal.history import kept_records
 from busylog.journal.layouts import shown_axis
 from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Row
 from busylog.journal.writer import JournalWriter
 from busylog.reduce.reducer import REDUCED, TRACKED
-from busylog.warner import Warner
 
 _RECENT_BYTES = 1 << 20
 

@@ -18,13 +18,16 @@ import anyio
 import anyio._backends._asyncio  # Else the first bus would import it, which takes longer than all the rest.
 from anyio.abc import TaskGroup
 
+from busylog._base.failures import Failure
+from busylog._base.threads import BusThread, Lane, Wakeup, loop_without_io
+from busylog._base.warner import Warner, logger
 from busylog.capture.queue import Queue
 from busylog.delivery.host import Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.worker import Worker
-from busylog.failures import Failure
+from busylog.guests.collector import Collector
+from busylog.guests.journals import GuestWriter
 from busylog.journal.format import MEDIA_FOLDER
-from busylog.journal.guests import GuestWriter
 from busylog.journal.history import Cuts
 from busylog.journal.records import (
     Closed,
@@ -43,13 +46,10 @@ from busylog.reading.run import last_opening
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER
 from busylog.runtime.barrier import Barrier
-from busylog.runtime.collector import Collector
 from busylog.runtime.continuity import Continuity
 from busylog.runtime.dispatch import Dispatcher
 from busylog.runtime.indexer import Indexer
 from busylog.runtime.media_writer import MediaWriter
-from busylog.threads import BusThread, Lane, Wakeup, loop_without_io
-from busylog.warner import Warner, logger
 
 TICK_SECONDS, _LINKED_TICK_SECONDS = 0.25, 0.1
 """Ticks are rare, as each holds the GIL for about 1 ms. Ranks wait for each other's, so they tick faster."""

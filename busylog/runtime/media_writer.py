@@ -10,12 +10,12 @@ from pathlib import Path
 
 import anyio
 
+from busylog._base.failures import Failure
+from busylog._base.threads import Lane, Wakeup
 from busylog.capture.entries import Destination, Media
 from busylog.capture.queue import Queue
 from busylog.delivery.retry import Retries
-from busylog.failures import Failure
 from busylog.journal.format import IN_TRANSIT, MEDIA_FOLDER
-from busylog.threads import Lane, Wakeup
 
 
 class MediaWriter:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from busylog._base.text import counted
 from busylog.delivery.host import DISPLACED
-from busylog.delivery.replay import sync_command
 from busylog.delivery.worker import Worker
 from busylog.report import Report, SubscriberReport
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.loop import JOURNAL, MEDIA, Loop
-from busylog.text import counted
+from busylog.subscribers.rebuilding import sync_command
 
 
 def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report:

@@ -11,24 +11,25 @@ from typing import Any, Literal
 
 import msgspec
 
+from busylog._base.text import utf8
 from busylog.capture.emit import emit
 from busylog.capture.producer import Producer, unconnected
 from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
+from busylog.guests import invitations
 from busylog.journal import cursors
 from busylog.journal.records import Opened, Rewound, StartedFrom, Status
 from busylog.reduce.parts import Pause
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.reducer import TRAINER
 from busylog.report import Report
-from busylog.runtime import endings, invitations, reporting
+from busylog.runtime import endings, reporting
 from busylog.runtime.barrier import CLOSE_SECONDS, Barrier, Timeout
 from busylog.runtime.checkpoint import Checkpoint, next_steps
 from busylog.runtime.loop import Guest, Loop, Role
 from busylog.runtime.surroundings import Surroundings
 from busylog.subscribers.subscription import Subscription
-from busylog.text import utf8
 
 DEFAULT_MAX_BYTES = 256 << 20
 _QUIET_SECONDS = 10

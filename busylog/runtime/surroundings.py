@@ -17,11 +17,11 @@ from typing import IO
 
 import msgspec
 
-from busylog import masking
+from busylog._base import masking
+from busylog._base.processes import spawning
+from busylog._base.text import utf8
+from busylog._base.threads import BusThread
 from busylog.journal.provenance import Provenance, path_of
-from busylog.processes import spawning
-from busylog.text import utf8
-from busylog.threads import BusThread
 
 LONGEST_DIFF_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5

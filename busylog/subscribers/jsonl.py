@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import msgspec
 
-from busylog import files
+from busylog._base import files
+from busylog._base.files import Extent
 from busylog.events import Event
-from busylog.files import Extent
-from busylog.json_lines import line_of
+from busylog.reading.json_lines import line_of
 from busylog.subscribers.view import NamedView
 
 

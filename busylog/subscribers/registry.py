@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from busylog._base.text import did_you_mean
 from busylog.errors import ConfigError
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.console import Console
@@ -16,7 +17,6 @@ from busylog.subscribers.tensorboard import TensorBoard
 from busylog.subscribers.wandb import INIT_OPTIONS, WandB
 from busylog.subscribers.watch import Watch
 from busylog.subscribers.webhook import Webhook
-from busylog.text import did_you_mean
 
 BUILT_IN: dict[str, type[Subscriber]] = {
     "tensorboard": TensorBoard,

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
+from busylog._base.memo import Memo
+from busylog._base.text import matches
 from busylog.events import Event, HParams, Metrics
 from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row
-from busylog.memo import Memo
 from busylog.subscribers.base import Run, Subscriber
-from busylog.text import matches
 
 
 class FunctionSubscriber(Subscriber):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from busylog._base.text import utf8
 from busylog.capture.plain import PlainCopier
 from busylog.errors import SubscriberError
 from busylog.events import Event
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.selection import FunctionSubscriber
-from busylog.text import utf8
 
 _MAX_NAME_BYTES = 64
 

@@ -12,14 +12,14 @@ from zlib import crc32
 
 import msgspec
 
-from busylog import files
+from busylog._base import files
+from busylog._base.text import utf8
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import Event, Rewind
 from busylog.subscribers.base import History, Run, Subscriber
 from busylog.subscribers.mirror import Mirror
 from busylog.subscribers.subscription import stored_folder
-from busylog.text import utf8
 
 M = TypeVar("M")
 

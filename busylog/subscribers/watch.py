@@ -12,11 +12,11 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from busylog._base.text import duration, matches, short_number
 from busylog.errors import SubscriberError
 from busylog.events import Alert, AlertLevel, Event, Metrics
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.system import AXIS
-from busylog.text import duration, matches, short_number
 
 _POINTS_BEFORE_SPIKES, _SMOOTHING = 20, 0.05
 _BLOCK_POINTS, _SLOW_BLOCKS, _KEPT_BLOCKS, _LEAST_SLOWDOWN_SECONDS = 10, 3, 8, 0.001

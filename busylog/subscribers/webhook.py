@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from busylog import masking
+from busylog._base import masking
+from busylog._base.failures import Failure
 from busylog.errors import SubscriberError
 from busylog.events import Alert
-from busylog.failures import Failure
 from busylog.subscribers.base import Run, Subscriber
 
 _LONGEST_TEXT = 3000

@@ -8,7 +8,8 @@ import torch
 from support.counting import work_of
 
 import busylog
-from busylog import Bus, EventError, Metrics, Text, Vector, memo
+from busylog import Bus, EventError, Metrics, Text, Vector
+from busylog._base import memo
 from busylog.journal import layouts
 from busylog.journal.records import Row
 from busylog.subscribers import Console, Csv, TensorBoard

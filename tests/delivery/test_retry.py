@@ -9,8 +9,8 @@ import httpx
 import pytest
 import requests
 
+from busylog._base.failures import Failure
 from busylog.delivery.retry import MAX_BATCH, WriteRetries
-from busylog.failures import Failure
 
 BAD, OUTAGE = Failure.of(ValueError("bad")), Failure.of(ConnectionError())
 

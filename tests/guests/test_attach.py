@@ -18,11 +18,12 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, BusylogError, HParams, Image, JournalError, Log, Metrics, SubscriberError, Text
-from busylog.journal import format, guests, lock
+from busylog.guests import collector
+from busylog.guests import journals as guests
+from busylog.journal import format, lock
 from busylog.journal.reader import scan
 from busylog.media import image
 from busylog.reading.run import overview
-from busylog.runtime import collector
 from busylog.subscribers import Console, Csv, Jsonl, TensorBoard, WandB
 from busylog.testing import Recorder
 

@@ -163,7 +163,7 @@ def test_a_kill_while_the_old_run_is_being_copied_costs_nothing(run_dir, victim)
     with Bus(run_dir, [TensorBoard(), Csv()]) as bus:
         train(bus, 1)
     source = f"""
-        from busylog import files
+        from busylog._base import files
         from busylog.journal import copying
         def kill(path, *others):
             if "_share" in "{victim}" or (run_dir / "earlier-1").exists():

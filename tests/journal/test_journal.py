@@ -18,7 +18,8 @@ from support.scripts import command, hear, log, points
 from support.waiting import wait_until
 
 import busylog
-from busylog import Bus, GenericEvent, JournalError, RunLockedError, Video, files
+from busylog import Bus, GenericEvent, JournalError, RunLockedError, Video
+from busylog._base import files
 from busylog.delivery import live_journal
 from busylog.journal import format
 from busylog.journal.reader import scan

@@ -9,29 +9,18 @@ import busylog.subscribers
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
-    {
-        "text",
-        "memo",
-        "masking",
-        "files",
-        "report",
-        "errors",
-        "warner",
-        "failures",
-        "threads",
-        "processes",
-        "config",
-    },
-    {"journal", "media", "devices"},
+    {"_base", "errors", "report", "config"},
+    {"journal", "media", "devices", "guests.journals"},
     {"reduce"},
     {"capture"},
-    {"events", "model", "hparams", "json_lines"},
-    {"reading", "subscribers"},
+    {"events", "reading", "subscribers"},
     {"delivery"},
     {"runtime"},
-    {"tracker", "watcher", "text_logging", "bus", "testing", "forking"},
+    {"guests", "model", "output"},
+    {"tracker", "bus", "testing"},
     {"__init__"},
-    {"integrations", "cli", "__main__"},
+    {"integrations", "tools"},
+    {"cli", "__main__"},
 ]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
 
@@ -53,7 +42,7 @@ def imports_of(module):
 
 def test_no_module_imports_from_a_layer_above_and_there_is_no_cycle():
     def layer(module):
-        return next(index for index, names in enumerate(LAYERS) if module.partition(".")[0] in names)
+        return next(at for at, names in enumerate(LAYERS) if names & {module, module.partition(".")[0]})
 
     graph = {module: {source for source, _ in imports_of(module)} for module in MODULES}
     assert [
@@ -72,5 +61,5 @@ def test_integrations_use_only_public_names():
     assert [
         (source, name)
         for source, name in used
-        if not source.startswith("integrations") and name not in public.get(source, ())
+        if not source.startswith(("integrations", "_base")) and name not in public.get(source, ())
     ] == []

@@ -284,7 +284,7 @@ def test_sigterm_while_the_main_thread_holds_the_locks_of_logging_and_tqdm(run_d
         logging.basicConfig()
         bus = Bus(run_dir, [TensorBoard(), Csv(), Console(), Failing(lambda events: ConnectionError())])
         with logging.root.handlers[0].lock, tqdm.tqdm.get_lock():
-            from busylog.warner import terminating
+            from busylog._base.warner import terminating
             Console.write = lambda *given, write=Console.write: terminating.wait() and write(*given)
             log(bus, range(10))
             signal.raise_signal(signal.SIGTERM)

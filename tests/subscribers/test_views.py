@@ -10,7 +10,7 @@ from support.scripts import log, points
 import busylog
 from busylog import Bus, HParams, Metrics, Subscriber, SubscriberError
 from busylog.delivery.host import Host
-from busylog.json_lines import line_of
+from busylog.reading.json_lines import line_of
 from busylog.subscribers import Csv, Jsonl, TensorBoard
 
 pytestmark = pytest.mark.usefixtures("in_miniature")

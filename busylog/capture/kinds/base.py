@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from busylog import files, masking
+from busylog._base import files, masking
+from busylog._base.text import utf8
 from busylog.capture.checks import checked_name, checked_prefix
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Destination, Item, LateItem, Line, Media
@@ -18,7 +19,6 @@ from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
 from busylog.journal.records import Data
-from busylog.text import utf8
 
 MAX_LINE_LENGTH = 100_000
 

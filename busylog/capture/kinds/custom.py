@@ -9,12 +9,12 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from busylog._base.text import utf8
 from busylog.capture.checks import whole
 from busylog.capture.kinds.base import Capture, Event, declare
 from busylog.devices.finding import device_for, is_tensor
 from busylog.errors import EventError
 from busylog.journal.records import Data
-from busylog.text import utf8
 
 _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
@@ -68,7 +68,7 @@ def restored(record: Data) -> Event:
     """Looks only among classes that are loaded already: a journal never causes an import."""
     loaded = (each for each in _subclasses(Event) if _name_of(each) == record.kind)
     event_class = _emitted_classes.get(record.kind) or next(loaded, None)
-    if event_class is not None and not event_class.__module__.startswith(str(__package__)):
+    if event_class is not None and not event_class.__module__.startswith("busylog."):
         with suppress(Exception):  # The class has changed since, and its own checks may raise anything.
             event = _decode(event_class, record)
             msgspec.structs.force_setattr(event, "wall_time", record.time)

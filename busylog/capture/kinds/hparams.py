@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from busylog import masking
+from busylog._base import masking
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name
 from busylog.capture.entries import Media

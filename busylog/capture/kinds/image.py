@@ -3,11 +3,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from busylog._base.text import utf8
 from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
-from busylog.text import utf8
 
 
 class Image(Named, kw_only=True):

@@ -1,7 +1,7 @@
+from busylog._base.text import utf8
 from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
 from busylog.errors import EventError
-from busylog.text import utf8
 
 
 class _Options(Event, kw_only=True):

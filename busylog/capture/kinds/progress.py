@@ -1,10 +1,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from busylog._base.masking import masked_text
 from busylog.capture import scalars
 from busylog.capture.checks import checked_name, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
-from busylog.masking import masked_text
 
 
 class _Options(Event, kw_only=True):

@@ -3,12 +3,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from busylog._base.text import utf8
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.capture.names import VALUE_BYTES
 from busylog.capture.objects import fields_of, items_of
 from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
-from busylog.text import utf8
 
 MAX_CELLS = 200_000
 

@@ -1,7 +1,7 @@
-from busylog import masking
+from busylog._base import masking
+from busylog._base.text import utf8
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
-from busylog.text import utf8
 
 
 class Text(Named, kw_only=True):

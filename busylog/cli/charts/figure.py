@@ -7,10 +7,10 @@ from typing import Any
 import click
 import numpy as np
 
-from busylog import files
+from busylog._base import files
+from busylog._base.text import printable
 from busylog.cli.charts.lines import Chart, thinned, x_range
 from busylog.errors import needs_extra
-from busylog.text import printable
 
 _PANEL_INCHES, _COLUMNS_OF_DOTS = (3.4, 2.4), 1000
 _DASHES = ("solid", "dashed", "dotted", "dashdot")

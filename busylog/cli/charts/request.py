@@ -9,11 +9,11 @@ from typing import NamedTuple
 import click
 import numpy as np
 
+from busylog._base.text import counted, printable
 from busylog.cli import catalog, comparing, lookup
 from busylog.cli.catalog import MISSING, Entry
 from busylog.cli.charts.lines import Array, Chart, Line, mean_of, smoothed
 from busylog.reading.curves import Curves, curves_of
-from busylog.text import counted, printable
 
 _MOST_CHARTS = 12
 _LARGEST = 1e300

@@ -11,9 +11,9 @@ import numpy as np
 from plotille import Canvas
 from rich.cells import cell_len, set_cell_size
 
+from busylog._base.text import printable, short_number
 from busylog.cli import layout
 from busylog.cli.charts.lines import Array, Chart, Line, thinned, x_range
-from busylog.text import printable, short_number
 
 _COLOURS = ["blue", "red", "green", "magenta", "yellow", "cyan"]
 _COLOURS += [f"bright_{each}" for each in _COLOURS]

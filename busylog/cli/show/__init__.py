@@ -12,7 +12,7 @@ from busylog.cli.ls import listing, usual_keys
 from busylog.cli.show import tables
 from busylog.cli.show.page import Page
 from busylog.cli.show.story import story
-from busylog.json_lines import json_safe
+from busylog.reading.json_lines import json_safe
 
 _MOST_SIDE_BY_SIDE = 4
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from busylog._base.text import counted, matches
 from busylog.cli import layout
-from busylog.text import counted, matches
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from busylog._base.text import counted, duration, printable
 from busylog.cli import layout, lookup
 from busylog.cli.catalog import Entry
 from busylog.cli.importing import IMPORT_MARK
 from busylog.cli.show.page import Page
 from busylog.events import Alert
 from busylog.reading import Attempt
-from busylog.text import counted, duration, printable
 
 _INDENT = 10
 

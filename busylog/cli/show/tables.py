@@ -3,13 +3,13 @@
 import zlib
 from collections.abc import Iterator, Sequence
 
+from busylog._base.text import counted
 from busylog.cli import catalog, layout, lookup
 from busylog.cli.catalog import Entry
 from busylog.cli.show.page import Page
 from busylog.cli.show.sparkline import sparkline
 from busylog.cli.show.story import code_of
 from busylog.reading import Attempt
-from busylog.text import counted
 
 Column = dict[str, str]
 

@@ -12,7 +12,7 @@ from busylog import Bus, Event, HParams, Metrics, Text, read
 from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._media import Media
 from busylog.integrations.wandb._uncovered import not_covered
-from busylog.integrations.wandb._values import as_plain, is_number, leaves
+from busylog.integrations.wandb._values import as_plain, by_dotted_name, is_number
 from busylog.subscribers import WandB, WandBCall
 
 
@@ -154,7 +154,7 @@ class Summary(_WithAttributes):
             d: Numbers, tensors on any device, text or other plain data, by name.
             **more: Further ones.
         """
-        values = dict(leaves(dict(d, **more)))
+        values = dict(by_dotted_name(dict(d, **more)))
         if any(isinstance(value, Media) for value in values.values()):
             raise not_covered("media in the summary")
         is_simple = {name: isinstance(value, str) or is_number(value) for name, value in values.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 import busylog
 from busylog import Event, EventError, Metrics, Text
+from busylog._base.nested import leaves
 from busylog.integrations.wandb._media import Image, Media, Table, gallery
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.subscribers import WandBCall
@@ -23,15 +24,10 @@ NUMBERS: set[type] = {int, float}
 """The types that `Metrics` takes as W&B would. Those of tensors and of NumPy are added as they are met."""
 
 
-def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """W&B joins nested keys with a dot."""
+def by_dotted_name(values: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(values, Mapping):
         raise EventError(f"W&B takes a dict of values by name, not {type(values).__name__}")
-    for key, value in values.items():
-        if type(value) is not float and isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return leaves(values, ".")
 
 
 def is_number(value: Any) -> bool:
@@ -56,7 +52,7 @@ def as_plain(value: Any) -> Any:
 def events_of(data: Any, step: int, scratch: Path) -> list[Event]:
     scalars, texts, media = {}, {}, []
     plain: dict[str, Any] = {}
-    for name, value in leaves(data):
+    for name, value in by_dotted_name(data):
         if type(value) is float:
             scalars[name] = value
         elif isinstance(value, str):

@@ -3,6 +3,8 @@
 import time
 from collections import deque
 
+from busylog._base.text import counted
+from busylog._base.warner import Warner
 from busylog.journal.format import UNREADABLE
 from busylog.reduce import sums
 from busylog.reduce.parts import Part, Result
@@ -12,8 +14,6 @@ from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Receiver, messages_in
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
 from busylog.reduce.timeline import Timeline
-from busylog.text import counted
-from busylog.warner import Warner
 
 
 class _ReceivingLink(Link):

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import anyio
 
-from busylog.failures import Failure
+from busylog._base.failures import Failure
+from busylog._base.threads import BusThread
 from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder, has_process_group
 from busylog.reduce.reducer import GRACE_SECONDS, Reducer
-from busylog.threads import BusThread
 
 COLLECT_SECONDS, SEND_SECONDS = 0.1, 0.25
 Wake = Callable[[], None]

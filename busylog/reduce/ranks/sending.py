@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from busylog._base.text import printable
+from busylog._base.warner import Warner, logger
 from busylog.journal.records import Data
 from busylog.reduce import sums
 from busylog.reduce.parts import Moment, Part, Reached, Result
@@ -16,8 +18,6 @@ from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Sender, WriterClosed
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
 from busylog.reduce.timeline import Timeline
-from busylog.text import printable
-from busylog.warner import Warner, logger
 
 _IDLE_SECONDS = 0.09
 _MOST_UNSENT = 20_000

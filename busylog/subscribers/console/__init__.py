@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-from busylog import hparams
+from busylog._base.text import counted, printable
 from busylog.events import (
     Alert,
     Audio,
@@ -23,13 +23,13 @@ from busylog.events import (
     Video,
 )
 from busylog.journal.records import Row
+from busylog.reading import hparams
 from busylog.reading.restore import as_metrics
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.console.screen import Screen
 from busylog.subscribers.console.text_log import TextLog
 from busylog.subscribers.console.wording import Line, Wording, from_guest, log_text
 from busylog.subscribers.selection import without_detail
-from busylog.text import counted, printable
 
 
 def _worth_showing(events: Sequence[Any]) -> list[Any]:

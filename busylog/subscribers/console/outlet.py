@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import TextIO
 
-from busylog.text import counted
+from busylog._base.text import counted
 
 _MOST_WAIT_SECONDS, _WAIT_SHARE = 1.0, 0.1
 """An outlet waits for a slow reader for at most one second at a stretch, and a tenth of the time overall."""

@@ -10,10 +10,10 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
 
+from busylog._base.threads import BusThread
+from busylog._base.warner import terminating
 from busylog.subscribers.console.outlet import Outlet
 from busylog.subscribers.console.wording import Line
-from busylog.threads import BusThread
-from busylog.warner import terminating
 
 _BAR_CELLS = 20
 _STYLES = ("\x1b[1m", "\x1b[2m", "\x1b[0m")

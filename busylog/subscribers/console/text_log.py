@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from busylog import files
+from busylog._base import files
 from busylog.events import Alert, Log, Metrics, Progress, Rewind, Status
 from busylog.journal.records import Row
 from busylog.reading.restore import as_metrics

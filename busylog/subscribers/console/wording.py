@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from busylog._base.text import duration, matches, printable, short_number
 from busylog.errors import SubscriberError
 from busylog.events import Alert, Log, Metrics, Progress
-from busylog.text import duration, matches, printable, short_number
 
 DEFAULT_FORMAT = "%(asctime)s %(levelname)s %(filename)s:%(lineno)d %(message)s"
 _LEARNING_RATE = re.compile(r"(^|[/_.\-])(lrs?|learning_rate)($|[/_.\-\d])", re.IGNORECASE)

@@ -10,17 +10,17 @@ from urllib.parse import quote
 
 import msgspec
 
-from busylog import files
+from busylog._base import files
+from busylog._base.files import Extent
+from busylog._base.text import spreadsheet_safe
 from busylog.capture.checks import whole
 from busylog.errors import SubscriberError
 from busylog.events import Metrics, Rewind, Status
-from busylog.files import Extent
 from busylog.journal.records import Row
 from busylog.reading.restore import as_rows
 from busylog.subscribers.csv.file import CsvFile, Progress, Sheet, quoted
 from busylog.subscribers.selection import without_detail
 from busylog.subscribers.view import NamedView
-from busylog.text import spreadsheet_safe
 
 _USUAL_NAME = "metrics.csv"
 _Mark = tuple[dict[str, Progress], Extent]

@@ -12,14 +12,14 @@ from types import SimpleNamespace
 
 import msgspec
 
-from busylog import files
-from busylog.files import Extent
+from busylog._base import files
+from busylog._base.files import Extent
+from busylog._base.memo import Memo
+from busylog._base.text import spreadsheet_safe
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Row
-from busylog.memo import Memo
 from busylog.subscribers.csv.order import in_order
 from busylog.subscribers.labels import Labels
-from busylog.text import spreadsheet_safe
 
 Cells = list[int | float | str]
 """A step, and then a number or an empty string for each column."""

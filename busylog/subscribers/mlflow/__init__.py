@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from busylog import hparams, masking
+from busylog._base import masking
 from busylog.errors import SubscriberError, needs_extra
 from busylog.events import (
     CHARTED,
@@ -28,7 +28,8 @@ from busylog.events import (
     Table,
     Text,
 )
-from busylog.json_lines import line_of
+from busylog.reading import hparams
+from busylog.reading.json_lines import line_of
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.labels import Labels
 from busylog.subscribers.mlflow.place import DEFAULT_EXPERIMENT, Place, live_run

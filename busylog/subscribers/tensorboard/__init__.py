@@ -12,14 +12,16 @@ from zlib import crc32
 
 import msgspec
 
-from busylog import files, hparams
+from busylog._base import files
+from busylog._base.text import utf8
 from busylog.capture.checks import checked_step
 from busylog.errors import EventError, SubscriberError
-from busylog.events import CHARTED, Event, Status, TensorBoardRecord
+from busylog.events import CHARTED, Event, Status
+from busylog.reading import hparams
 from busylog.reading.restore import as_rows
 from busylog.subscribers.tensorboard.description import EventFile, Mark
+from busylog.subscribers.tensorboard.kind import TensorBoardRecord
 from busylog.subscribers.view import View, checked_filename
-from busylog.text import utf8
 
 if TYPE_CHECKING:
     from busylog.subscribers.tensorboard.event_file import EventFileWriter

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from busylog import files
-from busylog.files import Extent
+from busylog._base import files
+from busylog._base.files import Extent
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):

@@ -6,24 +6,16 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from busylog import hparams
+from busylog._base.memo import Memo
 from busylog.errors import BusylogError
-from busylog.events import (
-    Audio,
-    Histogram,
-    HParams,
-    Image,
-    Table,
-    TensorBoardRecord,
-    Text,
-    Video,
-)
+from busylog.events import Audio, Histogram, HParams, Image, Table, Text, Video
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Row, by_layout, row_of
-from busylog.memo import Memo
+from busylog.reading import hparams
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
 from busylog.subscribers.tensorboard import tfrecords
 from busylog.subscribers.tensorboard.description import EventFile
+from busylog.subscribers.tensorboard.kind import TensorBoardRecord
 from busylog.subscribers.tensorboard.tfrecords import ScalarTemplate
 
 _CHUNK_BYTES = 1 << 20

@@ -15,13 +15,14 @@ from zlib import crc32
 
 import msgspec
 
+from busylog._base.files import located
+from busylog._base.masking import masked
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError
-from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status, WandBCall
-from busylog.files import located
-from busylog.masking import masked
+from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import privacy, receipts
+from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
 from busylog.subscribers.wandb.options import VARIABLES, destination, in_effect, is_trial, snapshot, values_of
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, is_in_a_row, last_intact

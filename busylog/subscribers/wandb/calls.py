@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from busylog.events import Image, Metrics, Table, Text, WandBCall
+from busylog.events import Image, Metrics, Table, Text
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import receipts
+from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.rows import Sent, to_wandb
 
 

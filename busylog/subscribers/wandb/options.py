@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from busylog._base.files import located
 from busylog.capture.plain import PlainCopier
 from busylog.config.tree import resolved
 from busylog.errors import SubscriberError
-from busylog.files import located
 
 VARIABLES = {
     "project": "WANDB_PROJECT",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from busylog.masking import masked, masked_diff
+from busylog._base.masking import masked, masked_diff
 
 _GIT_SECONDS = 10
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/]*@")

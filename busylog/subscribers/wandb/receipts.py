@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
+from busylog._base.threads import Lane
 from busylog.events import Event, File
 from busylog.journal.format import IN_TRANSIT
 from busylog.subscribers.wandb.rows import Sent
-from busylog.threads import Lane
 
 _DELETED = b"previously created and deleted"
 

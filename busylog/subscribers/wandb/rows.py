@@ -8,24 +8,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from busylog import hparams
-from busylog.events import (
-    Alert,
-    Audio,
-    Event,
-    File,
-    Histogram,
-    HParams,
-    Image,
-    Metrics,
-    Status,
-    Table,
-    Text,
-    WandBCall,
-)
+from busylog._base.text import matches
+from busylog.events import Alert, Audio, Event, File, Histogram, HParams, Image, Metrics, Status, Table, Text
+from busylog.reading import hparams
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
+from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.riders import Place
-from busylog.text import matches
 
 RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}

@@ -1,8 +1,9 @@
 """Merging and flattening of the hparams that subscribers and readers receive."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from busylog._base.nested import leaves
 from busylog.events import HParams
 
 
@@ -27,16 +28,8 @@ def _deep_merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[st
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in _leaves(values, ""):
+    for name, value in leaves(values, keeps_empty=True):
         while name in flat:  # {"a/b": 1} beside {"a": {"b": 2}}
             name += "_"
         flat[name] = value
     return flat
-
-
-def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from busylog.capture.producer import DISABLED, GetProducer, Producer, unconnected
 from busylog.errors import BusylogError
+from busylog.guests import invitations
+from busylog.guests.invitations import Invitation
+from busylog.guests.tidying import tidy_up, update_files_apart
 from busylog.journal.format import UNREADABLE
 from busylog.reduce.futures import Futures
 from busylog.reduce.ranks.identity import Ranks
-from busylog.runtime import endings, invitations
-from busylog.runtime.invitations import Invitation
+from busylog.runtime import endings
 from busylog.runtime.loop import Guest, Role
 from busylog.runtime.session import Session
-from busylog.runtime.tidying import tidy_up, update_files_apart
 
 _accepting = threading.RLock()
 register_at_fork(after_in_child=_accepting._at_fork_reinit)  # type: ignore[attr-defined]

@@ -10,12 +10,12 @@ from zlib import crc32
 
 import msgspec
 
-from busylog.events import WandBCall
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
 from busylog.reading.run import read
 from busylog.subscribers.registry import BUILT_IN, build, find
 from busylog.subscribers.subscription import Subscription
+from busylog.subscribers.wandb.kind import WandBCall
 
 REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind.sync_options}
 """The backends that may be built from a journal's notes, with their options. Others need `--to`."""

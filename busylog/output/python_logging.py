@@ -4,13 +4,13 @@ import logging
 import sys
 from collections.abc import Callable
 
+from busylog._base.text import printable
 from busylog.capture.emit import emit
 from busylog.events import Log
 from busylog.runtime.session import Session
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.wording import DEFAULT_FORMAT
 from busylog.subscribers.subscription import Subscription
-from busylog.text import printable
 
 
 class _BusHandler(logging.Handler):

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from busylog.masking import masked_text
-from busylog.text import printable
+from busylog._base.masking import masked_text
+from busylog._base.text import printable
 
 logger = logging.getLogger("busylog")
 

@@ -15,20 +15,20 @@ from pathlib import Path
 
 import anyio
 
-from busylog import files
+from busylog._base import files
+from busylog._base.failures import Failure
+from busylog._base.threads import Lane
+from busylog._base.warner import Warner
 from busylog.delivery.live_journal import LiveJournal
 from busylog.errors import JournalError
-from busylog.failures import Failure
-from busylog.journal import guests
+from busylog.guests import journals as guests
+from busylog.guests.journals import GuestReader
 from busylog.journal.format import GUESTS_FOLDER
-from busylog.journal.guests import GuestReader
 from busylog.journal.lock import marks_of_tidying
 from busylog.journal.reader import damage_message
 from busylog.journal.records import Record, Row, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.runtime.barrier import Barrier
-from busylog.threads import Lane
-from busylog.warner import Warner
 
 LOOK_SECONDS = 0.25
 SILENT_SECONDS = 120.0

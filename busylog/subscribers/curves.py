@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from busylog._base.memo import Memo
 from busylog.capture.kinds.base import Named
 from busylog.events import File
 from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
 from busylog.journal.records import Row, partial_name
-from busylog.memo import Memo
 
 _OWNER = ""
 _origin_of = attrgetter("layout", "guest", "partial")

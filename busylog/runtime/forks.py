@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from busylog.guests.tidying import update_files
 from busylog.runtime.copies import copy_as_fork
-from busylog.runtime.tidying import update_files
 
 
 def fork(

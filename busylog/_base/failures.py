@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from busylog._base.masking import masked_text
 from busylog.errors import DISK_FULL
-from busylog.masking import masked_text
 
 _OUTAGE_CODES = (*DISK_FULL, errno.EIO, errno.EROFS, errno.ESTALE, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _REFUSALS = (400, 413, 422)

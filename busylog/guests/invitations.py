@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from busylog._base.text import printable
+from busylog._base.warner import logger
 from busylog.errors import BusylogError
+from busylog.guests.journals import guest_file, listed
 from busylog.journal import format
 from busylog.journal.format import FILE_NAME
-from busylog.journal.guests import guest_file, listed
 from busylog.journal.index import Index
 from busylog.journal.lock import holder
 from busylog.journal.reader import scan
 from busylog.journal.records import Opened
 from busylog.reading.run import last_opening
-from busylog.text import printable
-from busylog.warner import logger
 
 MAX_NAME_BYTES = 64
 _last_warning = mmap.mmap(-1, 4)

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from busylog import masking
+from busylog._base import masking
 from busylog.capture.checks import checked_name, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.capture.plain import MAX_HPARAMS, PlainCopier

@@ -5,20 +5,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from busylog.delivery import replay
+from busylog._base.processes import call_apart
+from busylog._base.warner import logger
 from busylog.errors import BusylogError, RunLockedError
-from busylog.journal import guests, lock
+from busylog.guests import journals as guests
+from busylog.guests.journals import GuestFile, GuestReader
+from busylog.journal import lock
 from busylog.journal.format import FILE_NAME
-from busylog.journal.guests import GuestFile, GuestReader
 from busylog.journal.index import Index
 from busylog.journal.records import Subscribed
-from busylog.processes import call_apart
 from busylog.reading.run import last_status
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime import endings
 from busylog.runtime.barrier import CLOSE_SECONDS
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
-from busylog.warner import logger
+from busylog.subscribers import rebuilding as replay
 
 
 def tidy_up(run_dir: Path, deadline: float) -> None:

@@ -1,0 +1,1 @@
+"""Plumbing. Nothing here knows of a run."""

@@ -1,0 +1,1 @@
+"""Processes that add to a run that they don't own."""

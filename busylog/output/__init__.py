@@ -1,0 +1,1 @@
+"""Brings what a script says to people into its run."""
