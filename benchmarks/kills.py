@@ -68,18 +68,18 @@ def train(
     os.environ.update(environment)
     os.dup2(os.open(run_dir.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     shift_clock(shifts, rank)
-    dist.init_process_group("gloo", rank=rank, world_size=WORLD)
     chance, checkpoint, step = random.Random(seed), run_dir.with_suffix(".json"), 0
+    is_resumed = checkpoint.exists()
+    dist.init_process_group("gloo", rank=rank, world_size=WORLD)
     Subscriber.flush_interval = 0.05  # So that kills often fall inside a flush.
     wandb = WandB(mode="online", settings={"x_file_stream_transmit_interval": 1})
     with Bus(run_dir, [TensorBoard(), Csv(), wandb]) as bus:
-        if checkpoint.exists():
+        if is_resumed:
             saved = json.loads(checkpoint.read_text())
             bus.load_state_dict(saved["bus"])
             step = saved["step"]
-        else:
-            bus.rewind(0)
-            bus.rewind(0, "epoch")
+        elif rank == 0:
+            save(bus, bus.state_dict(), 0, checkpoint)
         tracker = bus.tracker("train", reduce="sum")
         while True:
             dist.barrier()
@@ -116,8 +116,8 @@ def script(
     with wandb.init(
         dir=run_dir.parent, id=run_dir.name, subscribers=[TensorBoard(), Csv()], **options
     ) as run:
-        if not step:
-            run.bus.rewind(0)
+        if "bus" not in saved:
+            save(run.bus, run.bus.state_dict(), 0, checkpoint)
         elif "resume_from" not in options:
             run.bus.load_state_dict(saved["bus"])
         while True:

@@ -27,6 +27,7 @@ from busylog.events import Event, Reduction, Status
 from busylog.guests import invitations
 from busylog.guests.connection import Connection
 from busylog.guests.invitations import Invitation
+from busylog.guests.visiting import guest_named
 from busylog.journal.writer import claim_new
 from busylog.model.watcher import ModelWatcher
 from busylog.output import python_logging
@@ -36,7 +37,7 @@ from busylog.reduce.ranks.identity import Ranks, find, is_local
 from busylog.report import Report
 from busylog.runtime import endings
 from busylog.runtime.barrier import CLOSE_SECONDS, Timeout
-from busylog.runtime.loop import Guest, Role
+from busylog.runtime.roles import OWNER, Role
 from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
 from busylog.subscribers import Subscriber, registry
 from busylog.subscribers.console.wording import DEFAULT_FORMAT, check_format
@@ -157,7 +158,7 @@ class Bus:
         # Another rank doesn't know which new folder the writer has taken.
         shared = str(self._run_dir) if self._run_dir and (job.writes or if_exists == "resume") else None
         terms = Invitation(shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes), strict, job.rank)
-        (session := self._connect(folder, job, "owner", terms)).subscribe(*subscriptions)
+        (session := self._connect(folder, job, OWNER, terms)).subscribe(*subscriptions)
         if provenance:
             session.record_provenance()
 
@@ -179,7 +180,9 @@ class Bus:
         bus._set_up(folder, Ranks(), strict=False)
         if not _is_switched_off():
             check_is_a_run(folder)
-            bus._connect(folder, Ranks(), Guest(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES))
+            bus._connect(
+                folder, Ranks(), guest_named(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES)
+            )
         return bus
 
     @classmethod
@@ -369,7 +372,7 @@ class Bus:
                 f"a guest can't have {subscription.name}: the run's own subscribers get its events. It may "
                 "have a console or a function, which get only its own"
             )
-            if session.role == "owner" or not subscription.catches_up:
+            if session.role.is_owner or not subscription.catches_up:
                 session.subscribe(subscription)
             elif self._connection.is_inherited:  # A child may just be running its parent's set-up code.
                 session.queue.warn(refusal)
@@ -414,7 +417,7 @@ class Bus:
 
         Call `flush(subscribers=False)` before you save it.
         """
-        return session.checkpoint() if (session := self._live) and session.role == "owner" else {}
+        return session.checkpoint() if (session := self._live) and session.role.is_owner else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Drops everything that was emitted after a checkpoint, and goes back to its steps.
@@ -538,7 +541,7 @@ class Bus:
         """
         if self._live is None or self._connection.is_inherited:
             return None
-        if (session := self._open(action)) and session.role != "owner":
+        if (session := self._open(action)) and not session.role.is_owner:
             raise BusylogError(f"can't {action}: a guest only adds to a run")
         return session
 

@@ -148,7 +148,6 @@ class Tracker:
         if reset:
             self._start_clocks()
         producer.last_steps[TRACKED][axis] = number
-        producer.on_line()
         futures.add(future)
         producer.put(end, EVENT_BYTES, Copies(True, DEVICE_VALUE_BYTES, [stamp]) if stamp else None)
         return future

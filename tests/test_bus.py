@@ -27,7 +27,8 @@ def test_importing_loads_neither_torch_nor_an_sdk():
 
 
 def test_default_subscribers(run_dir):
-    assert list(Bus(run_dir).close().subscribers) == ["TensorBoard", "Csv", "Console"]
+    assert list(Bus(run_dir).close().subscribers) == ["TensorBoard", "Csv", "Console", "TextLog"]
+    assert not (run_dir / "log.txt").exists()
     assert list(Bus(None).close().subscribers) == ["Console"]
 
 

@@ -1,4 +1,4 @@
-"""The names, signatures and flags that the manual shows. One may go only with an upgrade step in the changelog.
+"""The names, signatures and flags that the manual shows. One goes only with a step in the changelog.
 
 To add to it, run `python tests/test_public_surface.py > tests/public_surface.txt`, and read the diff.
 """

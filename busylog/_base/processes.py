@@ -65,7 +65,7 @@ def pickled(thing: object) -> bytes:
 
 
 def call_apart(
-    function: Callable[..., None], arguments: Sequence[Any], on_progress: Callable[[], None]
+    function: Callable[..., object], arguments: Sequence[Any], on_progress: Callable[[], None]
 ) -> None:
     """Calls `function(*arguments, on_progress)` in a process of its own, and raises its errors here."""
     with spawning:

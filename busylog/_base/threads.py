@@ -1,12 +1,16 @@
 """The threads beside the bus's loop, and the ways between them.
 
-All are daemons, so that none can hang an exit, and all start up front, as `atexit` is too late for that.
+All are daemons, so that none can hang an exit. Python can't always start one at exit, so what a close needs
+is started up front.
 """
 
 import asyncio
 import math
+import random
 import selectors
 import threading
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -88,26 +92,72 @@ def _settle(future: asyncio.Future[Any], result: object, error: Exception | None
         future.set_result(result) if error is None else future.set_exception(error)
 
 
-class Lane:
-    """One thread that makes blocking calls for a task, in order."""
+class Changes:
+    """Lets tasks wait until something is true. Whoever may have made it so calls `notify`."""
 
-    def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self.join = BusThread(name, self._serve).join
+    def __init__(self) -> None:
+        self._waiting: dict[Wakeup, Callable[[], object]] = {}
+
+    def notify(self) -> None:
+        for wakeup, is_true in self._waiting.items():
+            if is_true():
+                wakeup.set()
+
+    async def until(self, is_true: Callable[[], object]) -> None:
+        self._waiting[wakeup := Wakeup()] = is_true
+        try:
+            while not is_true():
+                await wakeup.wait()
+        finally:
+            del self._waiting[wakeup]
+
+
+class Lane(ABC):
+    """Makes blocking calls for a task, in order, on another thread."""
+
+    @abstractmethod
+    def post(self, call: Callable[[], object]) -> None:
+        """For a call that never raises, and whose end nobody waits for."""
 
     def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put(partial(self._do, future, function, arguments))
+        self.post(partial(_do, future, partial(function, *arguments)))
         return future
-
-    def post(self, call: Callable[[], object]) -> None:
-        """For a call that never raises, and whose end nobody waits for."""
-        self._jobs.put(call)
 
     def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put(partial(self._do_for_task, future, function, arguments))
+        self.post(partial(_do_for_task, future, function, arguments))
         return future
+
+
+def _do(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _do_for_task(future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+    if future.cancelled():
+        return
+    try:
+        outcome: tuple[T | None, Exception | None] = function(*arguments), None
+    except Exception as error:
+        outcome = None, error
+    with suppress(RuntimeError):  # The loop has ended.
+        future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
+
+
+class OwnLane(Lane):
+    """A lane with a thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        BusThread(name, self._serve)
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._jobs.put(call)
 
     def stop(self, last: Callable[[], object] = lambda: None) -> None:
         self.start(last)
@@ -118,45 +168,64 @@ class Lane:
             job()
             del job  # Its arguments may be large.
 
-    @staticmethod
-    def _do(future: Future[T], function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*arguments))
-            except Exception as error:
-                future.set_exception(error)
 
-    @staticmethod
-    def _do_for_task(
-        future: asyncio.Future[T], function: Callable[..., T], arguments: tuple[Any, ...]
-    ) -> None:
-        if future.cancelled():
-            return
-        try:
-            outcome: tuple[T | None, Exception | None] = function(*arguments), None
-        except Exception as error:
-            outcome = None, error
-        with suppress(RuntimeError):  # The loop has ended.
-            future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
+class Pool(ThreadPoolExecutor):
+    """A few threads for all that blocks only now and then. While all are busy, a call gets a new thread.
 
+    It is an executor too, for `asyncio.to_thread` and DNS. Python ends its own before a bus closes at exit.
+    """
 
-class _DaemonExecutor(ThreadPoolExecutor):
-    """Serves `asyncio.to_thread` and DNS, as Python ends its own executors before the bus closes at exit."""
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, size: int) -> None:
         super().__init__()
         self._name = name
-        self._lanes: dict[Lane, Future[Any] | None] = {Lane(name): None}
+        self._standing = [OwnLane(name) for _ in range(size)]
+        self._idle = self._standing.copy()
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        idle = (lane for lane, job in self._lanes.items() if job is None or job.done())
-        lane = next(idle, None) or Lane(self._name)
-        self._lanes[lane] = job = lane.start(partial(function, *arguments, **options))
-        return job
+        future: Future[T] = Future()
+        job = partial(_do, future, partial(function, *arguments, **options))
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            self._start_beside(job)
+        else:
+            lane.post(job)
+            lane.post(partial(self._idle.append, lane))
+        return future
+
+    def _start_beside(self, job: Callable[[], object]) -> None:
+        try:
+            BusThread(self._name, job)
+        except RuntimeError:  # Python is exiting.
+            random.SystemRandom().choice(self._standing).post(job)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for lane in self._lanes:
+        self._idle = []
+        for lane in self._standing:
             lane.stop()
+
+
+class SharedLane(Lane):
+    """A lane that borrows a pool's thread while it has calls to make."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._lock = pool, threading.Lock()
+        self._jobs: deque[Callable[[], object]] = deque()
+
+    def post(self, call: Callable[[], object]) -> None:
+        with self._lock:
+            self._jobs.append(call)
+            is_idle = len(self._jobs) == 1
+        if is_idle:
+            self._pool.submit(self._serve)
+
+    def _serve(self) -> None:
+        has_more = True
+        while has_more:
+            self._jobs[0]()
+            with self._lock:
+                self._jobs.popleft()
+                has_more = bool(self._jobs)
 
 
 class OwnLoop:
@@ -164,7 +233,7 @@ class OwnLoop:
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Awaitable[Any]] | None] = SimpleQueue()
-        self._wakeup, self._executor = Wakeup(), _DaemonExecutor(name)
+        self._wakeup, self._executor = Wakeup(), Pool(name, 1)
         BusThread(f"{name} loop", self._main)
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:

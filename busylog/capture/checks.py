@@ -4,7 +4,6 @@ import logging
 import math
 import numbers
 import operator
-import time
 from decimal import Decimal
 from typing import Any
 
@@ -71,5 +70,4 @@ def checked_level(level: object) -> int:
 def checked_time(given: Any) -> float:
     if (seconds := real(given)) is None:
         raise EventError(f"wall_time must be a number of seconds since the epoch, not {given!r:.80}")
-    is_left_out = seconds == 0 and math.copysign(1, seconds) > 0  # So -0.0 stands for the epoch itself.
-    return time.time() if is_left_out else float(seconds)
+    return float(seconds)

@@ -7,11 +7,9 @@ from busylog.capture.copies import Copies
 from busylog.capture.kinds.base import Capture, Event, kind_of
 from busylog.capture.producer import Producer
 
-_NOW = Event().wall_time
-
 
 def emit(producer: Producer, event: Event) -> None:
     if producer.admits():
         take = kind_of(type(event)).take
-        now = time() if event.wall_time is _NOW else checked_time(event.wall_time)
+        now = time() if event.wall_time is None else checked_time(event.wall_time)
         take(event, Capture(producer, event, now, Copies()))

@@ -27,8 +27,6 @@ class Producer:
     ranks: Ranks
     session: str
     steps: MutableMapping[str, int]
-    on_line: Callable[[], None]
-    """Called before each event that becomes a line of text."""
     name: str = TRAINER
     state: Literal["open", "closed", "invited", "disabled"] = "open"
     """It is "invited" in a process that has a copy of another's bus, and has logged nothing yet."""
@@ -51,7 +49,7 @@ class Producer:
 
     def beside(self, name: str) -> "Producer":
         """Returns a subscriber's producer, which follows this one's steps on axes where it has given none."""
-        return Producer(self.queue, self.ranks, self.session, ChainMap({}, self.steps), self.on_line, name)
+        return Producer(self.queue, self.ranks, self.session, ChainMap({}, self.steps), name)
 
     def is_open(self) -> bool:
         """Call this only when about to log, because it makes an invited process attach."""
@@ -102,7 +100,7 @@ GetProducer = Callable[[], Producer]
 
 
 def unconnected(state: Literal["invited", "disabled"]) -> Producer:
-    return Producer(Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, lambda: None, state=state)
+    return Producer(Queue(0, Warner(), lambda: None), Ranks(), "", {"step": 0}, state=state)
 
 
 DISABLED = unconnected("disabled")

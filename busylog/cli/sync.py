@@ -11,10 +11,10 @@ import click
 
 from busylog._base.text import counted, printable
 from busylog.journal import cursors
-from busylog.journal.records import Subscribed
-from busylog.reading.run import last_status, read
-from busylog.reduce.ranks.identity import Ranks
-from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.reading.run import read
+from busylog.runtime.replay import replaying
+from busylog.runtime.roles import REPLAY
+from busylog.runtime.session import Session
 from busylog.subscribers import rebuilding as replay
 from busylog.subscribers import registry
 from busylog.subscribers.rebuilding import REPLAYABLE
@@ -49,12 +49,9 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
     options = _parsed(backend, pairs)
     run_dir = read(run).run_dir
     _refuse_links_out(run_dir)
-    session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="replay")
-    journal, problems = session.loop.journal, []
-    try:
-        known = {note.name: note for _, note in journal.outline.all(Subscribed)}
-        if not backend and (console := replay.console_without_a_log(run_dir, known)):
-            session.prepare_companion(console)
+    problems = []
+    with replaying(run_dir, REPLAY, wait=_show_progress) as (session, known):
+        journal = session.loop.journal
         session.flush(None, to_subscribers=False)  # Takes in what guests have left.
         skipped: dict[str, str] = {}
         if backend:
@@ -75,12 +72,6 @@ def sync(run: Path, backend: str | None, pairs: tuple[str, ...]) -> None:
                 session.subscribe(subscription)
         if not subscriptions:
             click.echo("Nothing to do: pass --to to replay the run into a backend.")
-    finally:
-        session.begin_closing(last_status(journal.outline), None)
-        try:
-            _show_progress(session)
-        finally:
-            session.stop()
     report = session.report()
     for name, figures in report.subscribers.items():
         if not figures.error:

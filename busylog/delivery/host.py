@@ -3,18 +3,20 @@
 import errno
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import anyio
+
 from busylog._base.failures import Failure
 from busylog._base.threads import OwnLoop
-from busylog.events import Alert, Event, Metrics, Rewind, Status
+from busylog.events import Event, Metrics, Rewind, Status
 from busylog.journal import cursors, format
 from busylog.journal.format import Frame
-from busylog.journal.history import NO_LIMITS, Cuts, kept_in_place
+from busylog.journal.history import Cuts, kept_in_place
 from busylog.journal.index import Index
 from busylog.journal.lock import Claim
 from busylog.journal.outline import Outline
@@ -40,8 +42,8 @@ class Setting(NamedTuple):
     is_replay: bool
     name: str = ""
     first: int = 0
-    has_address: bool = False
-    """The subscriber has declared that it writes to a service, and so can do without the folder."""
+    needs_folder: bool = True
+    """If so, it gets no call once the folder's path leads elsewhere, as to another job's run."""
     starts_anew: bool = False
     split_id: str | None = None
     """The id of the folder's present run, if that has replaced another."""
@@ -52,17 +54,6 @@ class Setting(NamedTuple):
 
 
 DISPLACED = Failure("displaced", "the run's folder was moved, deleted or taken over", is_outage=True)
-
-
-class _Run(Run):
-    """Notes whether the subscriber has asked for the folder, and so may write to whatever is at that path."""
-
-    uses_folder = False
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "dir":
-            self.uses_folder = True
-        return super().__getattribute__(name)
 
 
 class Services(NamedTuple):
@@ -118,8 +109,9 @@ class Host:
         if self._is_new_run:
             cursor = cursors.Cursor(setting.first)
         self.position = self._history_end = self._stored = self._opened_at = cursor.position
+        self._starts_empty = cursor.position == setting.first and not cursor.state
         self._closed_at, self._set_aside = cursor.position if cursor.closed else None, cursor.set_aside
-        self._run = _Run(
+        self._run = Run(
             dir=setting.run_dir,
             id=(setting.starts_anew and setting.split_id) or setting.run_id,
             name=setting.name,
@@ -190,12 +182,22 @@ class Host:
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Outcome:
         def call() -> None:
             if isawaitable(result := method(*arguments)):
-                self._loop = self._loop or OwnLoop(self._setting.name)
-                self._loop.wait_for(result)
+                self._wait_for(result)
 
-        is_barred = self._run.uses_folder and not self._setting.has_address and self._setting.is_displaced
+        is_barred = self._setting.needs_folder and self._setting.is_displaced
         failure = DISPLACED if is_barred else Failure.of_call(call)
         return Outcome(self.position, failure=failure, url=self._run.url)
+
+    def _wait_for(self, awaitable: Awaitable[object]) -> None:
+        async def wait() -> None:
+            await awaitable
+
+        with suppress(RuntimeError):  # Python can't always start a thread at exit.
+            self._loop = self._loop or OwnLoop(self._setting.name)
+        if self._loop is None:
+            anyio.run(wait)
+        else:
+            self._loop.wait_for(awaitable)
 
     def _batch(
         self, frames: Sequence[Frame], start: int, stop: int, limit: int
@@ -207,11 +209,8 @@ class Host:
         events: list[Any] = []
         cuts = self._setting.cuts
         cuts = cuts if cuts and start < cuts.end else None
-        # A replay sends no rewinds to a subscriber that starts empty, or while resending set-aside events.
-        skips_rewinds = self._opened_at == self._setting.first or start < self._opened_at
         end, missing = start, 0
         for frame in frames:
-            limits = cuts.limits_at(frame.first) if cuts else NO_LIMITS
             first = max(frame.first, start)
             records = (records_in(frame) or [])[first - frame.first : max(stop - frame.first, 0)]
             if (
@@ -227,18 +226,9 @@ class Host:
                 is_rewind = isinstance(record, Rewound)
                 if (event := self._restored(record)) is None:
                     continue
-                wanted = self._accepts(event)
-                if cuts:
-                    is_known = position < cuts.end
-                    wanted &= (
-                        not (skips_rewinds and is_known)
-                        if isinstance(record, Rewound)
-                        else limits.keep(record)
-                    )
-                    # A run that starts anew has its parent's history, but need not ring its alarms again.
-                    wanted &= not (
-                        isinstance(event, Alert) and is_known and self._is_new_run and not cuts.beginning
-                    )
+                wanted = self._accepts(event) and not (
+                    cuts and self._is_spared(record, position, start, cuts)
+                )
                 if wanted and not is_whole(event):
                     continue
                 missing += position - end
@@ -250,6 +240,15 @@ class Host:
                     if is_rewind or len(events) == limit:
                         return events, end, missing
         return events, stop, missing + stop - end
+
+    def _is_spared(self, record: Record | Rewound, position: int, start: int, cuts: Cuts) -> bool:
+        """Whether rewinds that were known before the subscriber opened make the record needless."""
+        if position >= cuts.end:
+            return False
+        if isinstance(record, Rewound):
+            return self._starts_empty or start < self._opened_at  # The second is a resending.
+        is_the_parents = self._is_new_run and not cuts.beginning
+        return (record.traits.is_alarm and is_the_parents) or not cuts.limits_at(position).keep(record)
 
     def _restored(self, record: Record | Rewound) -> Row | Event | None:
         if type(record) is Row:

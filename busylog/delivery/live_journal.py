@@ -11,7 +11,7 @@ from typing import TypeVar
 import anyio
 
 from busylog._base.failures import Failure
-from busylog._base.threads import Lane, Wakeup
+from busylog._base.threads import Lane, OwnLane, Pool, SharedLane, Wakeup
 from busylog._base.warner import Warner
 from busylog.delivery.retry import Retries
 from busylog.journal import cursors, format
@@ -38,7 +38,12 @@ def _weight(frame: Frame) -> int:
 
 class LiveJournal:
     def __init__(
-        self, writer: JournalWriter | None, max_bytes: int, warn: Warner, on_change: Callable[[], None]
+        self,
+        writer: JournalWriter | None,
+        max_bytes: int,
+        warn: Warner,
+        pool: Pool,
+        on_change: Callable[[], None],
     ) -> None:
         self.writer = writer
         self.outline = writer.outline if writer else Outline()
@@ -53,9 +58,9 @@ class LiveJournal:
         self.unstored = 0
         """How many events were dropped from a full buffer before they reached the disk."""
         self._max_bytes, self._warn, self._on_change = max_bytes, warn, on_change
-        self.lane = Lane("journal") if writer else None
+        self.lane = OwnLane("journal") if writer else None
         # A sync can take many seconds beside a checkpoint's writes, and appends must not wait for it.
-        self._sync_lane = Lane("sync") if writer else None
+        self._sync_lane = SharedLane(pool)
         self._sync_at = time.monotonic() + SYNC_SECONDS
         self._wakeup = Wakeup()
         self._recent: deque[Frame] = deque()
@@ -198,7 +203,7 @@ class LiveJournal:
     async def _has_given_way(self, writer: JournalWriter, lane: Lane) -> bool:
         if self.give_way is None or not await lane.run(lambda: writer.is_taken_over):
             return False
-        self.stop()
+        self.close()
         self.writer = self.lane = None
         self._unwritten.clear()
         self._unwritten_bytes = 0
@@ -221,7 +226,7 @@ class LiveJournal:
             self._sync_at = began + max(SYNC_SECONDS, 4 * (time.monotonic() - began))
 
         is_large = writer.unsynced_bytes > _MOST_UNSYNCED_BYTES // 4 and self._sync_at < math.inf
-        if self._sync_lane and writer.unsynced_bytes and (is_large or time.monotonic() >= self._sync_at):
+        if writer.unsynced_bytes and (is_large or time.monotonic() >= self._sync_at):
             self._sync_at = math.inf
             self._sync_lane.post(sync)
 
@@ -243,11 +248,11 @@ class LiveJournal:
             self._unwritten_bytes -= size
             self._written = frames[-1].end
             self._on_change()
-        if self._sync_lane and (sync or writer.is_in_doubt or writer.unsynced_bytes > _MOST_UNSYNCED_BYTES):
-            await self._sync_now(writer, lane, self._sync_lane)
+        if sync or writer.is_in_doubt or writer.unsynced_bytes > _MOST_UNSYNCED_BYTES:
+            await self._sync_now(writer, lane)
         self.retries.succeeded()
 
-    async def _sync_now(self, writer: JournalWriter, lane: Lane, sync_lane: Lane) -> None:
+    async def _sync_now(self, writer: JournalWriter, lane: Lane) -> None:
         async def keep_the_lease() -> None:
             while True:
                 await anyio.sleep(_LOOK_SECONDS)
@@ -256,7 +261,7 @@ class LiveJournal:
         try:
             async with anyio.create_task_group() as meanwhile:
                 meanwhile.start_soon(keep_the_lease)
-                await self._on_disk(sync_lane, writer.sync)
+                await self._on_disk(self._sync_lane, writer.sync)
                 meanwhile.cancel_scope.cancel()
         except* OSError as errors:
             raise errors.exceptions[0] from None
@@ -275,12 +280,12 @@ class LiveJournal:
     def unwritten(self) -> int:
         return sum(frame.end - frame.first for frame in self._unwritten.copy())
 
-    def stop(self) -> None:
-        if self.writer and self.lane and self._sync_lane:
+    def close(self) -> None:
+        if self.writer and self.lane:
             if self._writing_since is None and self._sync_at < math.inf:
                 self.writer.close()
             # A write that is stuck keeps the lock.
-            self.lane.stop(partial(self._sync_lane.stop, self.writer.close))
+            self.lane.stop(partial(self._sync_lane.start, self.writer.close))
 
 
 def _batch(frames: Iterable[Frame], start: int, stop: int) -> tuple[list[Frame], int]:

@@ -9,17 +9,16 @@ from typing import Any, Protocol
 import anyio
 
 from busylog._base.failures import Failure
-from busylog._base.threads import Lane, Wakeup
+from busylog._base.threads import OwnLane, Wakeup
 from busylog.capture.kinds.base import KINDS
 from busylog.delivery.child import InChild
 from busylog.delivery.endpoint import Endpoint, InThread
 from busylog.delivery.host import DISPLACED, Host, Outcome, Services, Setting
 from busylog.delivery.live_journal import LiveJournal
 from busylog.delivery.retry import MAX_BATCH, TRIES, WriteRetries
-from busylog.events import Log
 from busylog.journal.cursors import Cursor
 from busylog.journal.history import Cuts
-from busylog.journal.records import Rewound, Status
+from busylog.journal.records import TRAITS, Rewound, Status
 from busylog.report import SubscriberReport
 from busylog.subscribers.subscription import Subscription
 
@@ -56,12 +55,12 @@ class Worker:
         """Whether it had been given all that there was when it was told to close."""
         self.wakeup = Wakeup()
         self.tick_due = time.monotonic() + subscriber.tick_interval
-        with_files = (kind.event for kind in KINDS.values() if kind.fields and kind.fields.has_files)
-        takes_files = any(issubclass(event, subscriber.accepts) for event in with_files)
+        taken = {name: kind for name, kind in KINDS.items() if issubclass(kind.event, subscriber.accepts)}
+        takes_files = any(kind.fields and kind.fields.has_files for kind in taken.values())
         self._files_end = files_end if takes_files else lambda: math.inf
-        self._takes_lines = issubclass(Log, subscriber.accepts)
+        self._is_read_live = any(TRAITS[name].is_read_live for name in taken)
         self._subscriber, self._journal, self._warn = subscriber, journal, services.warn
-        self._lane, self._retries = Lane(self.name), WriteRetries()
+        self._lane, self._retries = OwnLane(self.name), WriteRetries()
         self._delivered = self._shed = self._probed = 0
         self._failed: set[int] = set()
         self.cursor, self._earlier = cursor, cursor.set_aside if cursor else []
@@ -89,10 +88,10 @@ class Worker:
     def wake_if_due(self) -> None:
         """Called when there are new events. A few may wait for `write_interval`, if a journal keeps them.
 
-        Someone may be reading a subscriber that takes log lines, so for that one only plain metrics wait.
+        If someone may be reading along, only plain metrics wait.
         """
         may_wait = self._journal.writer and not self._barriers and self._journal.end < self.position + _FEW
-        has_news = self._takes_lines and self.position < self._journal.last_news
+        has_news = self._is_read_live and self.position < self._journal.last_news
         if not may_wait or has_news or time.monotonic() >= self._write_due:
             self.wakeup.set()
 
@@ -145,22 +144,29 @@ class Worker:
 
     async def run(self, setting: Setting, past: Past) -> None:
         self._setting, self._past = setting, past if setting.starts_anew else None
-        while self._ending is None:
-            waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
-            try:
-                failure = await self._step(any(position <= self.position for position, _ in waiting))
-            except Exception as error:  # Whatever goes wrong, it is this subscriber's trouble alone.
-                failure = Failure.of(error)
-            if failure is not None:
-                await self._back_off(failure, [done for _, done in waiting])
-        await self._finish(self._ending[0])
-        self._ending[1].set()
+        try:
+            while self._ending is None:
+                await self._step_or_back_off()
+            await self._finish(self._ending[0])
+        finally:
+            self.stop()
+            for _, done in filter(None, (*self._barriers, self._ending)):
+                done.set()
+
+    async def _step_or_back_off(self) -> None:
+        waiting = [barrier for barrier in self._barriers if not barrier[1].is_set()]
+        try:
+            failure = await self._step(any(position <= self.position for position, _ in waiting))
+        except Exception as error:  # Whatever goes wrong, it is this subscriber's trouble alone.
+            failure = Failure.of(error)
+        if failure is not None:
+            await self._back_off(failure, [done for _, done in waiting])
 
     async def _step(self, is_awaited: bool) -> Failure | None:
         if self._is_held(is_awaited=bool(self._barriers)):
             for _, done in self._barriers:
                 done.set()
-            await self.wakeup.wait(0.25)
+            await self.wakeup.wait()
             return None
         if not self._is_open or self._journal.outline.split_id != self._setting.split_id:
             await self._follow_the_run()

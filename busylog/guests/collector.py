@@ -6,20 +6,17 @@ journal is removed only after the run's journal has reached the disk.
 
 import math
 import os
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
 
 from busylog._base import files
 from busylog._base.failures import Failure
-from busylog._base.threads import Lane
-from busylog._base.warner import Warner
-from busylog.delivery.live_journal import LiveJournal
+from busylog._base.threads import Wakeup
 from busylog.errors import JournalError
 from busylog.guests import journals as guests
 from busylog.guests.journals import GuestReader
@@ -29,6 +26,8 @@ from busylog.journal.reader import damage_message
 from busylog.journal.records import Record, Row, Taken
 from busylog.journal.writer import JournalWriter
 from busylog.runtime.barrier import Barrier
+from busylog.runtime.feature import Feature
+from busylog.runtime.loop import Loop
 
 LOOK_SECONDS = 0.25
 SILENT_SECONDS = 120.0
@@ -43,10 +42,15 @@ def _size_of(record: Record) -> int:
     return 100 + len(record.data if isinstance(record, Row) else record.fields)
 
 
+def _status_of(path: Path) -> os.stat_result:
+    with path.open("rb", buffering=0) as file:  # NFS asks its server at an open, and not at a stat.
+        return os.fstat(file.fileno())
+
+
 class _Guest:
     def __init__(self, reader: GuestReader) -> None:
         self.reader, self._seen = reader, (0, 0)
-        self._heard_at = self._probe_at = time.monotonic()
+        self._heard_at = time.monotonic()
         self._is_free: bool | None = False
         self._has_died = False
         self.is_read = True
@@ -60,105 +64,86 @@ class _Guest:
     def is_over(self) -> bool:
         return self._has_died or (self.reader.has_closed and self._is_free is not False)
 
-    def has_news(self, is_asked: bool) -> bool:
+    def has_news(self) -> bool:
         now, file = time.monotonic(), self.reader.file
-        descriptor = os.open(file.path, os.O_RDONLY)  # NFS asks its server at an open, and not at a stat.
-        try:
-            status = os.fstat(descriptor)
-            has_grown = status.st_size != self._seen[0]
-            if (seen := (status.st_size, status.st_mtime_ns)) != self._seen:
-                self._seen, self._heard_at = seen, now
-            if has_grown or is_asked or now >= self._probe_at or self.reader.has_closed:
-                is_locked, self._probe_at = file.is_locked(), now + _PROBE_SECONDS
-                self._is_free = None if is_locked is None else not is_locked
-                is_sure = bool(self._is_free and file.is_from_here)  # Another machine's lock may not show.
-                is_silent = now - self._heard_at > SILENT_SECONDS
-                self._has_died = is_sure or (is_silent and self._is_free is not False)
-        finally:
-            os.close(descriptor)
+        status = _status_of(file.path)
+        has_grown = status.st_size != self._seen[0]
+        if (seen := (status.st_size, status.st_mtime_ns)) != self._seen:
+            self._seen, self._heard_at = seen, now
+        is_locked = file.is_locked()
+        self._is_free = None if is_locked is None else not is_locked
+        is_sure = bool(self._is_free and file.is_from_here)  # Another machine's lock may not show.
+        is_silent = now - self._heard_at > SILENT_SECONDS
+        self._has_died = is_sure or (is_silent and self._is_free is not False)
         can_go_on = self.reader.waits_for_media and not self.may_be_encoding
         return has_grown or self.is_over or can_go_on or not self.is_read
 
 
-class Collector:
-    """Its own thread reads guests' journals, and the loop appends what was read. The two take turns."""
+class Collector(Feature):
+    """Another thread reads guests' journals, and the loop appends what was read. The two take turns."""
 
-    def __init__(
-        self,
-        writer: JournalWriter,
-        journal: LiveJournal,
-        add: Callable[[list[Record], Taken], None],
-        warn: Warner,
-        is_owner: bool,
-    ) -> None:
-        self.problems: dict[object, str] = {}
-        self._writer, self._journal, self._add, self._warn = writer, journal, add, warn
+    def __init__(self, loop: Loop, writer: JournalWriter) -> None:
+        self._loop, self._journal, self._warn = loop, loop.journal, loop.queue.warn
+        self._claim, self._folder = writer.claim, writer.path.parent
+        self._problems: dict[object, str] = {}
         self._cursors, self._gone = writer.outline.guests.copy(), list[str]()
         self._guests: dict[str, _Guest] = {}
         """By file name."""
-        self._folder: Path | None = None
-        self._is_owner, self._is_started, self.has_files = is_owner, False, False
-        self._look_at = 0.0
-        self._guests_path = os.fspath(writer.path.with_name(GUESTS_FOLDER))
-        self._lane, self._nudge = Lane("guests"), threading.Event()
-        self.is_closing = False
-        """Once this is set, no more events are collected, as the subscribers would miss them."""
+        self._guests_path = os.fspath(self._folder / GUESTS_FOLDER)
+        self._sizes: dict[str, int] = {}
+        self._peek_at, self._look_at = math.inf, 0.0
+        self._lane, self._wakeup = loop.new_lane(), Wakeup()
         self._asked = self._answered = 0
-        self._progress_at, self._lingers, self._is_stopped = 0.0, False, False
+        self._progress_at = 0.0
+        self._lingers = self._is_closing = False
 
     # On the loop.
 
-    def start(self) -> None:
-        """Starts looking for guests on a timer. Before this call, the thread looks only when a gate asks."""
-        self._is_started = True
-        self._nudge.set()
+    def on_subscribed(self) -> None:
+        self._peek_at = 0.0
 
-    def tick(self) -> None:
+    def on_change(self) -> None:
         """Until there is a guest, the journal's thread looks for one, as that is about to wake anyway."""
-        is_due = self._is_started and not self.has_files and time.monotonic() >= self._look_at
-        if is_due and self._journal.lane:
-            self._look_at = math.inf
-            self._journal.lane.post(self._look_for_first_guest)
+        if time.monotonic() >= self._peek_at and self._journal.lane:
+            self._peek_at = math.inf
+            (self._lane if self._sizes else self._journal.lane).post(self._peek)
 
-    def gate(self, barrier: Barrier | None, *, lingers: bool = False) -> Callable[[], bool]:
-        """Returns an order that holds the queue until what guests wrote before its turn is collected.
-
-        With `lingers`, guests that are still attached get a moment more to write what they have emitted.
-        """
+    def gate(self, barrier: Barrier | None) -> Callable[[], bool]:
+        """Holds the queue until what guests wrote before its turn is collected."""
         question = 0
 
         def holds() -> bool:
             nonlocal question
             if not question:
                 self._asked = question = self._asked + 1
-                self._progress_at, self._lingers = time.monotonic(), lingers
-                self._nudge.set()
+                self._progress_at = time.monotonic()
+                # At an owner's close, guests get a moment more to write what they have emitted.
+                self._lingers = bool(barrier and barrier.status) and self._loop.role.is_owner
+                self._wakeup.set()
             if self._answered >= question:
                 return False
-            until = barrier.halfway if barrier else math.inf
-            if (
-                time.monotonic() < min(until, self._progress_at + _PATIENCE_SECONDS)
-                and not self._journal.trouble
-            ):
+            until = min(barrier.halfway if barrier else math.inf, self._progress_at + _PATIENCE_SECONDS)
+            if time.monotonic() < until and not self._journal.trouble:
                 return True
             if self._guests:
-                self.problems[None] = (
+                self._problems[None] = (
                     "guests' events were not all taken in time. Their own journals keep them"
                 )
             return False
 
         return holds
 
-    async def keep_collecting(self, on_answer: Callable[[], None]) -> None:
+    async def run(self) -> None:
         while True:
-            asked, with_news = await self._lane.run(self._wait_for_news)
+            await self._wakeup.wait()
+            asked = self._asked
+            with_news = await self._lane.run(self._with_news)
             batches = self._batches(with_news)
             while with_news and (batch := await self._lane.run(next, batches, None)):
-                while self._journal.trouble or not self._journal.has_room:
-                    await anyio.sleep(0.05)
-                if self.is_closing:
+                await self._loop.changes.until(lambda: self._journal.has_room and not self._journal.trouble)
+                if self._is_closing:
                     return
-                self._add(*batch)
+                self._loop.dispatcher.add_from_elsewhere(*batch)
                 self._progress_at = time.monotonic()
             if spent := [guest for guest in with_news if guest.is_over and guest.is_read]:
                 await self._journal.sync()
@@ -167,68 +152,65 @@ class Collector:
             if self._lingers and self._guests:
                 self._lingers = False
                 await anyio.sleep(_LINGER_SECONDS)
-                self._nudge.set()
+                self._wakeup.set()
             elif asked > self._answered:
                 self._answered = asked
-                self.problems.pop(None, None)
-                on_answer()
+                self._problems.pop(None, None)
+                self._loop.wakeup.set()
 
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._nudge.set()
-        self._lane.stop()
+    def on_closing(self) -> None:
+        self._is_closing = True
 
-    # On the journal's thread.
+    async def finish(self, barrier: Barrier) -> None:
+        is_alone = self._loop.role.is_owner and not self._guests
+        if is_alone and not barrier.unfinished and self._loop.flushed_by_all() >= self._journal.end:
+            await self._loop.media.remove_all_in_transit()
 
-    def _look_for_first_guest(self) -> None:
-        self._look_at = time.monotonic() + LOOK_SECONDS / 2  # So at the next tick, unless ticks are urgent.
-        try:
-            may_have_files = os.access(self._guests_path, os.F_OK) and bool(os.listdir(self._guests_path))
-        except OSError:
-            may_have_files = True
-        if may_have_files or self._journal.displacement:
-            self._nudge.set()
+    def problems(self) -> Iterable[str]:
+        return self._problems.copy().values()
 
-    # On its own thread.
+    # On another thread.
 
-    def _wait_for_news(self) -> tuple[int, list[_Guest]]:
-        """Polls until a guest has news or a gate asks, so that idle guests never wake the loop."""
-        while True:
-            self._nudge.wait(LOOK_SECONDS if self._is_started and self.has_files else None)
-            self._nudge.clear()
-            asked, with_news = self._asked, []
-            if self._is_stopped:
-                return asked, []
-            with self._noting_trouble("the guests' folder"):
-                self._list()
-            for name, guest in self._guests.items():
-                with self._noting_trouble(name):
-                    with_news += [guest] * guest.has_news(asked > self._answered)
-            if with_news or asked > self._answered:
-                return asked, with_news
+    def _peek(self) -> None:
+        """Wakes the task if a file has come or grown, or now and then, so that idle guests cost little."""
+        sizes: dict[str, int] = {}
+        with suppress(OSError):
+            if os.access(self._guests_path, os.F_OK):
+                sizes = {path.name: _status_of(path).st_size for path in Path(self._guests_path).iterdir()}
+        if sizes != self._sizes or self._problems or (sizes and time.monotonic() >= self._look_at):
+            self._look_at = time.monotonic() + _PROBE_SECONDS
+            self._wakeup.set_from_thread()
+        self._sizes = sizes
+        self._peek_at = time.monotonic() + LOOK_SECONDS / 2  # So at the next tick, unless ticks are urgent.
+
+    def _with_news(self) -> list[_Guest]:
+        with self._noting_trouble("the guests' folder"):
+            self._list()
+        with_news = []
+        for name, guest in self._guests.items():
+            with self._noting_trouble(name):
+                if guest.has_news():
+                    with_news.append(guest)
+        return with_news
 
     def _list(self) -> None:
-        names = guests.names_in(folder) if (folder := self._writer.folder_now()) else None
-        self.has_files = bool(names)
-        if folder is None or names is None or self._writer.folder_now() != folder:
-            self._guests = {}  # The cursors are kept, as the run's folder may only be moving.
+        names = guests.names_in(self._folder)
+        if names is None or not self._claim.holds():  # If the folder has moved, a sync there takes the rest.
+            self._guests = {}
             return
-        known, self._folder = self._guests if folder == self._folder else {}, folder
-        self._guests = {
-            name: guest for name in sorted(names) if (guest := known.get(name) or self._new(folder, name))
-        }
-        if (
-            len(names) > 2 * len(self._guests) and self._is_owner
-        ):  # Nobody tidies a run while its owner lives.
-            for mark in marks_of_tidying(folder):
+        found = ((name, self._guests.get(name) or self._new(name)) for name in sorted(names))
+        self._guests = {name: guest for name, guest in found if guest}
+        has_other_files = len(names) > 2 * len(self._guests)
+        if has_other_files and not self._loop.role.is_brief:  # Nobody tidies a run while its owner lives.
+            for mark in marks_of_tidying(self._folder):
                 mark.unlink(missing_ok=True)
         if len(self._cursors) > len(self._guests):
             ids = {name.partition(".")[0] for name in names}
             self._gone += [id for id in self._cursors if id not in ids]
             self._cursors = {id: cursor for id, cursor in self._cursors.items() if id in ids}
 
-    def _new(self, folder: Path, name: str) -> _Guest | None:
-        file = guests.guest_file(folder, name)
+    def _new(self, name: str) -> _Guest | None:
+        file = guests.guest_file(self._folder, name)
         return (
             _Guest(GuestReader(file, self._cursors.get(file.id, (0, 0)), self._on_damage)) if file else None
         )
@@ -259,21 +241,21 @@ class Collector:
             with self._noting_trouble(guest.reader.file.path.name):
                 guest.reader.file.remove()
                 del self._guests[guest.reader.file.path.name]
-        if self._folder:  # Without a sync, a power cut could bring back a file whose cursor is forgotten.
-            files.sync_folder(self._folder / GUESTS_FOLDER)
+        # Without a sync, a power cut could bring back a file whose cursor is forgotten.
+        files.sync_folder(self._folder / GUESTS_FOLDER)
 
     def _on_damage(self, path: Path, start: int, stop: int) -> None:
-        self.problems[path] = f"events of a guest were lost: {damage_message(path, start, stop)}"
-        self._warn(self.problems[path], path)
+        self._problems[path] = f"events of a guest were lost: {damage_message(path, start, stop)}"
+        self._warn(self._problems[path], path)
 
     @contextmanager
     def _noting_trouble(self, name: str) -> Iterator[None]:
         """Records an error as a problem, and goes on. The work is tried again at the next look."""
         try:
             yield
-            self.problems.pop(name, None)
+            self._problems.pop(name, None)
         except FileNotFoundError:
             pass
         except (OSError, JournalError) as error:
-            self.problems[name] = f"a guest's events can't be taken ({Failure.of(error).message})"
-            self._warn(self.problems[name], name)
+            self._problems[name] = f"a guest's events can't be taken ({Failure.of(error).message})"
+            self._warn(self._problems[name], name)

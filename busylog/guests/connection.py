@@ -1,6 +1,7 @@
 """What ties a `Bus` to its run in this process: a session of its own, or an invitation to open one."""
 
 import threading
+from functools import partial
 from os import register_at_fork
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from busylog.capture.producer import DISABLED, GetProducer, Producer, unconnecte
 from busylog.errors import BusylogError
 from busylog.guests import invitations
 from busylog.guests.invitations import Invitation
-from busylog.guests.tidying import tidy_up, update_files_apart
+from busylog.guests.tidying import tidy_up
+from busylog.guests.visiting import guest_named
 from busylog.journal.format import UNREADABLE
 from busylog.reduce.futures import Futures
 from busylog.reduce.ranks.identity import Ranks
 from busylog.runtime import endings
-from busylog.runtime.loop import Guest, Role
+from busylog.runtime.replay import update_files_apart
+from busylog.runtime.roles import Role
 from busylog.runtime.session import Session
 
 _accepting = threading.RLock()
@@ -56,6 +59,7 @@ class Connection:
         journal, run_id = str(writer.path) if writer else None, loop.run_id if session.run_dir else None
         self.invitation = terms._replace(session=loop.session, journal=journal, run_id=run_id)
         invitations.issue(self.invitation)
+        session.on_stop = partial(invitations.withdraw, loop.session)
         return session
 
     def _open(
@@ -76,7 +80,10 @@ class Connection:
                 return
             self.is_inherited = True
             try:
-                folder, guest = invitations.folder_for(invitation), Guest(invitations.own_name(invitation))
+                folder, guest = (
+                    invitations.folder_for(invitation),
+                    guest_named(invitations.own_name(invitation)),
+                )
                 self._open(folder, Ranks(), invitation.max_bytes, guest, trainer)
             except (OSError, BusylogError, RuntimeError, *UNREADABLE) as error:
                 trainer.state = "disabled"

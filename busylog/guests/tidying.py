@@ -1,11 +1,9 @@
 """Whoever leaves a run last takes in what its guests have left, and brings its local files up to date."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from busylog._base.processes import call_apart
 from busylog._base.warner import logger
 from busylog.errors import BusylogError, RunLockedError
 from busylog.guests import journals as guests
@@ -13,12 +11,8 @@ from busylog.guests.journals import GuestFile, GuestReader
 from busylog.journal import lock
 from busylog.journal.format import FILE_NAME
 from busylog.journal.index import Index
-from busylog.journal.records import Subscribed
-from busylog.reading.run import last_status
-from busylog.reduce.ranks.identity import Ranks
-from busylog.runtime import endings
 from busylog.runtime.barrier import CLOSE_SECONDS
-from busylog.runtime.session import DEFAULT_MAX_BYTES, Session
+from busylog.runtime.replay import update_files
 from busylog.subscribers import rebuilding as replay
 
 
@@ -47,40 +41,11 @@ def _have_anything(run_dir: Path, files: list[GuestFile]) -> bool:
     return any(any(reader.batches()) or reader.has_closed for reader in readers)
 
 
-def update_files(
-    run_dir: Path, timeout: float | None = None, on_open: Callable[[], None] = lambda: None
-) -> list[Subscribed]:
-    """Takes in what guests have left, and updates the run's own files. Returns all the run's subscribers."""
-    session = Session(run_dir, Ranks(), DEFAULT_MAX_BYTES, role="tidying")
-    endings.add(session, None, on_signals=False)
-    outline = session.loop.journal.outline
-    try:
-        on_open()
-        known = {note.name: note for _, note in outline.all(Subscribed)}
-        if console := replay.console_without_a_log(run_dir, known):
-            session.prepare_companion(console)
-        local = {key: note for key, note in known.items() if replay.is_local(note)}
-        session.subscribe(*replay.unfinished(run_dir, local)[0])
-    finally:
-        session.begin_closing(last_status(outline), timeout)
-        session.finish_closing()
-    return list(known.values())
-
-
-def update_files_apart(run_dir: Path) -> None:
-    """In a process of its own, as a long run's files take seconds of the GIL."""
-    call_apart(_update_files, [run_dir], lambda: None)
-
-
-def _update_files(run_dir: Path, on_progress: object) -> None:
-    update_files(run_dir)
-
-
 def _stand_in_for_the_owner(run_dir: Path, deadline: float) -> None:
     with lock.tidying(run_dir) as mark:
         # An owner that came and went meanwhile has removed the mark.
-        subscribers = update_files(run_dir, max(deadline - time.monotonic(), 0), mark.touch)
-    for note in (note for note in subscribers if note.backend in ("wandb", "mlflow")):
+        others = update_files(run_dir, mark.touch, max(deadline - time.monotonic(), 0))
+    for note in (note for note in others if note.backend in ("wandb", "mlflow")):
         command = replay.sync_command(run_dir, note.backend)
         logger.warning(
             "busylog: %s lacks what guests added while the run had no owner. Run: %s", note.name, command

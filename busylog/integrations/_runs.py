@@ -158,6 +158,11 @@ class FrameworkRun:
         self.set_status("failed")
         self.is_training, self.has_ended = True, False
 
+    def note_fresh_start(self) -> None:
+        """After a hand-over, the folder's run may be just what this script logged before its training."""
+        if (session := self.bus._live) and not self._is_handed_over:
+            session.loop.order(session.loop.continuity.note_fresh_start)
+
     def watch(self, model: Any, optimizers: Any, options: dict[str, Any] | None) -> None:
         """Watches the model until the training ends. If `options` is None, nothing is watched."""
         self._stop_watching()

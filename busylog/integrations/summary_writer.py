@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -56,7 +57,11 @@ class _Board(TensorBoard):
 
     def write(self, events: Sequence[Event]) -> None:
         super().write(events)
-        if events and isinstance(first := events[0], Rewind) and (first.axis == _GROUPED or first.is_fresh):
+        if (
+            events
+            and isinstance(first := events[0], Rewind)
+            and (first.axis == _GROUPED or first.is_fresh or first.after)
+        ):
             self._write_groups_again()
         else:
             self._write_groups(events)
@@ -133,11 +138,6 @@ def _number(value: Any) -> Any:
     return float(value) if isinstance(value, str) else value
 
 
-def _time(walltime: float | None) -> float:
-    """Converts torch's `walltime`. In an event, 0.0 means now, so a real time of zero becomes -0.0."""
-    return 0.0 if walltime is None else walltime or -0.0
-
-
 def _range_of(data: Any) -> tuple[int, int]:
     return 0, 255 if str(getattr(data, "dtype", "")).endswith("uint8") else 1
 
@@ -181,7 +181,13 @@ class SummaryWriter(theirs.SummaryWriter):
         self._folder = ""
         if log_dir and os.fspath(log_dir).startswith("~"):
             log_dir = os.path.expanduser(log_dir)
+        # A notebook's cell that runs again builds its new writer while the old one is still open.
+        frame = next(each for each, _ in traceback.walk_stack(None) if each.f_globals is not globals())
+        place = (frame.f_code.co_filename, frame.f_lineno, log_dir and os.path.abspath(log_dir))
+        if (earlier := _by_place.get(place)) and earlier.file_writer and earlier._bus._producer().plans.last:
+            earlier.close()
         super().__init__(log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
+        _by_place[place] = self
 
     @property
     def bus(self) -> Bus:
@@ -236,7 +242,7 @@ class SummaryWriter(theirs.SummaryWriter):
         if step < 0 or double_precision or not tag:
             super().add_scalar(tag, scalar_value, step, walltime, new_style, double_precision)
         else:
-            self.bus.emit(Metrics({tag: _number(scalar_value)}, step, wall_time=_time(walltime)))
+            self.bus.emit(Metrics({tag: _number(scalar_value)}, step, wall_time=walltime))
 
     def add_scalars(
         self,
@@ -250,7 +256,7 @@ class SummaryWriter(theirs.SummaryWriter):
             super().add_scalars(main_tag, tag_scalar_dict, step, walltime)
         else:
             values = {f"{main_tag}: {tag}": _number(value) for tag, value in tag_scalar_dict.items()}
-            self.bus.emit(Metrics(values, step, axis=_GROUPED, wall_time=_time(walltime)))
+            self.bus.emit(Metrics(values, step, axis=_GROUPED, wall_time=walltime))
 
     def add_text(
         self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None
@@ -365,7 +371,10 @@ class SummaryWriter(theirs.SummaryWriter):
     def _emit(
         self, kind: Any, tag: str, data: Any, step: Any, walltime: float | None, **options: Any
     ) -> None:
-        self.bus.emit(kind(tag, data, max(int(step or 0), 0), wall_time=_time(walltime), **options))
+        self.bus.emit(kind(tag, data, max(int(step or 0), 0), wall_time=walltime, **options))
+
+
+_by_place: weakref.WeakValueDictionary[object, SummaryWriter] = weakref.WeakValueDictionary()
 
 
 class _Trial(SummaryWriter):

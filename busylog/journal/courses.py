@@ -1,4 +1,4 @@
-"""How each of the owner's curves has run along its axis. The next attempt's steps are judged against this."""
+"""How each of the owner's curves has run so far. The next attempt's steps are judged against this."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,11 @@ _NAMES_A_LAYOUT, _MOST_NAMES = 8, 1000
 class Course(msgspec.Struct, array_like=True):
     first: int
     last: int
+    began_at: int
+    ended_at: int = 0
+    """These two are positions in the journal."""
     count: int = 0
+    """How many different steps it has had."""
     has_laps: bool = False
     """Whether its steps went back within an attempt, as a counter of each epoch's batches does."""
     newest: int = -1
@@ -24,41 +28,52 @@ class Course(msgspec.Struct, array_like=True):
     def stride(self) -> float:
         return (self.last - self.first) / max(self.count - 1, 1)
 
+    def share_from(self, step: int) -> float:
+        return (self.last - step + 1) / (self.last - self.first + 1)
+
+    def ran_beside(self, other: "Course") -> bool:
+        """Whether it was logged through most of the other's time, and about as often or more."""
+        overlap = min(self.ended_at, other.ended_at) - max(self.began_at, other.began_at)
+        return 2 * overlap >= other.ended_at - other.began_at and 2 * self.count >= other.count
+
     def end_at(self, last: int) -> None:
-        self.count = max(self.count * (last - self.first + 1) // (self.last - self.first + 1), 1)
+        self.count = max(round(self.count * (1 - self.share_from(last + 1))), 1)
         self.last = last
 
 
 class Courses(msgspec.Struct):
     by_counter: dict[str, dict[str, Course]] = {}
-    """A sample of the names, as a few are enough."""
+    """A sample of the names, as a few are enough. Timers and watchers are left out."""
     is_finished: bool = False
     """Whether the run has finished, and no curve has grown or been cut since."""
     false_starts: list[str] = []
     """The sessions since a curve last grew or was cut, if they were killed before they could conclude."""
     latest: str = ""
 
-    def add(self, records: list[Any], places: Mapping[Layout, Sequence[int]], has_guests: bool) -> None:
-        newest: list[tuple[int, int, Course]] = []
-        for layout, found in places.items():
-            own = [at for at in found if records[at].guest is None] if has_guests else found
-            if not own or records[own[0]].detail:
-                continue
-            steps = [records[at].step for at in own]
-            ordered = sorted(steps)
-            courses = self.by_counter.setdefault(layout.counter, {})
-            for name in layout.names[:_NAMES_A_LAYOUT]:
-                if name not in courses and len(courses) >= _MOST_NAMES:
-                    continue
-                course = courses.setdefault(name, Course(ordered[0], ordered[0]))
-                if ordered[-1] > course.last:
-                    self._note_change()
-                course.first, course.last = min(course.first, ordered[0]), max(course.last, ordered[-1])
-                course.count += len(steps)
-                course.has_laps |= steps != ordered or steps[0] < course.newest
-                newest.append((own[-1], steps[-1], course))
-        for _, step, course in sorted(newest, key=lambda each: each[0]):
-            course.newest = step
+    def add(
+        self, first: int, records: list[Any], places: Mapping[Layout, Sequence[int]], has_guests: bool
+    ) -> None:
+        found: dict[tuple[str, str], list[Sequence[int]]] = {}
+        for layout, every in places.items():
+            own = [at for at in every if records[at].guest is None] if has_guests else every
+            if own and not (records[own[0]].detail or records[own[0]].span):
+                for name in layout.names[:_NAMES_A_LAYOUT]:
+                    found.setdefault((layout.counter, name), []).append(own)
+        for (counter, name), groups in found.items():
+            own = groups[0] if len(groups) == 1 else sorted(at for group in groups for at in group)
+            steps, courses = [records[at].step for at in own], self.by_counter.setdefault(counter, {})
+            if name in courses or len(courses) < _MOST_NAMES:
+                course = courses.setdefault(name, Course(steps[0], steps[0], first + own[0]))
+                course.ended_at = first + own[-1]
+                self._extend(course, steps)
+
+    def _extend(self, course: Course, steps: list[int]) -> None:
+        if max(steps) > course.last:
+            self._note_change()
+        course.first, course.last = min(course.first, *steps), max(course.last, *steps)
+        course.count += len(set(steps) - {course.newest})
+        course.has_laps |= steps != sorted(steps) or steps[0] < course.newest
+        course.newest = steps[-1]
 
     def note(self, note: Note) -> None:
         if isinstance(note, Closed) and note.status != "crashed":
@@ -84,18 +99,16 @@ class Courses(msgspec.Struct):
         return any(curve.first < curve.last and row.step <= curve.last for curve in curves)
 
     def _cut(self, rewind: Rewound) -> None:
+        """Only an estimate. A curve that is taken to reach too far costs a search that finds nothing."""
         self._note_change()
-        if rewind.is_fresh:
-            self.by_counter = {}
+        lasts = dict.fromkeys(rewind.counters, rewind.step - 1) if rewind.to is None else rewind.steps
         for counter, courses in self.by_counter.items():
-            if rewind.to is not None:
-                last = rewind.steps.get(counter, rewind.step - 1 if counter == "step" else -1)
-            elif counter in rewind.counters:
-                last = rewind.step - 1
-            else:
-                continue
             for name, course in list(courses.items()):
-                if course.first > last:
+                if rewind.to is not None and course.ended_at < rewind.to:
+                    continue
+                last = lasts.get(counter, course.last)
+                is_gone = last < course.first if rewind.to is None else course.began_at >= rewind.to
+                if is_gone or rewind.is_fresh:
                     del courses[name]
-                elif course.last > last:
+                elif course.first <= last < course.last:
                     course.end_at(last)

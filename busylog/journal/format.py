@@ -9,7 +9,8 @@ import msgspec
 from google_crc32c import value as crc32c
 
 from busylog.journal.layouts import Layout
-from busylog.journal.records import Data, Note, Record, Rewound, Row, Scalars, Taken, row_of
+from busylog.journal.legacy import Scalars
+from busylog.journal.records import Data, Note, Record, Rewound, Row, Taken
 
 FILE_NAME = "journal.busylog"
 MEDIA_FOLDER, GUESTS_FOLDER = "media", "guests"
@@ -135,10 +136,7 @@ def records_of(frame: Frame) -> list[Record] | None:
             elif type(record) is Scalars:
                 has_scalars = True
         if has_scalars:
-            records = [row_of(*_fields(each)) if type(each) is Scalars else each for each in records]
+            records = [each.as_row() if type(each) is Scalars else each for each in records]
     except (*UNREADABLE, KeyError, TypeError):
         return None
     return records if len(records) == frame.end - frame.first else None
-
-
-_fields = msgspec.structs.astuple

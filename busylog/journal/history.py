@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     def keep(self, record: Record) -> bool:
         if self.drops_all or (self.drops_results and has_results(record)):
             return False
-        if isinstance(record, Data) and record.kind in ("Log", "Alert"):
+        if record.traits.outlasts_rewinds:
             return True  # Why the last attempt failed is worth keeping.
         if self.undone_by and not _survives(record, self.undone_by):
             return False
@@ -47,13 +47,14 @@ class Limits(NamedTuple):
 
 
 def _survives(record: Record, rewind: Rewound) -> bool:
-    if record.guest is not None:  # A guest runs at its own pace, so only its step counts.
+    if record.guest is not None or rewind.additions[0] <= record.time < rewind.additions[1]:
+        # It came at a pace of its own, so only its step counts.
         steps = rewind.steps | rewind.guest_steps
         return record.counter not in steps or (record.step or 0) <= steps[record.counter]
     if not isinstance(record, Row):
-        return False
-    if rewind.mark is None:  # The checkpoint is from version 0.1.0, which noted only times.
-        return record.reduced and record.time <= (rewind.after or 0)
+        return rewind.is_inferred and record.counter is None and not has_results(record)
+    if rewind.mark is None:  # Then only the time tells whether a row that was written late is from before.
+        return (record.reduced or record.detail) and record.time < (rewind.after or 0)
     session, number = record.before_mark or ("", 0)
     return session == rewind.mark[0] and number <= rewind.mark[1]
 
@@ -92,8 +93,10 @@ class Cuts:
         self._limits = [limits for _, limits in reversed(spans)]
 
     def limits_at(self, position: int) -> Limits:
-        """The limits hold for a whole frame, as rewinds and marks fall between frames."""
         return self._limits[bisect_right(self._stops, position)]
+
+    def kept(self, placed: list[tuple[int, Data]]) -> list[Data]:
+        return [record for position, record in placed if self.limits_at(position).keep(record)]
 
     def applied(self, first: int, records: list[Any]) -> list[Any]:
         """Replaces each dropped record with None. `first` is the position of `records[0]`."""
@@ -163,7 +166,7 @@ def kept_records(
         yield list(filter(None, records))
 
 
-def position_of(mark: Marked, session_start: int | None, outline: Outline) -> int | None:
+def position_of(mark: Marked, session_start: float, outline: Outline) -> int | None:
     """Returns the position of a checkpoint's mark, or where it would be had the job lived to write it."""
     # A mark is written again after a rewind that was inferred later, so that it doesn't undo that rewind.
     for position, marked in reversed(outline.all(Marked)):
@@ -178,10 +181,7 @@ def position_of(mark: Marked, session_start: int | None, outline: Outline) -> in
                 return position
             in_session = note.session == mark.session
     # The attempt wrote nothing or is the last, so look for the start of a later one.
-    opened = outline.all(Opened)
-    if session_start is None:  # A checkpoint from version 0.1.0 has only a time.
-        return next((position for position, note in opened if note.time > mark.time), None)
-    return next((position for position, _ in opened if position >= session_start), None)
+    return next((position for position, _ in outline.all(Opened) if position >= session_start), None)
 
 
 def own_notes(outline: Outline) -> list[tuple[int, Note]]:

@@ -16,8 +16,8 @@ from busylog._base.memo import Memo, bytes_for
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-SCRIPT_ROWS = "wandb.log"
-"""The counter of a W&B script's rows. It is apart from the bus's steps, but is shown as the axis "step"."""
+SHOWN_AS: dict[str, str] = {}
+"""Features' counters, which are apart from the bus's steps, each with the axis that it is shown as."""
 
 DTYPES = {"f": "<f4", "d": "<f8", "q": "<i8", "Q": "<u8"}
 _decode = msgspec.msgpack.Decoder(
@@ -28,7 +28,12 @@ _recent: Memo[tuple[str, tuple[str, ...], str], Layout] = Memo()
 
 
 def shown_axis(counter: str) -> str:
-    return "step" if counter == SCRIPT_ROWS else counter
+    return SHOWN_AS.get(counter, counter)
+
+
+def counters_of(axis: str) -> tuple[str, ...]:
+    """The counters that are shown as this axis. The axis's own comes last."""
+    return (*(counter for counter, shown in SHOWN_AS.items() if shown == axis), axis)
 
 
 class Layout:

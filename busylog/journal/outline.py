@@ -12,7 +12,7 @@ from busylog.journal.courses import Courses
 from busylog.journal.format import DECLARATION, EVENTS, NOTE, STRETCH, STRETCH_BYTES, Frame
 from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
-from busylog.journal.records import Data, Note, Opened, Record, Rewound, by_layout, has_results
+from busylog.journal.records import Data, Note, Opened, Record, Rewound, Subscribed, by_layout, has_results
 
 _ALERTS_AT_EACH_END = 10
 N = TypeVar("N", bound=Note)
@@ -60,6 +60,10 @@ class Outline(msgspec.Struct):
         self.notes.append((position, note))
         if isinstance(note, Rewound) and note.run_id:
             self.split_id = note.run_id
+
+    def subscribers(self) -> dict[str, Subscribed]:
+        """The last note for each name."""
+        return {note.name: note for _, note in self.all(Subscribed)}
 
     @property
     def run_id(self) -> str | None:
@@ -132,14 +136,14 @@ class Outline(msgspec.Struct):
         for position, record in enumerate(records, first) if Data in map(type, records) else ():
             if type(record) is Data and record.axis is not None:
                 steps[record.axis] = max(record.step or 0, steps.get(record.axis, 0))
-            elif type(record) is Data and record.kind == "HParams":
+            elif record.traits.is_setting:
                 record.fields = record.fields.copy()  # Without a copy, it would keep the whole frame alive.
                 self.hparams.append((position, record))
-            elif type(record) is Data and record.kind == "Alert":
+            elif record.traits.is_alarm:
                 record.fields, self.alert_count = record.fields.copy(), self.alert_count + 1
                 self.alerts.append(record)
                 del self.alerts[_ALERTS_AT_EACH_END:-_ALERTS_AT_EACH_END]
-        self.courses.add(records, places, self.has_guests)
+        self.courses.add(first, records, places, self.has_guests)
         if on_rows and records:
             on_rows(first, records, places)
 

@@ -8,22 +8,7 @@ FOLDER = "attempts"
 
 
 class Provenance(msgspec.Struct, kw_only=True):
-    """What an attempt ran, and where. A field is None or empty if it couldn't be found.
-
-    Attributes:
-        command: The command line, from the interpreter on, with its secrets masked.
-        folder: The working folder.
-        host: The machine's name.
-        job: The job's id in Slurm, PBS, LSF or AWS Batch.
-        python: Python's version.
-        torch: PyTorch's version.
-        cuda: The version of CUDA that PyTorch was built with.
-        gpus: The name of each GPU that `nvidia-smi` lists.
-        packages: The version of each installed package, by name.
-        commit: The git commit of the script's repository, or else of the working folder's.
-        changes: Whether tracked files differed from the commit: "none", "saved" in a diff, "masked" if
-            that diff had secrets, or "too large" to save.
-    """
+    """`Attempt` describes the fields. One is None or empty if it couldn't be found."""
 
     command: list[str] = []
     folder: str | None = None

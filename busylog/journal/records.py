@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from msgspec import DecodeError, Meta, Raw, Struct, msgpack
+from msgspec import DecodeError, Raw, Struct, msgpack
 from msgspec.structs import replace
 
-from busylog.journal.layouts import SCRIPT_ROWS, Layout, layout_of
+from busylog.journal.layouts import Layout, counters_of, layout_of
 
 Status = Literal["finished", "failed", "interrupted", "crashed"]
 
@@ -24,6 +24,23 @@ class Span(Struct, frozen=True, array_like=True):
     start: float
     host_seconds: float
     device_seconds: float | None = None
+
+
+class Traits(NamedTuple):
+    """All that the core knows of a kind of event."""
+
+    outlasts_rewinds: bool = False
+    is_read_live: bool = False
+    """Someone may be reading along, so a subscriber that takes it gets all news at once."""
+    is_setting: bool = False
+    """It describes the whole run. The index keeps each one, and a restart's own survive its rewind."""
+    is_alarm: bool = False
+    """The index keeps the first few and the last few, and a run that copies the history doesn't ring it."""
+
+
+TRAITS: dict[str, Traits] = {}
+"""By the kind's name, as each kind declares them."""
+_PLAIN = Traits()
 
 
 class _Stored(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -50,6 +67,7 @@ class Row(_Stored, tag=2):
     guest: str | None = None
     detail: bool = False
     """Whether the row holds a watcher's statistics."""
+    traits: ClassVar[Traits] = _PLAIN
 
     @property
     def axis(self) -> str:
@@ -100,20 +118,6 @@ def by_layout(rows: Iterable[Any]) -> dict[Layout, Sequence[int]]:
     return places
 
 
-class Scalars(_Stored, tag=0):
-    """Format 1's equivalent of a `Row`. It is read, but never written."""
-
-    axis: str
-    step: int
-    values: Annotated[dict[str, int | float], Meta(min_length=1)]
-    span: Span | None = None
-    rank: int = 0
-    partial: bool = False
-    reduced: bool = False
-    note: str | None = None
-    before_mark: tuple[str, int] | None = None
-
-
 class Data(_Stored, tag=1):
     """Any event but metrics. `file` is a name in the run's media folder."""
 
@@ -128,6 +132,10 @@ class Data(_Stored, tag=1):
     @property
     def counter(self) -> str | None:
         return self.axis
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS.get(self.kind, _PLAIN)
 
 
 class Taken(Struct, tag=3, array_like=True):
@@ -200,11 +208,13 @@ class Rewound(_Stored, tag="rewound"):
     """From here on the folder holds another run, with this id. It has none of the old run's results."""
     purges_until: int | None = None
     """All before this position is dropped, even lines and guests' events: from `to`, or from the start."""
+    additions: tuple[float, float] = (0, 0)
+    """Between these times, attempts only added to the run. Their events are treated as guests' are."""
 
     @property
     def counters(self) -> tuple[str, ...]:
         """Those that a rewind by step cuts."""
-        return (self.axis, SCRIPT_ROWS) if self.axis == "step" and not self.is_inferred else (self.axis,)
+        return (self.axis,) if self.is_inferred else counters_of(self.axis)
 
     @property
     def is_fresh(self) -> bool:
@@ -217,7 +227,7 @@ class _Results(Struct):
 
 
 def has_results(record: Row | Data) -> bool:
-    if type(record) is not Data or record.kind != "HParams":
+    if not isinstance(record, Data) or not record.traits.is_setting:
         return False
     try:
         return bool(msgpack.decode(record.fields, type=_Results).metrics)

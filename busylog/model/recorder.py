@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from busylog.capture.kinds.alert import alert_record
-from busylog.journal.records import Record, row_of
+from busylog.capture.kinds.alert import Alert, alert_record, subject_of
+from busylog.journal.records import Data, Record, row_of
 from busylog.model import totals
 from busylog.reduce.parts import Result
 from busylog.reduce.timeline import Timeline
+from busylog.runtime.feature import Feature
+from busylog.runtime.loop import Loop
 
 _LATE_PREFIX = "recorder/"
 _ALERT_DELAY_SECONDS, _MOST_SPARE_STEPS = 3.0, 1000
@@ -132,18 +134,34 @@ class Recorder:
             self._log(row)
 
 
-class Recorders:
-    def __init__(self, timeline: Timeline, log: Callable[[Record], None]) -> None:
-        self._timeline, self._log = timeline, log
-        self.each: dict[str, Recorder] = {}
+class Recorders(Feature):
+    def __init__(self, loop: Loop) -> None:
+        self._timeline, self._log = loop.dispatcher.timeline, loop.dispatcher.log
+        self._each: dict[str, Recorder] = {}
 
-    def add(self, result: Result) -> None:
+    def on_result(self, result: Result) -> None:
         if self._timeline.was_rewound(result):
             return
-        if (watcher := str(result.key).rpartition(" ")[0]) not in self.each:
+        if (watcher := str(result.key).rpartition(" ")[0]) not in self._each:
             # Drop idle recorders, or a long series of trials would pile up rings.
             idle = time.monotonic() - _IDLE_SECONDS
-            for old in [name for name, each in self.each.items() if each.used_at < idle]:
-                self.each.pop(old).log_due()
-            self.each[watcher] = Recorder(self._timeline, self._log)
-        self.each[watcher].add(result)
+            for old in [name for name, each in self._each.items() if each.used_at < idle]:
+                self._each.pop(old).log_due()
+            self._each[watcher] = Recorder(self._timeline, self._log)
+        self._each[watcher].add(result)
+
+    def on_record(self, record: Data) -> None:
+        if record.kind == Alert.__name__ and (subject := subject_of(record)):
+            for recorder in self._each.values():
+                recorder.log_up_to(*subject)
+
+    def on_rewind(self) -> None:
+        for recorder in self._each.values():
+            recorder.forget_rewound()
+
+    def log_what_is_held(self) -> None:
+        for recorder in self._each.values():
+            recorder.log_due()
+
+
+Loop.feature_makers.append(Recorders)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from time import time
 from typing import Any
 
+import busylog.model.recorder  # noqa: F401  It registers with the core.
 from busylog.capture.checks import checked_prefix, whole
 from busylog.capture.compiled import is_compiling, outside_graph
 from busylog.capture.copies import Copies
@@ -20,6 +22,8 @@ from busylog.reduce.parts import WATCHED, Part
 from busylog.runtime.session import Session
 
 _MOST_STEPS = 10_000
+
+sys.modules["busylog.watcher"] = sys.modules[__name__]  # Models that version 0.2.0 saved name this module.
 
 
 class ModelWatcher:
@@ -89,7 +93,6 @@ class ModelWatcher:
             return part
 
         (copies := Copies()).add(readings.table)
-        producer.on_line()  # An alert may come of it.
         producer.put(landed, EVENT_BYTES, copies, "a watcher's table")
 
     def remove(self) -> None:

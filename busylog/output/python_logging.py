@@ -112,7 +112,6 @@ def capture(
     if prints and not any(isinstance(each.subscriber, Console) for each in session.subscriptions):
         (console := Console()).accepts = (Log,)
         session.subscribe(Subscription.checked(console, session.run_dir, session.subscriptions))
-    trainer.on_line()
     trainer.lowest_level_sent = min(others, logging.WARNING)
     lowest, shown_from = (own, own) if trainer.ranks.writes else (trainer.lowest_level_sent, others)
     session.undo_at_close.pop(logger, lambda: None)()

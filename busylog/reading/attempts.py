@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from busylog.journal import legacy
 from busylog.journal.format import UNREADABLE
 from busylog.journal.history import own_notes
 from busylog.journal.outline import Outline
@@ -74,9 +75,6 @@ def _begun(note: Opened, run_dir: Path) -> Attempt:
     with suppress(OSError, ValueError, *UNREADABLE):
         known = msgspec.json.decode(path_of(run_dir, note.session, ".json").read_bytes(), type=Provenance)
     with suppress(OSError, ValueError):
-        text = path_of(run_dir, note.session, ".txt").read_text("utf-8", "backslashreplace")
-        lines = [line.partition(" ")[::2] for line in text.splitlines()]
-        known.gpus = [value for key, value in lines if key == "gpu"]
-        known.commit, known.changes = dict(lines).get("commit"), dict(lines).get("changes")
+        legacy.add_facts(known, path_of(run_dir, note.session, ".txt"))
     diff = path_of(run_dir, note.session, ".diff") if known.changes in ("saved", "masked") else None
     return Attempt(**msgspec.structs.asdict(known), start=note.time, diff=diff)

@@ -6,7 +6,7 @@ import glob
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -262,9 +262,8 @@ class RunReader:
         return guests.untaken(self.run_dir, outline_now, lambda *span: self._warn(damage_message(*span)))
 
     def _hparams(self, outline: Outline, untaken: list[Record]) -> list[HParams]:
-        cuts = Cuts(outline.all(Rewound))
-        records = [record for at, record in outline.hparams if cuts.limits_at(at).keep(record)]
-        records += [record for record in untaken if type(record) is Data and record.kind == "HParams"]
+        records = Cuts(outline.all(Rewound)).kept(outline.hparams)
+        records += [record for record in untaken if type(record) is Data and record.traits.is_setting]
         events = map(self._event, records)
         return [event for event in events if isinstance(event, HParams)]
 
@@ -300,6 +299,13 @@ def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float | 
         merged = hparams.merged(merged, event)
         results.update(event.metrics or {})
     return merged, results
+
+
+def settings_as_text(records: Iterable[Record]) -> dict[str, str]:
+    """The hparams among the records, by path. As text, a NaN equals itself."""
+    events = [to_event(record, Path()) for record in records if record.traits.is_setting]
+    merged = _settings([event for event in events if isinstance(event, HParams)])[0]
+    return {name: repr(value) for name, value in hparams.flattened(merged).items()}
 
 
 @dataclass
@@ -349,7 +355,7 @@ def overview(run: RunReader, *, with_detail: bool = True, with_course: bool = Tr
     for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
         add_rows(found, first, records, with_detail)
     add_rows(found, outline.end, untaken, with_detail)
-    late = [record for record in untaken if type(record) is Data and record.kind == "Alert"]
+    late = [record for record in untaken if type(record) is Data and record.traits.is_alarm]
     alerts = [event for event in map(run._event, outline.alerts + late) if isinstance(event, Alert)]
     return Overview(
         outline, *_settings(run._hparams(outline, untaken)), found, alerts, outline.alert_count + len(late)

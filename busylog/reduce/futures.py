@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 
 from busylog._base.threads import Lane
@@ -50,11 +50,11 @@ class FutureAverages(Future[Averages]):
 
 
 class Futures:
-    """Settles futures on a thread of their own, as that runs users' callbacks. None is left hanging."""
+    """Settles futures on another thread, as that runs users' callbacks. None is left hanging."""
 
-    def __init__(self) -> None:
+    def __init__(self, lane: Lane) -> None:
         self._unsettled: set[FutureAverages] = set()
-        self._lane, self._is_stopped = Lane("futures"), False
+        self._lane, self._is_stopped = lane, False
 
     @property
     def are_awaited(self) -> bool:
@@ -77,8 +77,7 @@ class Futures:
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._lane.stop(self._fail_the_rest)
-        self._lane.join(0.2)
+        wait([self._lane.start(self._fail_the_rest)], 0.2)
 
     def _fail_the_rest(self) -> None:
         for future in self._unsettled.copy():

@@ -28,10 +28,12 @@ AddRecord = Callable[[Record | Result], None]
 class Reducer:
     """The reducer for a process with no other ranks, where each part is already a whole value."""
 
-    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner) -> None:
+    def __init__(
+        self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, futures: Futures
+    ) -> None:
         self.steps: dict[str, StepSums] = defaultdict(lambda: StepSums(self._log_alone, warn))
         self.steps[TRAINER] = StepSums(self._send, warn)
-        self.futures = Futures()
+        self.futures = futures
         self.partial = self.shed = 0
         self._ranks, self._timeline, self._log, self._warn = ranks, timeline, log, warn
         self._keys: defaultdict[tuple[str, str, bool, bool], WindowKeys] = defaultdict(WindowKeys)
@@ -78,13 +80,13 @@ class Reducer:
     async def flush(self, until: float) -> None:
         """Waits, at most until `until`, for values that are on their way to or from other ranks."""
 
-    async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+    async def leave(self, has_failed: bool, until: float, leave_by: float) -> None:
         """Flushes, and tells other ranks of the close. They have until `leave_by` to read their averages."""
 
     def problems(self, after_barrier: bool) -> list[str]:
         return [f"{counted(self.partial, 'event')} had to be logged without some ranks"] * bool(self.partial)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self.futures.stop()
 
     def _send(self, part: Part) -> None:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import msgspec
 
+from busylog.journal import legacy
 from busylog.journal.format import FILE_NAME, GUESTS_FOLDER
 from busylog.journal.history import kept_in_place, position_of
 from busylog.journal.index import Index
-from busylog.journal.records import Marked
+from busylog.journal.outline import Outline
+from busylog.journal.records import Marked, Opened
 
 
 class Checkpoint(msgspec.Struct):
@@ -28,6 +30,11 @@ class Checkpoint(msgspec.Struct):
     def mark(self) -> Marked:
         return Marked(self.time, self.session, self.number)
 
+    def position_in(self, outline: Outline) -> int | None:
+        if self.session_start is None:
+            return position_of(self.mark, legacy.session_start(outline.all(Opened), self.time), outline)
+        return position_of(self.mark, self.session_start, outline)
+
 
 def next_steps(run_dir: Path, checkpoint: Checkpoint) -> dict[str, int]:
     """The first step that the trainer logged after a checkpoint, on each axis, if the run has had guests.
@@ -39,7 +46,7 @@ def next_steps(run_dir: Path, checkpoint: Checkpoint) -> dict[str, int]:
     with suppress(OSError):
         if (run_dir / GUESTS_FOLDER).exists():
             outline = Index(path := run_dir / FILE_NAME).outline()
-            start = position_of(checkpoint.mark, checkpoint.session_start, outline)
+            start = checkpoint.position_in(outline)
             for _, records in islice(
                 kept_in_place(path, outline, outline.end if start is None else start), 4
             ):

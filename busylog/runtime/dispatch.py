@@ -10,13 +10,11 @@ from typing import Any
 
 from busylog._base.failures import Failure
 from busylog.capture.entries import Line, Logged, Media, Order, Pending
-from busylog.capture.kinds.alert import subject_of
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
-from busylog.journal.history import position_of
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
-from busylog.model.recorder import Recorders
+from busylog.reduce.futures import Futures
 from busylog.reduce.parts import Part, Pause, Result
 from busylog.reduce.ranks.combining import CombiningReducer
 from busylog.reduce.ranks.identity import Ranks
@@ -26,6 +24,7 @@ from busylog.reduce.timeline import Timeline
 from busylog.reduce.windows import Update, WindowEnd
 from busylog.runtime.checkpoint import Checkpoint
 from busylog.runtime.continuity import Continuity
+from busylog.runtime.feature import Feature
 from busylog.runtime.last_attempt import EVENTS, LastAttempt
 from busylog.runtime.media_writer import MediaWriter
 
@@ -50,20 +49,24 @@ class Dispatcher:
         ranks: Ranks,
         session: str,
         continuity: Continuity,
+        futures: Futures,
+        features: list[Feature],
     ) -> None:
-        self._continuity, self._looked_at = continuity, 0
+        self._continuity, self._features = continuity, features
+        self._looked_at = 0
         self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
         linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
-        self._timeline = Timeline(session)
-        shared = (ranks, self._timeline, self._add_record, queue.warn)
+        self.timeline = Timeline(session)
+        shared = (ranks, self.timeline, self._add_record, queue.warn, futures)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self._latest: dict[str, int | float] = {}
         self.emitted = self.landed = self.lost = self.dropped = self.from_subscribers = 0
         self._last_attempt = LastAttempt(journal.writer, queue.warn)
-        self._hparams: list[tuple[int, Data]] = []
+        self._settings: list[tuple[int, Record]] = []
         self._batch: list[Record] = []
         self._has_news = False
-        self._recorders = Recorders(self._timeline, self._batch.append)
+        self.log = self._batch.append
+        """Adds a feature's own record."""
         self._at_step_zero: Counter[Layout] | None = Counter()
         """How often the trainer has logged each layout at step 0. None once the check is over."""
         self._stuck_since = math.inf
@@ -71,8 +74,8 @@ class Dispatcher:
 
     def tick(self, is_urgent: bool, abandon_devices: bool) -> None:
         if abandon_devices:
-            self._continuity.give_up_keeping()
-        if not self._continuity.is_copying:
+            self._continuity.is_preparing = False
+        if not self._continuity.is_preparing:
             self._end_frame()
             self._drain(abandon_devices)
         self.reducer.tick(is_urgent)
@@ -171,33 +174,34 @@ class Dispatcher:
 
     def _add_record(self, record: Record | Result) -> None:
         if isinstance(record, Result):
-            self._recorders.add(record)
+            for feature in self._features:
+                feature.on_result(record)
             return
-        if type(record) is Data and record.kind == "HParams":
-            self._hparams.append((self._journal.end + len(self._batch), record))
-        elif type(record) is Data and record.kind == "Alert" and (subject := subject_of(record)):
-            for recorder in self._recorders.each.values():
-                recorder.log_up_to(*subject)
+        if record.traits.is_setting:
+            self._settings.append((self._journal.end + len(self._batch), record))
+        if isinstance(record, Data):
+            for feature in self._features:
+                feature.on_record(record)
         self._has_news |= _is_news(record)
         self._batch.append(record)
 
-    def log_held_steps(self) -> bool:
-        """Logs the due steps that watchers' recorders are holding back. Returns whether there were any."""
+    def log_what_is_held(self) -> bool:
+        """Returns whether the features held anything."""
         before = self.emitted
-        for recorder in self._recorders.each.values():
-            recorder.log_due()
+        for feature in self._features:
+            feature.log_what_is_held()
         self._end_frame()
         return self.emitted > before
 
     def _end_frame(self, *, may_wait: bool = False) -> bool:
-        """Returns False if the batch waits for a rewind, which waits for a copy of the folder's old run."""
+        """Returns False if the batch waits for a rewind, which is being prepared."""
         batch, continuity = self._batch, self._continuity
         if is_watched := continuity.is_watching:
             continuity.look_at(batch[self._looked_at :])
-            if may_wait and continuity.is_copying and batch:
+            if may_wait and continuity.is_preparing and batch:
                 self._looked_at = len(batch)
                 return False
-            continuity.cut_if_due(batch, self._append)
+            continuity.rewind_if_due(self._append)
         if batch:
             if self._ranks.all_write:
                 for record in batch:
@@ -221,8 +225,8 @@ class Dispatcher:
             return
         self._at_step_zero = None
 
-    def add_guests(self, records: list[Record], taken: Taken) -> None:
-        """Guests' events bypass the queue, so a device that has hung doesn't hold them up."""
+    def add_from_elsewhere(self, records: list[Record], taken: Taken) -> None:
+        """Other processes' events bypass the queue, so a device that has hung doesn't hold them up."""
         self._end_frame()
         self._has_news = any(map(_is_news, records))
         self._append(records, taken)
@@ -268,7 +272,7 @@ class Dispatcher:
         self.pause(checkpoint.steps, "checkpoint")
         self._journal.append_note(checkpoint.mark)
         self._continuity.remember([checkpoint.mark])
-        self._timeline.note_checkpoint(checkpoint.number, checkpoint.steps)
+        self.timeline.note_checkpoint(checkpoint.number, checkpoint.steps)
 
     def rewind(self, rewind: Rewound) -> bool:
         """Returns True if it has to wait."""
@@ -281,14 +285,14 @@ class Dispatcher:
         return False
 
     def _note_rewind(self, rewind: Rewound) -> None:
-        self._timeline.note_rewind(rewind, self._paused_at)
-        for recorder in self._recorders.each.values():
-            recorder.forget_rewound()
+        self.timeline.note_rewind(rewind, self._paused_at)
+        for feature in self._features:
+            feature.on_rewind()
 
     def go_back(
         self, to: Checkpoint, now: float, is_from_this_session: bool, guest_steps: dict[str, int]
     ) -> bool:
-        position = position_of(to.mark, to.session_start, self._journal.outline)
+        position = to.position_in(self._journal.outline)
         mark = None if to.session_start is None else (to.session, to.number)
         rewind = Rewound(
             now, "step", to.steps.get("step", 0) + 1, position, to.time, mark, to.steps, guest_steps
@@ -297,14 +301,14 @@ class Dispatcher:
             self._last_attempt.warn_of_holes(to.mark, {EVENTS: to.steps, **to.last_steps})
         if position is None or position == self._journal.end:
             if not is_from_this_session:
-                self._continuity.note_checkpoint_loaded()
+                self._continuity.judge.settle()
             self._note_rewind(rewind)
             return False
         if self.rewind(rewind):
             return True
         # A restarted script logs its hparams before it loads its checkpoint, so they must survive the rewind.
-        again = [] if is_from_this_session else [record for _, record in self._hparams]
-        self._hparams = [(at, record) for at, record in self._hparams if at < position]
+        again = [] if is_from_this_session else [record for _, record in self._settings]
+        self._settings = [(at, record) for at, record in self._settings if at < position]
         for record in again:
             self._add_record(record)
         return False

@@ -1,4 +1,4 @@
-"""Keeps the index close to the journal's end, on a thread of its own, so that no write waits for it."""
+"""Keeps the index close to the journal's end, on another thread, so that no write waits for it."""
 
 from contextlib import suppress
 
@@ -7,9 +7,10 @@ import anyio
 from busylog._base.processes import spawning
 from busylog._base.threads import Lane, Wakeup
 from busylog.errors import JournalError
-from busylog.journal.format import FILE_NAME
 from busylog.journal.index import WORTH_STORING_BYTES, Index
 from busylog.journal.writer import JournalWriter
+from busylog.runtime.barrier import Barrier
+from busylog.runtime.feature import Feature
 
 _PAUSE_SECONDS = 2.0
 """An update waits this long first, so that a flood of events gets few of them."""
@@ -19,12 +20,12 @@ _WORTH_STORING_AT_CLOSE_BYTES = 1 << 15
 _CLOSE_SECONDS = 2.0
 
 
-class Indexer:
-    def __init__(self, writer: JournalWriter) -> None:
-        self._writer, self._lane, self._wakeup = writer, Lane("index"), Wakeup()
-        self._covered, self._size, self._is_stopped = writer.indexed, 0, False
+class Indexer(Feature):
+    def __init__(self, writer: JournalWriter, lane: Lane) -> None:
+        self._writer, self._lane, self._wakeup = writer, lane, Wakeup()
+        self._covered, self._size = writer.indexed, 0
 
-    def wake_if_due(self) -> None:
+    def on_change(self) -> None:
         if self._writer.outline.size >= self._covered + self._worthwhile_growth:
             self._wakeup.set()
 
@@ -32,13 +33,15 @@ class Indexer:
     def _worthwhile_growth(self) -> int:
         return max(WORTH_STORING_BYTES, _GROWTH_OVER_INDEX * self._size)
 
-    async def keep_up(self) -> None:
+    async def run(self) -> None:
         while True:
             await self._wakeup.wait()
             await anyio.sleep(_PAUSE_SECONDS)
             await self._update_after(self._worthwhile_growth)
 
-    async def finish(self) -> None:
+    async def finish(self, barrier: Barrier) -> None:
+        if barrier.unfinished:
+            return
         with anyio.move_on_after(_CLOSE_SECONDS):  # Readers index whatever is left.
             # An index that exists is always updated: one that is behind can't tell an edit from growth.
             await self._update_after(1 if self._covered else _WORTH_STORING_AT_CLOSE_BYTES)
@@ -53,12 +56,5 @@ class Indexer:
             import busylog.journal.summary  # noqa: F401
 
         with suppress(OSError, JournalError):  # The journal's writes report trouble with the folder.
-            if folder := self._writer.folder_now():
-                index = Index(folder / FILE_NAME)
-                self._size = index.update(
-                    lambda: not self._is_stopped and self._writer.folder_now() == folder
-                )
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._lane.stop()
+            if self._writer.claim.holds():
+                self._size = Index(self._writer.path).update(self._writer.claim.holds)

@@ -1,162 +1,208 @@
 """Tells from a new attempt's steps whether it continues its run, restarts it, or only adds to it.
 
-One axis leads: a W&B script's rows, or else "step", or else the one with the most points. Only the names that
-the run logged often can show a restart, as a few scores at old steps are no training. In doubt, nothing is
-cut.
+A restart repeats a curve at its old pace, along with the curves that ran beside it. An evaluator that scores
+old checkpoints repeats only some of those. In doubt, nothing is cut.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
-from busylog._base.memo import Memo
 from busylog.journal.courses import Course, Courses
-from busylog.journal.layouts import SCRIPT_ROWS, Layout
+from busylog.journal.history import kept_in_place
+from busylog.journal.index import Index
+from busylog.journal.layouts import Layout, shown_axis
 from busylog.journal.records import Row
 
-_OFTEN = 1 / 4
-_WORTH_KEEPING = 1 / 10
-_ROWS_TO_GO_ON = 20
+_MUCH_OF_A_FINISHED_RUN, _MUCH_OF_ANOTHER_EXPERIMENT = 1 / 10, 1 / 2
+_STEPS_TO_GO_ON = 20
+
+Curve = tuple[str, str]
+"""A counter and a name."""
 
 
-class Cut(NamedTuple):
+class Restart(NamedTuple):
+    """The attempt repeats this curve from `step` on."""
+
     counter: str
+    name: str
     step: int
     last: int
-    """The last step that it drops."""
-
-
-@dataclass
-class _Axis:
-    counter: str
-    courses: dict[str, Course]
-    steps: dict[str, list[int]] = field(default_factory=dict)
-    """By name, the first few rising steps of this attempt."""
-    rows_beyond: int = 0
-    lowest: int | None = None
-
-    def __post_init__(self) -> None:
-        most = max(course.count for course in self.courses.values())
-        self.often = {name: each for name, each in self.courses.items() if each.count >= _OFTEN * most}
-        self.first = min(course.first for course in self.often.values())
-        self.last = max(course.last for course in self.often.values())
-        self.has_laps = any(course.has_laps for course in self.often.values())
-
-    def went_back(self) -> list[str]:
-        return [
-            name
-            for name, steps in self.steps.items()
-            if name in self.often and steps[0] <= self.often[name].last
-        ]
-
-    def restart_shown_by(self, name: str, row: Row) -> int | None:
-        """Notes a row. Gives the step from which the attempt repeats the run, once its pace shows that."""
-        course, steps = self.courses[name], self.steps.setdefault(name, [])
-        if steps and row.step <= steps[-1]:
-            return None
-        steps.append(row.step)
-        if len(steps) == 3 and steps[1] - steps[0] > 2 * (steps[2] - steps[1]):
-            del steps[0]  # It stood apart, as a score before training does.
-        del steps[3:]
-        # A timer waits for one more step. It may count from 0 where the loss counts from 1.
-        has_old_pace = len(steps) == 2 and steps[1] - steps[0] <= 2 * course.stride and row.span is None
-        if steps[0] > course.last or not (has_old_pace or len(steps) == 3):
-            return None
-        if name not in self.often and row.step <= self.last:
-            return None
-        previous = steps[0] - (steps[1] - steps[0])
-        repeated = (
-            each[0] for other, each in self.steps.items() if previous < each[0] <= self.courses[other].last
-        )
-        return min(repeated)
-
-    def goes_on_at(self, step: int, is_often: bool) -> bool:
-        self.lowest = step if self.lowest is None else min(self.lowest, step)
-        if step <= self.last or not (is_often or step > self.lowest):
-            return False
-        self.rows_beyond += 1
-        return not self.went_back() or self.rows_beyond > _ROWS_TO_GO_ON
+    is_fresh: bool
+    keeps_the_old_run: bool
 
 
 class Judge:
     def __init__(self, courses: Courses) -> None:
-        self.was_finished = courses.is_finished
-        self._axes = {counter: _Axis(counter, each) for counter, each in courses.by_counter.items() if each}
-        by_size = sorted(self._axes, key=lambda each: -max(c.count for c in self._axes[each].often.values()))
-        self.lead = next(
-            (self._axes[each] for each in (SCRIPT_ROWS, "step", *by_size) if each in self._axes), None
+        self._old = {
+            (counter, name): course
+            for counter, by_name in courses.by_counter.items()
+            for name, course in by_name.items()
+        }
+        self._main = max(
+            self._old, key=lambda each: (_has_own_counter(each), self._old[each].count), default=None
         )
-        self.undecided = set(self._axes)
+        self._steps: dict[Curve, list[int]] = {}
+        """The first few rising steps that this attempt has given each of the old curves."""
+        self._companions = cache(self._find_companions)
+        self._was_finished = courses.is_finished
+        self.first_steps: dict[Layout, int] = {}
+        self.is_undecided = bool(self._old)
+        self.has_other_hparams = False
         self.is_foreign = False
         """Whether the attempt has loaded another run's checkpoint."""
-        self.has_gone_on = self._has_restarted = False
-        """Whether the attempt has taken the run further, and whether it went back first."""
-        self._names: Memo[Layout, str] = Memo()
+        self.has_gone_on = False
+        """Whether the attempt has taken the run further, or has restarted it."""
 
     @property
-    def is_lead_undecided(self) -> bool:
-        return self.lead is not None and self.lead.counter in self.undecided
+    def had_trained(self) -> bool:
+        return any(course.last > course.first for course in self._old.values())
 
     @property
     def has_gone_back(self) -> bool:
-        """Whether a step on the leading axis went back, which a restart may yet follow."""
-        return self.lead is not None and self.is_lead_undecided and bool(self.lead.went_back())
+        return any(map(self._went_back, self._steps))
+
+    def settle(self) -> None:
+        self.is_undecided, self.has_gone_on = False, True
+
+    def restart_shown_by(self, rows: Iterable[Row], of_subscribers: set[Layout]) -> Restart | None:
+        """Notes the rows, until they show that the attempt restarts the run or goes on with it."""
+        for row in rows:
+            self.first_steps.setdefault(row.layout, row.step)
+            risen = [curve for curve in self._curves_in(row) if self._rises(curve, row.step)]
+            if row.layout in of_subscribers or not risen:
+                continue
+            curve = max(risen, key=lambda each: self._old[each].count)
+            if self._goes_on(curve):
+                self.settle()
+                return None
+            if restart := self._restart_of(curve, row.step):
+                return restart
+        return None
+
+    def _curves_in(self, row: Row) -> list[Curve]:
+        curves = ((counter, name) for counter in {row.counter, row.axis} for name in row.layout.names[:8])
+        return [curve for curve in curves if curve in self._old]
+
+    def _rises(self, curve: Curve, step: int) -> bool:
+        steps = self._steps.setdefault(curve, [])
+        if steps and step <= steps[-1]:
+            return False
+        if len(steps) == 2 and steps[1] - steps[0] > 2 * (step - steps[1]):
+            del steps[0]  # It stood apart, as a score before training does.
+        if len(steps) < _STEPS_TO_GO_ON:
+            steps.append(step)
+        return True
+
+    def _went_back(self, curve: Curve) -> bool:
+        return curve in self._steps and self._steps[curve][0] <= self._old[curve].last
+
+    def _find_companions(self, curve: Curve) -> list[Curve]:
+        course = self._old[curve]
+        return [each for each, other in self._old.items() if not other.has_laps and other.ran_beside(course)]
+
+    def _goes_on(self, curve: Curve) -> bool:
+        if self._went_back(curve):
+            return False
+        has_company = all(each in self._steps for each in self._companions(curve))
+        needed = _STEPS_TO_GO_ON if not has_company else 3 if self.has_gone_back else 1
+        return len(self._steps[curve]) >= needed
+
+    def _restart_of(self, curve: Curve, newest: int) -> Restart | None:
+        course, steps = self._old[curve], self._steps[curve]
+        is_an_aside = self._main is not None and _has_own_counter(self._main) and not _has_own_counter(curve)
+        if len(steps) < 2 or not self._went_back(curve) or is_an_aside:
+            return None
+        start, gap = steps[0], steps[1] - steps[0]
+        has_old_pace = gap <= 2 * course.stride
+        if not has_old_pace and len(steps) < 3:
+            return None
+        is_from_the_top = start - max(gap, course.stride) < course.first
+        is_another = is_from_the_top and self.has_other_hparams
+        if not self._is_training(curve, newest, is_paced=has_old_pace or is_another):
+            return None
+        is_fresh = self.is_foreign or (is_from_the_top and self._began_the_run(course))
+        if course.has_laps and not (is_fresh and (self._was_finished or is_another)):
+            return None
+        if is_from_the_top and self._was_finished and not is_fresh:  # Such as the final test, once more.
+            return None
+        return Restart(*curve, start, course.last, is_fresh, is_fresh or self._is_much(course, start))
+
+    def _is_training(self, curve: Curve, newest: int, *, is_paced: bool) -> bool:
+        """Whether the curves beside this one have gone back too, or it has outrun those that are missing."""
+        course, companions = self._old[curve], self._companions(curve)
+        start = self._steps[curve][0]
+        missing = [self._old[each] for each in companions if each not in self._steps]
+        for each in (each for each in companions if each in self._steps and not self._went_back(each)):
+            other = self._old[each]
+            had_points_there = (
+                other.last >= start if each[0] == curve[0] else course.share_from(start) * other.count > 2
+            )
+            if had_points_there:
+                return False
+        has_outrun = newest > max(each.last for each in (course, *missing)) + course.stride
+        return has_outrun or (is_paced and not missing)
+
+    def _began_the_run(self, course: Course) -> bool:
+        return not any(other.count > 2 and other.ended_at < course.began_at for other in self._old.values())
+
+    def _is_much(self, course: Course, step: int) -> bool:
+        if self._was_finished:
+            return course.share_from(step) > _MUCH_OF_A_FINISHED_RUN
+        return self.has_other_hparams and course.share_from(step) > _MUCH_OF_ANOTHER_EXPERIMENT
+
+    def fresh_start(self) -> Restart:
+        assert self._main is not None
+        return Restart(*self._main, 0, self._old[self._main].last, True, True)
 
     @property
     def is_at_the_beginning(self) -> bool:
-        lead = self.lead
-        return lead is not None and any(lead.steps[name][0] <= lead.first for name in lead.went_back())
+        return any(steps[0] <= self._old[curve].first for curve, steps in self._steps.items())
 
-    def is_fresh(self, counters: Iterable[str], step: int) -> bool:
-        if (lead := self.lead) is None or not self.is_lead_undecided or lead.counter not in counters:
-            return False
-        return step <= (lead.last if self.is_foreign else lead.first)
+    def restart_called_for(self, first_dropped: dict[str, int]) -> Restart | None:
+        """Judges a rewind that the script asked for, given the first step that it drops on each counter."""
+        if self._main is None or not self.is_undecided or (step := first_dropped.get(self._main[0])) is None:
+            return None
+        course = self._old[self._main]
+        is_fresh = step <= (course.last if self.is_foreign else course.first)
+        is_much = self._was_finished and self._is_much(course, step)
+        return Restart(*self._main, step, course.last, is_fresh, is_much)
 
-    def is_worth_keeping(self, counters: Iterable[str], step: int) -> bool:
-        """Whether a cut from `step` on would take much of a run that has finished."""
-        if (lead := self.lead) is None or not self.is_lead_undecided or lead.counter not in counters:
-            return False
-        return self.was_finished and lead.last - step + 1 > _WORTH_KEEPING * (lead.last - lead.first + 1)
 
-    def settle(self, counters: Iterable[str] | None = None) -> None:
-        """Notes that these axes, or all, have been cut."""
-        self.undecided.difference_update(self._axes if counters is None else counters)
-        self.has_gone_on = self._has_restarted = True
+def _has_own_counter(curve: Curve) -> bool:
+    """Such as a drop-in's rows. They are the script's own, so the bus's steps say nothing of them."""
+    return shown_axis(curve[0]) != curve[0]
 
-    def cuts_for(self, rows: Iterable[Row], is_other_experiment: bool) -> Iterator[Cut]:
-        """Stops once the leading axis is decided. The rows must then be given again, for the other axes."""
-        for row in rows:
-            # Version 0.2.0 stored a W&B script's rows among the bus's steps.
-            axis = self._axes.get(row.counter) or self._axes.get(row.axis)
-            if axis is None or axis.counter not in self.undecided:
+
+def first_repeated(
+    path: Path, restart: Restart, first_steps: dict[Layout, int], stop: int
+) -> tuple[int, float] | None:
+    """The position and time of the first record that the restart does again.
+
+    That is the curve's own point, or one of the same step that came just before it, such as a timer's.
+    """
+    outline = Index(path).outline()
+    stretches = outline.stretches
+    reaching = (
+        at for at, each in enumerate(stretches) if each.steps.get(restart.counter, -1) >= restart.step
+    )
+    found: list[tuple[int, float]] = []
+    for first, records in kept_in_place(
+        path, outline, stretches[max(next(reaching, 0) - 1, 0)].position, stop
+    ):
+        for position, record in enumerate(records, first):
+            if record is None or record.guest is not None or record.step is None:
                 continue
-            name = self._name_in(row.layout, axis)
-            if axis is not self.lead and self.is_lead_undecided:
-                self.has_gone_on |= name in axis.often and row.step > axis.last
-                continue
-            step = self._restart_at(axis, name, row) if name else None
-            if step is not None and self._may_cut(axis, step, is_other_experiment):
-                yield Cut(axis.counter, step, axis.last)
-            elif step is not None or axis.goes_on_at(row.step, name in axis.often):
-                self.undecided.remove(axis.counter)
-                self.has_gone_on = True
-            if axis is self.lead and not self.is_lead_undecided:
-                return
-
-    def _restart_at(self, axis: _Axis, name: str, row: Row) -> int | None:
-        if self._has_restarted and name in axis.often and row.step <= axis.often[name].last:
-            return row.step
-        return axis.restart_shown_by(name, row)
-
-    def _may_cut(self, axis: _Axis, step: int, is_other_experiment: bool) -> bool:
-        if axis is not self.lead:  # It may be a counter that starts again in each attempt.
-            return not axis.has_laps and (step > axis.first or axis.first == axis.last)
-        return not axis.has_laps or (step <= axis.first and (self.was_finished or is_other_experiment))
-
-    def _name_in(self, layout: Layout, axis: _Axis) -> str:
-        """The one of its names that the run logged most, or "" if it has none of the run's."""
-        if (name := self._names.get(layout)) is None:
-            known = [each for each in layout.names if each in axis.courses]
-            name = max(known, key=lambda each: axis.courses[each].count, default="")
-            self._names.keep(layout, name, layout.names)
-        return name
+            layout = record.layout if type(record) is Row else None
+            is_on_the_counter = record.counter == restart.counter
+            is_the_curves = is_on_the_counter and layout is not None and restart.name in layout.names
+            if is_the_curves and record.step >= restart.step:
+                return found[0] if found else (position, record.time)
+            if is_the_curves:  # A reduced point is written late, so this goes by the time.
+                found = [each for each in found if each[1] > record.time]
+            elif (is_on_the_counter and record.step == restart.step) or (
+                layout and first_steps.get(layout) == record.step
+            ):
+                found.append((position, record.time))
+    return None

@@ -1,4 +1,4 @@
-"""Encodes media on a thread of their own, so that the scalars behind them reach the journal at once."""
+"""Encodes media on another thread, so that the scalars behind them reach the journal at once."""
 
 import math
 import shutil
@@ -20,15 +20,15 @@ from busylog.journal.format import IN_TRANSIT, MEDIA_FOLDER
 
 class MediaWriter:
     def __init__(
-        self, folder: Callable[[], Path | None], queue: Queue, on_change: Callable[[], None]
+        self, folder: Callable[[], Path | None], queue: Queue, lane: Lane, on_change: Callable[[], None]
     ) -> None:
         self.with_gif = self._is_stopped = False
-        self.dropped = 0
+        self.written = self.dropped = 0
         self.sent_away: tuple[type, ...] = ()
         self._in_transit: deque[tuple[int, str]] = deque()
         self._folder, self._queue, self._on_change = folder, queue, on_change
         self._jobs: deque[tuple[int, Media]] = deque()
-        self._lane, self._wakeup, self._retries = Lane("media"), Wakeup(), Retries()
+        self._lane, self._wakeup, self._retries = lane, Wakeup(), Retries()
 
     def first_unwritten(self) -> float:
         """The position of the first event whose file is yet to come."""
@@ -55,24 +55,24 @@ class MediaWriter:
                 for path in (folder / MEDIA_FOLDER).glob(pattern):
                     shutil.rmtree(path)
 
-    async def finish(self, position: int) -> None:
-        while self.first_unwritten() < position:
-            await anyio.sleep(0.01)
-
     async def keep_writing(self) -> None:
-        while True:
-            if not self._jobs:
-                await self._wakeup.wait()
-                continue
-            job = self._jobs[0][1]
-            if self._queue.claim(job):
-                await self._encode(job)
-                for slot in job.awaited:
-                    slot.release()
-                job.store, job.awaited = None, ()
-                self._queue.free(job.size, media=True)
-            self._jobs.popleft()
-            self._on_change()
+        try:
+            while True:
+                await (self._write_next() if self._jobs else self._wakeup.wait())
+        finally:
+            self._is_stopped = True
+
+    async def _write_next(self) -> None:
+        job = self._jobs[0][1]
+        if self._queue.claim(job):
+            await self._encode(job)
+            for slot in job.awaited:
+                slot.release()
+            job.store, job.awaited = None, ()
+            self._queue.free(job.size, media=True)
+        self._jobs.popleft()
+        self.written += 1
+        self._on_change()
 
     async def _encode(self, job: Media) -> None:
         while failure := await self._lane.run(Failure.of_call, self._store, job):
@@ -97,7 +97,3 @@ class MediaWriter:
         if self._is_stopped:
             raise InterruptedError("the bus has closed")
         self._queue.note_progress()
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._lane.stop()

@@ -35,7 +35,8 @@ def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report
 def _bus_problems(loop: Loop, barrier: Barrier | None, shed: int) -> Iterator[str]:
     if loop.journal.displacement:
         yield loop.journal.displacement
-    yield from loop.collector.problems.copy().values() if loop.collector else ()
+    for feature in loop.features.copy():
+        yield from feature.problems()
     if shed:
         yield f"{counted(shed, 'event')} had to be dropped"
     if loop.dispatcher.lost:

@@ -17,7 +17,6 @@ from busylog.capture.producer import Producer, unconnected
 from busylog.delivery.host import Services
 from busylog.delivery.worker import Worker
 from busylog.errors import EventError
-from busylog.guests import invitations
 from busylog.journal import cursors
 from busylog.journal.records import Opened, Rewound, StartedFrom, Status
 from busylog.reduce.parts import Pause
@@ -27,7 +26,8 @@ from busylog.report import Report
 from busylog.runtime import endings, reporting
 from busylog.runtime.barrier import CLOSE_SECONDS, Barrier, Timeout
 from busylog.runtime.checkpoint import Checkpoint, next_steps
-from busylog.runtime.loop import Guest, Loop, Role
+from busylog.runtime.loop import Loop
+from busylog.runtime.roles import Role
 from busylog.runtime.surroundings import Surroundings
 from busylog.subscribers.subscription import Subscription
 
@@ -43,7 +43,7 @@ class Session:
         run_dir: Path | None,
         ranks: Ranks,
         max_bytes: int,
-        role: Role = "owner",
+        role: Role,
         trainer: Producer | None = None,
         after_closing: Callable[[Path, float], None] = lambda run_dir, deadline: None,
         update_files: Callable[[Path], None] = lambda run_dir: None,
@@ -51,19 +51,18 @@ class Session:
         """A given `trainer` is connected to this session, so its existing trackers and timers log here."""
         self.state: Literal["open", "closing", "closed", "forked"] = "open"
         self.workers: dict[Worker, None] = {}
-        self._companion: list[Worker] = []
+        self._companions: list[Worker] = []
+        self.on_stop: Callable[[], None] = lambda: None
         # Threads take on the context that they start in, and the caller's may belong to another event loop.
-        self.loop = loop = Context().run(
-            Loop, run_dir, ranks, max_bytes, role, self._start_companion_now, update_files
-        )
+        self.loop = loop = Context().run(Loop, run_dir, ranks, max_bytes, role, update_files)
         self.role, self.queue, self._after_closing = role, loop.queue, after_closing
-        self.run_dir = None if isinstance(role, Guest) else run_dir
-        """The run's folder, or None if it has none or this is a guest."""
+        self.run_dir = None if role.own_journal else run_dir
+        """The run's folder, or None if it has none or this session only adds to it."""
         self.trainer = trainer = trainer or unconnected("disabled")
         loop.steps.update(trainer.steps)
         trainer.queue, trainer.steps = loop.queue, loop.steps
         trainer.ranks, trainer.session = ranks, loop.session
-        trainer.on_line, trainer.is_guest = self._start_companion, isinstance(role, Guest)
+        trainer.is_guest = role.own_journal is not None
         self.producer = ContextVar("producer", default=self.trainer)
         """The calling thread's producer. A subscriber has its own, so it can't move the trainer's steps."""
         self.undo_at_close: dict[object, Callable[[], None]] = {}
@@ -79,53 +78,40 @@ class Session:
 
     def record_provenance(self) -> None:
         if self.run_dir:
-            self._surroundings = Surroundings(self.run_dir, self.loop.session)
+            self._surroundings = Surroundings(self.run_dir, self.loop.session, self.loop.pool)
 
     @property
     def subscriptions(self) -> list[Subscription]:
-        return [worker.subscription for worker in list(self.workers)]
+        """Without the companions, as those give way to any that comes."""
+        return [worker.subscription for worker in list(self.workers) if worker not in self._companions]
 
     def subscribe(self, *subscriptions: Subscription) -> None:
         if not self.trainer.ranks.writes:
             return
         for subscription in subscriptions:
-            if any(subscription.replaces(worker.subscription) for worker in self._companion):
-                self._companion.pop().stop()
-            self._start(self._new_worker(subscription))
-        for each in subscriptions:
-            self.prepare_companion(each)
+            for companion in [each for each in self._companions if subscription.replaces(each.subscription)]:
+                self._companions.remove(companion)
+                del self.workers[companion]
+                self.loop.order(self.loop.drop, companion)
+            self._start(subscription)
+        for subscription in subscriptions:
+            if wanted := subscription.companion(self.run_dir, [each.subscription for each in self.workers]):
+                self._companions.append(self._start(wanted))
         endings.close_first_at_exit()
-        if self.loop.collector:  # Last, or a new subscriber could miss guests' events.
-            self.queue.order(self.loop.collector.start)
+        for feature in self.loop.features.copy():
+            self.queue.order(feature.on_subscribed)
 
-    def prepare_companion(self, of: Subscription) -> None:
-        if not self._companion and (companion := of.companion(self.run_dir, self.subscriptions)):
-            self._companion.append(self._new_worker(companion))  # Now, as a thread can't start at exit.
-
-    def _new_worker(self, subscription: Subscription) -> Worker:
+    def _start(self, subscription: Subscription) -> Worker:
         self._producers.append(producer := self.trainer.beside(subscription.name))
-        producer.state = "disabled" if self.role in ("replay", "tidying") else "open"
+        producer.state = "open" if self.role.logs else "disabled"
         services, loop = Services(partial(emit, producer), self.report, self.queue.warn), self.loop
         folder = self.run_dir if subscription.catches_up else None
         cursor = cursors.load(cursors.path_of(folder, subscription.name)) if folder else None
         (context := Context()).run(self.producer.set, producer)
-        return context.run(Worker, subscription, cursor, services, loop.journal, loop.media.first_unwritten)
-
-    def _start(self, worker: Worker) -> None:
+        worker = context.run(Worker, subscription, cursor, services, loop.journal, loop.media.first_unwritten)
         self.workers[worker] = None
-        self.loop.order(self.loop.start_worker, worker)
-
-    def _start_companion(self) -> None:
-        if self._companion:
-            for worker in self._companion.copy():  # Each racing thread starts it, before its own line.
-                self._start(worker)
-            self._companion.clear()
-
-    def _start_companion_now(self) -> None:
-        """Starts the companion from the loop itself, so that it is running before a guest's line is added."""
-        for worker in self._companion.copy():
-            self.loop.start_worker(worker)
-        self._start_companion()
+        loop.order(loop.start_worker, worker)
+        return worker
 
     def report(self, barrier: Barrier | None = None) -> Report:
         workers = [] if self.loop.has_given_way else list(self.workers)
@@ -181,8 +167,8 @@ class Session:
             loop.order(loop.continuity.note_foreign_checkpoint)
 
     def _pause(self, why: Pause | None, barrier: Barrier | None = None) -> None:
-        """Completes reduced steps. Guests' events go first, so a flush covers them or a rewind drops them."""
-        self.loop.wait_for_guests(barrier)
+        """Completes reduced steps. What features add goes first, so a flush or a rewind covers it."""
+        self.loop.wait_for_features(barrier)
         self.loop.order(self.loop.dispatcher.pause, self.loop.steps.copy(), why)
 
     # Flushing and closing.
@@ -199,7 +185,7 @@ class Session:
     def start_flushing(self) -> None:
         """For a signal, which may come in the middle of a step. So the step's sums stay open."""
         if self.state == "open":
-            self.loop.wait_for_guests(barrier := Barrier(60))
+            self.loop.wait_for_features(barrier := Barrier(60))
             self.loop.send_barrier(barrier)
 
     def expect_a_kill(self) -> None:
@@ -232,11 +218,11 @@ class Session:
         if self.state == "open":
             if barrier.status != "finished":
                 self.queue.order(self.loop.dispatcher.reducer.steps[TRAINER].cut_short)
-            if self.role == "owner":
+            if self.role.is_owner:
                 self.checkpoint(hurry=False)  # For a `state_dict` call after the run has closed.
             self.trainer.state, self.state = "closed", "closing"
         if self.state != "forked" and not barrier.is_sent:
-            self.loop.wait_for_guests(barrier, lingers=self.role == "owner")
+            self.loop.wait_for_features(barrier)
             self.loop.send_barrier(barrier)
 
     def finish_closing(self) -> Report:
@@ -273,13 +259,13 @@ class Session:
         if closing := self.loop.closing:
             closing.cut_short()
         self.queue.wake()
-        for worker in (*self.workers, *self._companion):
+        for worker in list(self.workers):
             worker.stop()
         self.loop.join(0.5)  # A daemon thread inside torch at exit would abort the process.
         self.state = "closed"
         for producer in self._producers:
             producer.state = "closed"
-        invitations.withdraw(self.loop.session)
+        self.on_stop()
 
     def disown(self) -> None:
         """In a forked child: let go of the lock and the pipes, or they would outlive the parent."""

@@ -1,111 +1,92 @@
-"""Finds out what an attempt runs and where, in the background.
-
-git is started by a shell that exits at once. As a child of the script's, it could be what `os.wait` returns.
-"""
+"""Finds out what an attempt runs and where, in the background."""
 
 import os
 import platform
-import select
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from subprocess import DEVNULL
 
 import msgspec
 
 from busylog._base import masking
 from busylog._base.processes import spawning
 from busylog._base.text import utf8
-from busylog._base.threads import BusThread
+from busylog._base.threads import Pool
 from busylog.journal.provenance import Provenance, path_of
 
 LONGEST_DIFF_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID")
-# The script prints the diff, so that it reaches no file before it is masked, and then a dot if it is whole.
-# Its stderr stays open until it is done. It asks nvidia-smi, as asking torch would start CUDA.
-_SCRIPT = """
-session=$1 repository=$2 longest=$3
-exec 3>&2 2>/dev/null
-ask() { git --no-optional-locks -c core.fsmonitor=false -C "$repository" "$@"; }
-say() { echo "$1" >> "$session.txt"; }
-(
-  nvidia-smi --query-gpu=name --format=csv,noheader > "$session.gpus.part" &&
-    while read -r name; do say "gpu $name"; done < "$session.gpus.part"
-  rm -f "$session.gpus.part"
-) >/dev/null &
-[ -n "$repository" ] && (
-  commit=$(ask rev-parse --verify HEAD) || exit
-  say "commit $commit"
-  { ask diff --binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ HEAD &&
-    printf .; } | head -c $((longest + 2))
-) &
-"""
+_DIFF = "diff --binary --no-color --no-ext-diff --no-textconv --src-prefix=a/ --dst-prefix=b/ HEAD"
 
 
 class Surroundings:
-    def __init__(self, run_dir: Path, session: str) -> None:
+    def __init__(self, run_dir: Path, session: str, pool: Pool) -> None:
         self._path, self._deadline = path_of(run_dir, session, ".json"), time.monotonic() + _WAIT_SECONDS
-        self._shells: list[subprocess.Popen[bytes]] = []
+        self._asked: subprocess.Popen[bytes] | None = None
         self._is_finished = False
-        working_folder = diff = None
+        working_folder = None
         with suppress(OSError):  # It may have been deleted.
             working_folder = os.getcwd()
-        with suppress(OSError):  # The journal's own writes report what is wrong with the folder.
-            self._path.parent.mkdir(exist_ok=True)
-            if (repository := _repository(working_folder)) or shutil.which("nvidia-smi"):
-                diff = self._ask(str(repository or ""))
-        self._thread = BusThread("attempt", self._store, working_folder, diff)
+        self._work = pool.submit(self._find_out, working_folder)
 
-    def _ask(self, repository: str) -> IO[bytes] | None:
-        command = ["/bin/sh", "-c", _SCRIPT, "sh", self._path.stem, repository, str(LONGEST_DIFF_BYTES)]
-        quiet, pipe, folder = subprocess.DEVNULL, subprocess.PIPE, self._path.parent
-        with spawning:
-            shell = subprocess.Popen(command, 0, None, quiet, pipe, pipe, cwd=folder, process_group=0)
-        self._shells.append(shell)
-        shell.wait()
-        return shell.stdout
+    def _find_out(self, working_folder: str | None) -> None:
+        """Stores what it has after each answer. The journal's own writes report trouble with the folder."""
+        self._store(known := _of_this_process(working_folder))
+        if repository := _repository(working_folder):
+            git = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(repository)]
+            if commit := self._ask(*git, "rev-parse", "--verify", "HEAD"):
+                known.commit = commit.decode().strip()
+                self._store(known)
+                known.changes = self._keep_changes(self._ask(*git, *_DIFF.split()))
+                self._store(known)
+        if gpus := self._ask(
+            "nvidia-smi", "--query-gpu=name", "--format=csv,noheader"
+        ):  # torch would start CUDA.
+            known.gpus = gpus.decode(errors="backslashreplace").splitlines()
+            self._store(known)
 
-    def _store(self, working_folder: str | None, diff: IO[bytes] | None) -> None:
-        with suppress(OSError):
-            self._path.write_bytes(msgspec.json.encode(_of_this_process(working_folder)))
-        if diff:
-            with suppress(OSError), diff:
-                self._store_changes(diff.read())
+    def _ask(self, *command: str) -> bytes | None:
+        """Gives a program's output, up to just past the longest diff, or None if it fails."""
+        if self._is_finished or not shutil.which(command[0]):
+            return None
+        with spawning:  # `subprocess.run` would hold up forks until the program ends, and take any length.
+            self._asked = process = subprocess.Popen(
+                command, stdin=DEVNULL, stdout=subprocess.PIPE, stderr=DEVNULL, process_group=0
+            )
+        with process:
+            assert process.stdout
+            output = process.stdout.read(LONGEST_DIFF_BYTES + 1)
+        return output if process.returncode == 0 or len(output) > LONGEST_DIFF_BYTES else None
 
-    def _store_changes(self, output: bytes) -> None:
-        diff = output.removesuffix(b".")
+    def _keep_changes(self, diff: bytes | None) -> str | None:
+        if diff is None or self._is_finished:
+            return None
         if len(diff) > LONGEST_DIFF_BYTES:
-            changes = "too large"
-        elif diff == output:  # git failed, or was ended.
-            return
-        else:
-            shown = masking.masked_diff(diff)
-            changes = "none" if not diff else "saved" if shown == diff else "masked"
-        if self._is_finished:  # The folder is no longer ours.
-            return
-        if changes in ("saved", "masked"):
-            self._path.with_suffix(".diff").write_bytes(shown)
-        with self._path.with_suffix(".txt").open("a") as facts:
-            facts.write(f"changes {changes}\n")
+            return "too large"
+        if not diff:
+            return "none"
+        self._path.with_suffix(".diff").write_bytes(shown := masking.masked_diff(diff))
+        return "saved" if shown == diff else "masked"
+
+    def _store(self, known: Provenance) -> None:
+        if not self._is_finished:  # Else the folder is no longer ours.
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.write_bytes(msgspec.json.encode(known))
 
     def finish(self) -> None:
         """Waits until half a second after the start, then kills what still runs. Two threads may call it."""
-        self._thread.join(max(self._deadline - time.monotonic(), 0))
+        wait([self._work], max(self._deadline - time.monotonic(), 0))
         self._is_finished = True
-        with suppress(IndexError, OSError):
-            shell, poller = self._shells.pop(), select.poll()
-            assert shell.stderr
-            with shell.stderr as output:
-                poller.register(output)
-                if not poller.poll(1000 * max(self._deadline - time.monotonic(), 0)):
-                    os.killpg(shell.pid, signal.SIGKILL)
-                    for path in self._path.parent.glob(f"{self._path.stem}.*.part"):
-                        path.unlink()
+        if (process := self._asked) and process.returncode is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _of_this_process(working_folder: str | None) -> Provenance:

@@ -217,10 +217,19 @@ class Subscriber:
         """
         return None
 
-    def declare_companion(self) -> "Subscriber | None":
-        """Names another subscriber for the bus to add at the run's first line of text.
+    @classmethod
+    def options_for_sync(cls, run_dir: Path) -> dict[str, Any]:
+        """Gives any arguments for the constructor that follow from the run, when `busylog sync` builds one.
 
-        The companion is not added if the bus has no folder, or already has a subscriber of that class.
+        Args:
+            run_dir: The run's folder.
+        """
+        return {}
+
+    def declare_companion(self) -> "Subscriber | None":
+        """Names another subscriber for the bus to add along with this one.
+
+        It is not added if the bus has no folder, and it gives way to a subscriber of its class.
         The companion of `Console` is the `TextLog` that keeps `log.txt`.
 
         Returns:

@@ -3,7 +3,6 @@
 import os
 import shlex
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -12,10 +11,8 @@ import msgspec
 
 from busylog.journal import cursors
 from busylog.journal.records import Subscribed
-from busylog.reading.run import read
 from busylog.subscribers.registry import BUILT_IN, build, find
 from busylog.subscribers.subscription import Subscription
-from busylog.subscribers.wandb.kind import WandBCall
 
 REPLAYABLE = {name: kind.sync_options for name, kind in BUILT_IN.items() if kind.sync_options}
 """The backends that may be built from a journal's notes, with their options. Others need `--to`."""
@@ -47,16 +44,8 @@ def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscr
                 advice = f"--to {note.backend} -o dir={options['dir']}"
                 skipped[note.name] = f"it writes outside the folder. Ask for it with {advice}"
                 continue
-        if note.backend == "wandb":
-            os.environ["WANDB_DIR"] = str(run_dir)
         found.append(replace(_built(run_dir, note.backend, options), name=note.name))
     return found, skipped
-
-
-def console_without_a_log(run_dir: Path, known: dict[str, Subscribed]) -> Subscription | None:
-    """The run's console if it has no text log yet, so that a guest's first line can start one."""
-    has_log = any(note.backend == "text_log" for note in known.values())
-    return _built(run_dir, "console", {}) if "Console" in known and not has_log else None
 
 
 def from_the_start(
@@ -89,10 +78,9 @@ def from_the_start(
 
 
 def _built(run_dir: Path, backend: str, options: dict[str, Any]) -> Subscription:
-    if backend == "wandb":  # The drop-in's runs begin with a call.
-        first_events = islice(read(run_dir).events(), 10)
-        options = {"scripted": any(isinstance(event, WandBCall) for event in first_events), **options}
-    return Subscription.checked(build(backend, options), run_dir, [])
+    return Subscription.checked(
+        build(backend, find(backend).options_for_sync(run_dir) | options), run_dir, []
+    )
 
 
 def _stored(note: Subscribed, backend: str) -> dict[str, Any]:

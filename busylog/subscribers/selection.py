@@ -14,7 +14,7 @@ from busylog._base.text import matches
 from busylog.events import Event, HParams, Metrics
 from busylog.journal.layouts import Layout, layout_of
 from busylog.journal.records import Row
-from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.base import Subscriber
 
 
 class FunctionSubscriber(Subscriber):
@@ -24,9 +24,6 @@ class FunctionSubscriber(Subscriber):
 
     def __init__(self, function: Callable[[Any], object]) -> None:
         self.function = function
-
-    async def open(self, run: Run) -> None:
-        """This is async so that an event loop is ready, in case the function returns an awaitable."""
 
     def write(self, events: Sequence[Event]) -> Awaitable[None] | None:
         results = (self.function(event) for event in events)

@@ -53,6 +53,11 @@ class Subscription:
     def is_in_folder(self) -> bool:
         return "dir" in self.options
 
+    @property
+    def needs_folder(self) -> bool:
+        """One that keeps a cursor there is taken to write there too, unless it has declared an address."""
+        return self.is_in_folder or (self.catches_up and not self.options.get("address"))
+
     def stored_options(self, run_dir: Path | None) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if name != "dir"}
         folder = stored_folder(self.options.get("dir"), run_dir)

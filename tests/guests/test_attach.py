@@ -260,7 +260,10 @@ def test_a_reader_finds_each_event_once_while_guests_come_and_go(run_dir, monkey
                 evaluate(guest, [step])
             assert sorted(busylog.read(run_dir).scalars("score")) == points(range(step + 1))
         bus.flush()
-        assert (os.listdir(run_dir / "guests"), len(bus._live.loop.collector._guests)) == ([], 0)
+        assert (
+            os.listdir(run_dir / "guests"),
+            sum(len(getattr(each, "_guests", ())) for each in bus._live.loop.features),
+        ) == ([], 0)
     assert len(busylog.read(run_dir)._index.outline().guests) < 20
 
 

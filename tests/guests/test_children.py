@@ -10,6 +10,7 @@ from support.scripts import log, points
 import busylog
 from busylog import Bus
 from busylog.reduce.ranks.identity import Ranks
+from busylog.runtime.roles import REPLAY
 from busylog.runtime.session import Session
 
 
@@ -193,7 +194,7 @@ def test_a_child_that_is_forked_while_its_parent_closes_still_logs(run_dir):
 def test_a_crashed_run_that_is_being_synced_is_neither_running_nor_open_to_its_pickles(run_dir, warned):
     source = "import pickle; (bus := Bus(run_dir, [])).flush(); say(pickle.dumps(bus).hex()); os._exit(0)"
     stale = pickle.loads(bytes.fromhex(scripts.run(source, run_dir).stdout))
-    (syncing := Session(run_dir, Ranks(), 1 << 20, "replay")).flush()
+    (syncing := Session(run_dir, Ranks(), 1 << 20, REPLAY)).flush()
     log(stale, [1])
     run = busylog.read(run_dir)
     assert (run.status, run.scalars("loss"), "has closed" in warned()[0]) == ("crashed", [], True)

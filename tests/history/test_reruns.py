@@ -251,3 +251,41 @@ def test_the_drop_in_for_wandb_restarts(tmp_path, monkeypatch, warned):
     assert [(row["_step"], row["loss"]) for row in service.rows if "loss" in row] == expected
     assert [step for step, _ in busylog.read(run.bus.run_dir).scalars("time")] == list(range(60))
     assert len(warned()) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(range(12, 500, 25), range(17, 200, 25)), (range(1, 200), range(10, 100, 10))],
+    ids=range(2),
+)
+def test_a_rerun_whose_first_step_is_a_little_later_hides_no_unfinished_run(run_dir, old, new):
+    for lr, steps in ((1, old), (2, new)):
+        with Bus(run_dir, []) as bus:
+            bus.set_status("interrupted")
+            train(bus, lr, steps)
+    found = [busylog.read(run_dir / name).scalars("loss") for name in ("earlier-1", "")]
+    assert found == [flat(1, old), flat(2, new)]
+
+
+def test_an_evaluation_with_other_hparams_displaces_nothing(run_dir):
+    for lr, steps in ((1, range(20)), (2, [0])):
+        with Bus(run_dir, []) as bus:
+            train(bus, lr, steps)
+    assert (len(busylog.read(run_dir).scalars("loss")), list(run_dir.glob("earlier*"))) == (21, [])
+
+
+def test_a_rerun_that_fails_at_once_leaves_an_unfinished_run_its_hparams(run_dir):
+    for lr, steps in ((1, range(20)), (9, [])):
+        with pytest.raises(KeyError), Bus(run_dir, []) as bus:
+            train(bus, lr, steps)
+            raise KeyError
+    assert busylog.read(run_dir).hparams == {"lr": 1}
+
+
+def test_a_cell_that_runs_twice_without_closing_its_summary_writer(run_dir):
+    for value in (1, 2):
+        writer = SummaryWriter(run_dir)
+        for step in range(20):
+            writer.add_scalar("loss", value, step)
+    writer.close()
+    assert [board_scalars(run_dir / name)["loss"] for name in ("earlier-1", "")] == [flat(1), flat(2)]

@@ -12,7 +12,18 @@ from support.wandb_server import serving
 
 import busylog
 from busylog import Bus, HParams, Metrics
-from busylog.subscribers import Csv, TensorBoard, WandB
+from busylog.journal import cursors
+from busylog.subscribers import Csv, Subscriber, TensorBoard, WandB
+
+
+class Anew(Subscriber):
+    starts_anew = True
+
+    def open(self, run):
+        self.events = []
+
+    def write(self, events):
+        self.events += events
 
 
 def files():
@@ -215,3 +226,98 @@ def test_wandb_is_rewound_too(run_dir, monkeypatch):
     [run] = service.runs.values()
     expected = [*((step, -1) for step in range(30)), *points(range(30, 40))]
     assert [(row["step"], row["loss"]) for row in run.rows] == expected
+
+
+def epochs(bus, numbers, value, **steps_of):
+    for epoch in numbers:
+        for name, steps in steps_of.items():
+            for step in steps(epoch):
+                bus.emit(Metrics({name: value}, step))
+
+
+def by_epoch(epoch):
+    return [epoch]
+
+
+def by_batch(epoch):
+    return range(epoch * 20, epoch * 20 + 20)
+
+
+@pytest.mark.parametrize(
+    "steps_of",
+    [
+        {"loss": by_epoch, "speed": lambda epoch: [1000 * (epoch + 1)]},
+        {"loss": by_batch, "val": by_epoch},
+        {"loss": by_batch, "val_batch": lambda epoch: range(15)},
+    ],
+    ids=["by samples", "by epoch", "by batch"],
+)
+def test_names_with_counters_of_their_own_on_one_axis_restart_together(run_dir, steps_of):
+    for value, numbers in ((1, range(10)), (2, range(7, 12))):
+        with Bus(run_dir, []) as bus:
+            bus.set_status("interrupted")
+            epochs(bus, numbers, value, **steps_of)
+    for name, steps in steps_of.items():
+        expected = [(step, 1 + (epoch >= 7)) for epoch in range(12) for step in steps(epoch)]
+        assert busylog.read(run_dir).scalars(name) == expected, name
+
+
+@pytest.mark.parametrize("scored", [[10, 20, 30], [47, 48, 49], range(51)], ids=range(3))
+def test_scoring_old_checkpoints_again_is_no_restart(run_dir, warned, scored):
+    with Bus(run_dir, []) as bus:
+        bus.set_status("interrupted")
+        epochs(bus, range(50), 1, loss=by_epoch, val=by_epoch)
+    with Bus(run_dir, []) as bus:
+        bus.emit(HParams({"batch": 256}))
+        epochs(bus, scored, 2, val=by_epoch)
+    run = busylog.read(run_dir)
+    assert (len(run.scalars("loss")), len(run.scalars("val"))) == (50, 50 + len(scored))
+    assert (run.status, warned()) == ("interrupted", [])
+
+
+def test_a_score_for_the_loaded_checkpoint_costs_no_point(run_dir, warned):
+    for first, numbers in (([], range(21)), ([20], range(21, 30))):
+        with Bus(run_dir, []) as bus:
+            epochs(bus, first, 1, val=by_epoch)
+            epochs(bus, numbers, 1, loss=by_epoch, val=by_epoch)
+    assert (len(busylog.read(run_dir).scalars("loss")), warned()) == (30, [])
+
+
+def test_an_earlier_phase_and_what_was_added_since_outlast_a_restart(run_dir):
+    with Bus(run_dir, []) as bus:
+        bus.set_status("failed")
+        epochs(bus, range(100), 1, pretraining=by_epoch)
+        log(bus, range(35))
+    with Bus(run_dir, []) as bus:
+        epochs(bus, [30, 34], 1, test=by_epoch)
+    with Bus(run_dir, []) as bus:
+        log(bus, range(30, 50))
+    run = busylog.read(run_dir)
+    assert (len(run.scalars("pretraining")), run.scalars("loss")) == (100, points(range(50)))
+    assert run.scalars("test") == [(30, 1)]
+
+
+def test_a_run_on_another_axis_restarts_whatever_lies_on_the_usual_one(run_dir):
+    for numbers in (range(30), range(20, 40)):
+        with Bus(run_dir, []) as bus:
+            bus.set_status("failed")
+            bus.emit(Metrics({"parameters": 5}))
+            for epoch in numbers:
+                bus.emit(Metrics({"loss": epoch / 2}, epoch, axis="epoch"))
+    assert busylog.read(run_dir).scalars("loss") == points(range(40))
+
+
+def test_a_restart_from_many_stretches_back(run_dir, in_miniature):
+    crash(run_dir, range(150), [])
+    with Bus(run_dir, []) as bus:
+        log(bus, range(30, 40))
+    assert [step for step, _ in busylog.read(run_dir).scalars("loss")] == list(range(40))
+
+
+def test_a_subscriber_with_a_state_is_told_of_a_rewind_even_if_it_never_flushed(run_dir):
+    with Bus(run_dir, [Anew()]) as bus:
+        log(bus, range(5))
+        bus.rewind(3)
+    cursors.store(cursors.path_of(run_dir, "Anew"), cursors.Cursor(0, state={"sent": 5}))
+    Bus(run_dir, [again := Anew()]).close()
+    assert [event.step for event in again.events if isinstance(event, busylog.Rewind)] == [3]

@@ -40,7 +40,8 @@ def test_an_old_job_never_writes_into_a_new_one_at_its_path(run_dir, tmp_path, w
     if how == "relink":
         old.mkdir()
         run_dir.symlink_to(old)
-    bus = Bus(run_dir, [TensorBoard(), Csv(), InFolder(), recorder := Recorder()])
+    (recorder := Recorder()).catches_up = False
+    bus = Bus(run_dir, [TensorBoard(), Csv(), InFolder(), recorder])
     log(bus, range(5))
     bus.flush()
     {"mv": lambda: run_dir.rename(old), "rm": lambda: shutil.rmtree(run_dir), "relink": run_dir.unlink}[how]()

@@ -238,7 +238,7 @@ def test_a_disk_that_hangs_is_reported_and_holds_up_no_subscriber(run_dir, monke
     monkeypatch.setattr(
         os,
         "fsync",
-        lambda descriptor: threading.current_thread().name.endswith("sync") and released.wait(),
+        lambda descriptor: threading.current_thread().name.endswith("helper") and released.wait(),
     )
     with Bus(run_dir, [recorder := Recorder()]) as bus:
         bus.flush(0.1)

@@ -13,7 +13,7 @@ from support.subscribers import Wedged
 from support.waiting import wait_until
 
 import busylog
-from busylog import Bus, DeliveryError, Histogram, Log, ReductionError, SubscriberError
+from busylog import Bus, DeliveryError, Histogram, Log, Metrics, ReductionError, SubscriberError
 from busylog.journal import format
 from busylog.journal.writer import JournalWriter
 from busylog.subscribers import Console, TensorBoard
@@ -97,7 +97,7 @@ def test_no_option_can_stop_the_bus(run_dir, option):
     assert busylog.read(run_dir).scalars("loss") == points([1])
 
 
-def test_anyones_subscriber_can_have_a_companion_that_joins_at_the_first_line(run_dir):
+def test_anyones_subscriber_can_have_a_companion(run_dir):
     class Keeping(Recorder):
         def declare_companion(self):
             return companion
@@ -105,9 +105,9 @@ def test_anyones_subscriber_can_have_a_companion_that_joins_at_the_first_line(ru
     (companion := Wedged()).released.set()
     with Bus(run_dir, [Keeping()], strict=True) as bus:
         log(bus, [0])
-        assert list(bus.flush().subscribers) == ["Keeping"]
+        assert list(bus.flush().subscribers) == ["Keeping", "Wedged"]
         bus.emit(Log("first"))
-    assert [type(event) for event in companion.events] == [Log]
+    assert [type(event) for event in companion.events] == [Metrics, Log]
 
 
 def test_a_forked_child_closes_its_own_bus_at_exit(run_dir):

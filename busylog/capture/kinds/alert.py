@@ -41,7 +41,7 @@ class _Stored(Fields):
     axis: str = "step"
 
 
-@declare(Alert, _Stored)
+@declare(Alert, _Stored, outlasts_rewinds=True, is_alarm=True)
 def take(event: Alert, capture: Capture) -> None:
     number, title = checked_level(event.level), checked_name(event.title, "an alert's title")
     level: AlertLevel = "error" if number >= ERROR else "warning" if number >= WARNING else "info"

@@ -18,7 +18,7 @@ from busylog.capture.file_snapshot import FileSnapshot
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
-from busylog.journal.records import Data
+from busylog.journal.records import TRAITS, Data, Traits
 
 MAX_LINE_LENGTH = 100_000
 
@@ -38,7 +38,7 @@ class Event(msgspec.Struct, kw_only=True):
         guest: The name of the guest that emitted it, or None for the owner.
     """
 
-    wall_time: float = 0.0
+    wall_time: Any = None
     rank: int = 0
     guest: str | None = None
 
@@ -126,7 +126,6 @@ class Capture(msgspec.Struct, gc=False):
 
     def put_line(self, fields: Fields) -> None:
         (record := self._record(fields)).rank = self.producer.ranks.rank
-        self.producer.on_line()
         self.producer.put(Line(record), EVENT_BYTES + len(record.fields))
 
     def put_media(self, fields: Fields, suffix: str, store: Callable[[Path, Destination], None]) -> None:
@@ -164,8 +163,9 @@ KINDS: dict[str, Kind] = {}
 """By the name of the event's class, which is also its name in the journal."""
 
 
-def declare(event: type[Event], fields: type[Fields] | None = None) -> Callable[[Take], None]:
-    """Marks the function that checks such an event and queues it."""
+def declare(event: type[Event], fields: type[Fields] | None = None, **traits: bool) -> Callable[[Take], None]:
+    """Marks the function that checks such an event and queues it. `traits` are the fields of `Traits`."""
+    TRAITS[event.__name__] = Traits(**traits)
     return lambda take: KINDS.update({event.__name__: Kind(event, fields, take)})
 
 

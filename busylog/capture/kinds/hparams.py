@@ -39,7 +39,7 @@ class _Stored(Fields):
     metrics: dict[str, int | float | str] | None = None
 
 
-@declare(HParams, _Stored)
+@declare(HParams, _Stored, is_setting=True)
 def take(event: HParams, capture: Capture) -> None:
     name, capture.copies.optional = None if event.name is None else checked_name(event.name), True
     given, copier = resolved_where_possible(event.values), PlainCopier(capture.copies)

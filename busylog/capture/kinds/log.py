@@ -45,7 +45,7 @@ class _Stored(Fields):
     format: str = ""
 
 
-@declare(Log, _Stored)
+@declare(Log, _Stored, outlasts_rewinds=True, is_read_live=True)
 def take(event: Log, capture: Capture) -> None:
     level = checked_level(event.level)
     if not isinstance(event.message, str):

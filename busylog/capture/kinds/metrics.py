@@ -13,7 +13,6 @@ from busylog.reduce.reducer import REDUCED
 from busylog.reduce.sums import Reduction, checked_how
 from busylog.reduce.windows import Update
 
-_NOW = OnAxis().wall_time
 _OF_A_STEP = frozenset(get_args(Reduction)) - {"rate"}
 
 
@@ -67,7 +66,7 @@ def put_metrics(producer: Producer, event: Metrics) -> None:
     if producer.state != "open" and not producer.admits():
         return
     now, axis, step = event.wall_time, event.axis, event.step
-    now = time() if now is _NOW else checked_time(now)
+    now = time() if now is None else checked_time(now)
     try:
         last = producer.steps[axis]
     except (KeyError, TypeError):

@@ -56,5 +56,4 @@ def take(event: Progress, capture: Capture) -> None:
         if type(value) is str:
             fields.values[name] = masked_text(value, name)
     capture.copies.optional = True
-    capture.producer.on_line()
     capture.put(fields)

@@ -16,8 +16,8 @@ class Rewind(_Options):
         step: The first step that was dropped. After `Bus.load_state_dict`, the one that follows the
             checkpoint's.
         axis: The counter that `step` is on.
-        after: After `Bus.load_state_dict`, the checkpoint's wall time: everything emitted since then was
-            dropped, on every axis. Otherwise None.
+        after: After `Bus.load_state_dict` or an inferred restart, the wall time of the point gone back to.
+            Everything emitted since then was dropped, on every axis. Otherwise None.
         is_inferred: True if no call asked for it, as a restarted job's steps went back.
         is_fresh: True if a new experiment has started from the beginning, so that nothing of earlier attempts
             is left, on any axis.

@@ -7,6 +7,7 @@ from busylog._base.text import counted
 from busylog._base.warner import Warner
 from busylog.journal.format import UNREADABLE
 from busylog.reduce import sums
+from busylog.reduce.futures import Futures
 from busylog.reduce.parts import Part, Result
 from busylog.reduce.ranks.combiner import Combiner
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
@@ -39,8 +40,10 @@ class _ReceivingLink(Link):
 class CombiningReducer(LinkedReducer):
     _link: _ReceivingLink
 
-    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
-        super().__init__(ranks, timeline, log, warn)
+    def __init__(
+        self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, futures: Futures, wake: Wake
+    ) -> None:
+        super().__init__(ranks, timeline, log, warn, futures)
         self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, wake)
         self._state: RankState = "open"
         self._published_at: deque[float] = deque()
@@ -116,7 +119,7 @@ class CombiningReducer(LinkedReducer):
 
         await self._wait(until, has_all)
 
-    async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+    async def leave(self, has_failed: bool, until: float, leave_by: float) -> None:
         self._state = "failed" if has_failed else "finished"
         combiner, latecomers_until = self._combiner, time.monotonic() + GRACE_SECONDS
 
@@ -140,6 +143,6 @@ class CombiningReducer(LinkedReducer):
         late = [f"values for {counted(waiting, 'step')} are still waiting for other ranks"] if waiting else []
         return [*super().problems(after_barrier), *late]
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._link.stop()
-        super().stop()
+        super().close()

@@ -12,6 +12,7 @@ from busylog._base.text import printable
 from busylog._base.warner import Warner, logger
 from busylog.journal.records import Data
 from busylog.reduce import sums
+from busylog.reduce.futures import Futures
 from busylog.reduce.parts import Moment, Part, Reached, Result
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
@@ -122,8 +123,10 @@ class _Seen(NamedTuple):
 class SendingReducer(LinkedReducer):
     _link: _SendingLink
 
-    def __init__(self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, wake: Wake) -> None:
-        super().__init__(ranks, timeline, log, warn)
+    def __init__(
+        self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, futures: Futures, wake: Wake
+    ) -> None:
+        super().__init__(ranks, timeline, log, warn, futures)
         self._link = _SendingLink(ranks, wake)
         self._moments: dict[str, Moment] = {}
         """When this rank gave its part of each value. It is kept only if every rank writes."""
@@ -148,7 +151,7 @@ class SendingReducer(LinkedReducer):
     def _give_up_on(self, item: Part | Data) -> None:
         if isinstance(item, Data):
             fields = msgspec.msgpack.decode(item.fields)
-            text = fields["message"] if item.kind == "Log" else f"{fields['title']}: {fields['text']}"
+            text = ": ".join(fields[name] for name in ("message", "title", "text") if name in fields)
             self._warn.aside(logger.error, f"rank {self._ranks.rank}: " + printable(text, keep="\n"))
         elif item.sums:
             self.shed += 1
@@ -189,7 +192,7 @@ class SendingReducer(LinkedReducer):
         link = self._link
         await self._wait(until, lambda: link.has_sent_all or not link.is_connected or link.ended is not None)
 
-    async def close(self, has_failed: bool, until: float, leave_by: float) -> None:
+    async def leave(self, has_failed: bool, until: float, leave_by: float) -> None:
         if self._is_alone:
             return
         link, strangers_until = self._link, time.monotonic() + GRACE_SECONDS
@@ -214,10 +217,10 @@ class SendingReducer(LinkedReducer):
             )
         return found
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._link.stop()
         message = self._link.unconfirmed or Message(0, 0)
         unsent: list[Part | Data] = [*message.parts, *message.lines, *self._link.unsent.copy()]
         for item in unsent:
             self._give_up_on(item)
-        super().stop()
+        super().close()

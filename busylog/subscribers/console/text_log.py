@@ -18,7 +18,8 @@ class TextLog(InFolder):
     """Appends log lines, alerts, progress and trackers' averages to a text file.
 
     A bus with a folder and a `Console` adds a `TextLog` by itself. Add your own to choose the file, or to
-    have it without a console. Only a new experiment drops lines from it. Its name in a config is `text_log`.
+    have it without a console. The file is made at the first line, and only a new experiment drops lines
+    from it. Its name in a config is `text_log`.
 
     Args:
         filename: The file's name, without a folder. The default is `log.txt`.
@@ -37,6 +38,7 @@ class TextLog(InFolder):
     _backend = "text_log"
     sync_options: ClassVar = {"dir": str, "filename": str}
     takes_rows = _may_be_remote = True
+    write_interval = 60.0  # Lines come at once. Only rows wait, which it has no use for.
 
     def __init__(
         self,
@@ -55,10 +57,9 @@ class TextLog(InFolder):
     def open(self, run: Run) -> None:
         super().open(run)
         self._path = self._folder / self._filename
-        self._path.touch()
         # If the last attempt died, the lines after its last flush are about to come again, so cut them.
         flushed = run.state.get("flushed")
-        if isinstance(flushed, int) and flushed < self._path.stat().st_size:
+        if isinstance(flushed, int) and flushed < (files.size_of(self._path) or 0):
             os.truncate(self._path, flushed)
         self._is_noted = False
         self._push()
@@ -66,7 +67,7 @@ class TextLog(InFolder):
     def write(self, events: Sequence[Any]) -> None:
         if events and isinstance(events[0], Rewind):
             if events[0].is_fresh and self._mirror is None:
-                self._path.write_bytes(b"")
+                self._path.unlink(missing_ok=True)
                 self._is_noted = False
                 for batch in self._run.history():
                     self.write(batch)
@@ -75,9 +76,9 @@ class TextLog(InFolder):
         self._append([text for event in lines for text in self._texts(event)])
 
     def flush(self) -> None:
-        files.sync_path(self._path)
-        self._push()
-        if self._is_noted:
+        if self._is_noted and self._path.exists():
+            files.sync_path(self._path)
+            self._push()
             self._run.state["flushed"] = self._path.stat().st_size
 
     def close(self, status: Status) -> None:

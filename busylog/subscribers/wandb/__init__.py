@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -20,6 +20,7 @@ from busylog._base.masking import masked
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError
 from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
+from busylog.reading import read
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import privacy, receipts
 from busylog.subscribers.wandb.kind import WandBCall
@@ -121,6 +122,11 @@ class WandB(Subscriber):
         live = self._wandb_run if self._is_given else self._namesake()
         over = values_of(os.environ.get("WANDB_SWEEP_PARAM_PATH")) if live is None else dict(live.config)
         return values_of(self._options.get("config")) | over
+
+    @classmethod
+    def options_for_sync(cls, run_dir: Path) -> dict[str, Any]:
+        first_events = islice(read(run_dir).events(), 10)  # The drop-in's runs begin with a call.
+        return {"dir": run_dir, "scripted": any(isinstance(event, WandBCall) for event in first_events)}
 
     def declare_output(self) -> tuple[str, dict[str, Any]] | None:
         # A bus asks this as it takes the subscriber, which may have been built before the trial began.

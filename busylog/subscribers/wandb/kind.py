@@ -6,7 +6,11 @@ from busylog.capture.checks import checked_name, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare
 from busylog.capture.plain import MAX_HPARAMS, PlainCopier
 from busylog.errors import EventError
-from busylog.journal.layouts import SCRIPT_ROWS
+from busylog.journal.layouts import SHOWN_AS
+
+SCRIPT_ROWS = "wandb.log"
+"""The counter of a W&B script's rows."""
+SHOWN_AS[SCRIPT_ROWS] = "step"
 
 
 class WandBCall(Event):

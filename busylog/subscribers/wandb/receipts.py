@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from busylog._base.threads import Lane
+from busylog._base.threads import OwnLane
 from busylog.events import Event, File
 from busylog.journal.format import IN_TRANSIT
 from busylog.subscribers.wandb.rows import Sent
@@ -29,7 +29,7 @@ class Uploads:
     """Artifacts on their way. A thread waits for each, as a wait with a timeout would cancel the upload."""
 
     def __init__(self, sent: Sent, run_dir: Path | None) -> None:
-        self._sent, self._run_dir, self._lane = sent, run_dir, Lane("artifacts")
+        self._sent, self._run_dir, self._lane = sent, run_dir, OwnLane("artifacts")
         self._waits: dict[Future[Any], tuple[float, Path | None]] = {}
 
     def kept(self, event: Event) -> Event:

@@ -14,11 +14,11 @@ from typing import Any
 
 from busylog._base.failures import Failure
 from busylog.events import HParams, Metrics, Status
-from busylog.journal.layouts import SCRIPT_ROWS, shown_axis
+from busylog.journal.layouts import shown_axis
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import offline
 from busylog.subscribers.wandb.calls import Calls
-from busylog.subscribers.wandb.kind import WandBCall
+from busylog.subscribers.wandb.kind import SCRIPT_ROWS, WandBCall
 from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
 from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row
 
