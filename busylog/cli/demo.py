@@ -26,23 +26,18 @@ def demo(run_dir: Path, epochs: int) -> None:
         raise click.ClickException(needs_extra("the demo", "demo"))
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
-    from busylog.cli.demo_training import train
+    from busylog.tools.demo import train
 
-    result = train(run_dir, epochs)
-    folder = shlex.quote(os.path.relpath(result.run_dir))
+    bus, summary = train(run_dir, epochs)
+    report = bus.stats()
+    folder = shlex.quote(os.path.relpath(str(bus.run_dir)))
     # From a checkout, the environment's commands are not on the PATH.
     commands = Path(sys.executable).parent
     prefix = "" if str(commands) in os.get_exec_path() else f"{shlex.quote(os.path.relpath(commands))}/"
-    click.echo(
-        f"\nTrained for {result.steps:,} steps on {result.device} in {result.seconds:.1f} s, "
-        f"to {result.accuracy:.1%} on held-out digits.\n"
-        f"Logging {result.report.emitted:,} events cost the loop "
-        f"{result.logging_seconds * 1e6:.0f} µs a step, "
-        f"beside {result.step_seconds * 1e6:,.0f} µs of training (medians).\n"
-    )
-    for name, figures in result.report.subscribers.items():
+    click.echo(f"\n{summary}\n")
+    for name, figures in report.subscribers.items():
         missed = figures.lag + figures.failed + figures.shed
         click.echo(f"  {name:<12} {figures.delivered:>6,} delivered, {missed} missed")
     click.echo(f"\nTo look at it:\n  {prefix}tensorboard --logdir {folder}\n  {prefix}busylog show {folder}")
-    if not result.report.ok:
+    if not report.ok:
         raise SystemExit(1)

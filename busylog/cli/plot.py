@@ -1,13 +1,10 @@
 """`busylog plot`"""
 
-from __future__ import annotations
-
 import math
 import re
 import shutil
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +12,12 @@ import click
 
 from busylog._base import files
 from busylog._base.text import counted
-from busylog.cli import catalog, comparing, layout, lookup
-from busylog.cli.catalog import Entry
+from busylog.cli import options
+from busylog.errors import BusylogError
+from busylog.tools import catalog, comparing, layout, lookup
 
 if TYPE_CHECKING:
-    from busylog.cli.charts.lines import Chart
+    from busylog.tools.charts.lines import Chart
 
 _FOLLOW_SECONDS = 1.0
 
@@ -34,7 +32,7 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 
 
 @click.command()
-@click.argument("paths", **catalog.RUNS)
+@click.argument("paths", **options.RUNS)
 @click.option(
     "-m",
     "--metric",
@@ -56,8 +54,8 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 @click.option(
     "--smooth", type=click.IntRange(1), default=1, metavar="N", help="Draw a moving mean of N points."
 )
-@comparing.WHERE
-@comparing.GROUP_OVER
+@options.WHERE
+@options.GROUP_OVER
 @click.option("--follow", is_flag=True, help="Draw again as the runs grow, until all have ended.")
 @click.option(
     "--height", type=click.IntRange(4, 200), help="The height of each chart in the terminal, in rows."
@@ -70,11 +68,11 @@ def _step_range(context: Any, option: Any, given: str | None) -> tuple[float, fl
 )
 def plot(
     paths: tuple[Path, ...],
-    where: tuple[str, ...],
+    where: list[comparing.Test],
     follow: bool,
     height: int | None,
     output: Path | None,
-    **options: Any,
+    **wanted: Any,
 ) -> None:
     """Draw metrics in the terminal, or save them as a figure.
 
@@ -82,46 +80,41 @@ def plot(
     """
     import numpy as np
 
-    from busylog.cli.charts.request import Request
+    from busylog.tools.charts.request import Request
 
     if output and output.suffix.lower() not in (".pdf", ".png", ".svg"):
         raise click.BadParameter("its name must end in .pdf, .png or .svg", param_hint="--output")
-    request, seen = Request(**options), None
+    seen = None
     while True:
-        began, everything = time.monotonic(), catalog.load(paths, with_detail=bool(request.patterns))
+        began = time.monotonic()
+        everything = catalog.load(catalog.folders(paths), with_detail=bool(wanted["patterns"]))
         is_live = follow and any(entry.status == "running" for entry in everything)
-        if (
-            seen
-            != (seen := [(entry.folder, entry.found and entry.found.outline.end) for entry in everything])
-            or not is_live
-        ):
+        ends = [(entry.folder, entry.found and entry.found.outline.end) for entry in everything]
+        if ends != seen or not is_live:
+            seen = ends
             try:
+                if not (chosen := [entry for entry in comparing.where(everything, where) if entry.run]):
+                    raise BusylogError(f"none of the {counted(len(everything), 'run')} is left to draw")
                 with np.errstate(all="ignore"):
-                    _draw(request.charts(_chosen(everything, where)), output, height, clears=follow)
-            except click.ClickException as error:
-                if not is_live or isinstance(error, click.UsageError):
+                    _draw(Request(**wanted).charts(chosen), output, height, clears=follow)
+            except BusylogError as error:
+                if not is_live:
                     raise
-                layout.note(f"Waiting, as {error.message}")
+                layout.note(f"Waiting, as {error}")
         if not is_live:
             return catalog.note_problems(everything)
         # Sleeps at least three times as long as it worked, as the trainer may share this machine.
         time.sleep(max(_FOLLOW_SECONDS, 3 * (time.monotonic() - began)))
 
 
-def _chosen(entries: list[Entry], where: Sequence[str]) -> list[Entry]:
-    if not (kept := [entry for entry in comparing.where(entries, where) if entry.run]):
-        raise click.ClickException(f"none of the {counted(len(entries), 'run')} is left to draw")
-    return kept
-
-
-def _draw(charts: list[Chart], output: Path | None, height: int | None, clears: bool) -> None:
+def _draw(charts: "list[Chart]", output: Path | None, height: int | None, clears: bool) -> None:
     notes = lookup.union(chart.notes for chart in charts)
     if output:
-        from busylog.cli.charts import figure
+        from busylog.tools.charts import figure
 
         figure.save(charts, files.located(output))
     else:
-        from busylog.cli.charts import terminal
+        from busylog.tools.charts import terminal
 
         width, rows = shutil.get_terminal_size((100, 100))
         legend = list(terminal.legend(charts, width))

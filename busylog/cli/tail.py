@@ -11,7 +11,7 @@ import click
 
 from busylog._base.text import did_you_mean, matches, printable
 from busylog._base.warner import Warner
-from busylog.cli import catalog, layout
+from busylog.errors import BusylogError
 from busylog.events import Event, Metrics, Progress, Text
 from busylog.guests import journals as guests
 from busylog.journal import format
@@ -26,6 +26,7 @@ from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
 from busylog.subscribers.console.wording import from_guest
 from busylog.subscribers.selection import selector
+from busylog.tools import catalog, layout
 
 _POLL_SECONDS = 0.1
 _RECENT_BYTES = 1 << 17
@@ -61,9 +62,7 @@ def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None
     """Follow a live run until it ends."""
     (_, folder), *others = catalog.folders([run]).items()
     if others:
-        raise click.ClickException(
-            printable(f"{run} holds {len(others) + 1:,} runs: name one, such as {folder}")
-        )
+        raise BusylogError(f"{run} holds {len(others) + 1:,} runs: name one, such as {folder}")
     reader, warn, select = read(folder), Warner(), _selector(patterns)
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
     outline, untaken = guests.untaken(
@@ -89,11 +88,13 @@ def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None
         for events in new_events():
             printer.write(events)
         printer.write([])
-        time.sleep(_POLL_SECONDS * is_live)
+        if is_live:
+            time.sleep(_POLL_SECONDS)
     printer.flush()
     printer.close("finished")
-    for pattern in patterns if not printer.has_shown else ():
-        layout.note(f"Nothing matched {pattern!r}. {did_you_mean(pattern, reader.names)}")
+    if not printer.has_shown:
+        for pattern in patterns:
+            layout.note(f"Nothing matched {pattern!r}. {did_you_mean(pattern, reader.names)}")
     click.echo(f"run {reader.status}", err=True)
 
 

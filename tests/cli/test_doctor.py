@@ -10,8 +10,10 @@ from support.gpu import simulated_only
 from support.scripts import command
 from support.simulated_gpu import driver
 
-from busylog.cli import findings, gpu_checks, main
+from busylog.cli import main
 from busylog.devices import cuda, finding, slots
+from busylog.tools import doctor as checks
+from busylog.tools import gpu_checks
 
 
 @pytest.fixture(autouse=True)
@@ -71,8 +73,8 @@ def test_it_finds_a_key_and_never_shows_it(tmp_path, monkeypatch):
 
 
 def test_a_check_that_hangs_fails(monkeypatch):
-    monkeypatch.setattr(findings, "PATIENCE_SECONDS", 0.01)
-    finding = findings.attempt((released := threading.Event()).wait)
+    monkeypatch.setattr(checks, "PATIENCE_SECONDS", 0.01)
+    finding = checks.attempt((released := threading.Event()).wait)
     released.set()
     assert (finding.ok, finding.has_hung) == (False, True)
 

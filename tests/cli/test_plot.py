@@ -10,7 +10,7 @@ from support import scripts
 
 from busylog import Bus, Metrics
 from busylog.cli import plot
-from busylog.cli.charts.lines import Line, smoothed, thinned
+from busylog.tools.charts.lines import Line, smoothed, thinned
 
 
 @pytest.fixture

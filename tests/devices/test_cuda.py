@@ -323,7 +323,8 @@ def test_find_syncs(run_dir):
     (run_dir.parent / "train.py").write_text("\n".join(lines))
     source = """
         import support.simulated_gpu
-        from busylog.cli import main, sync_spy
+        from busylog.cli import main
+        from busylog.tools import sync_spy
         sync_spy._LIBRARIES += (*support.simulated_gpu.__path__,)
         main(["find-syncs", "--json", "train.py"])
     """

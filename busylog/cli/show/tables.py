@@ -1,21 +1,28 @@
 """Hparams and metrics, of one run or of a few side by side."""
 
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+from typing import TYPE_CHECKING
 
 from busylog._base.text import counted
-from busylog.cli import catalog, layout, lookup
-from busylog.cli.catalog import Entry
-from busylog.cli.show.page import Page
-from busylog.cli.show.sparkline import sparkline
-from busylog.cli.show.story import code_of
+from busylog.cli.show.story import Page, code_of
 from busylog.reading import Attempt
+from busylog.tools import layout, lookup
+from busylog.tools.catalog import Entry
 
+if TYPE_CHECKING:
+    from busylog.journal.summary import Series
+
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
+_SPIKE = 4
+"""A stretch shows its extreme in place of its mean if they differ by this many times the usual gap."""
 Column = dict[str, str]
 
 
 def _hparams(page: Page, entry: Entry) -> Column:
-    return {name: catalog.text_of(value) for name, value in entry.hparams.items() if page.wants(name)}
+    return {name: entry.hparam_text(name) for name in entry.hparams if page.wants(name)}
 
 
 def _results(page: Page, entry: Entry) -> Column:
@@ -23,13 +30,11 @@ def _results(page: Page, entry: Entry) -> Column:
 
 
 def _facts(attempt: Attempt) -> Column:
-    has_diff = attempt.diff and attempt.diff.is_file()
+    diff = attempt.diff
     found = {
         "cause": attempt.error,
         "commit": code_of(attempt),
-        "diff's checksum": f"{zlib.crc32(attempt.diff.read_bytes()):08x}"
-        if attempt.diff and has_diff
-        else None,
+        "diff's checksum": f"{zlib.crc32(diff.read_bytes()):08x}" if diff and diff.is_file() else None,
         "python": attempt.python,
         "cuda": attempt.cuda,
         "gpus": ", ".join(dict.fromkeys(attempt.gpus)),
@@ -45,15 +50,20 @@ def _unlike(rows: list[list[str]]) -> list[list[str]]:
     return [row for row in rows if len(set(row[1:])) > 1]
 
 
+def _table(rows: list[list[str]], notes: Iterable[str]) -> list[str]:
+    columns = [layout.Column(cells) for cells in zip(*rows, strict=True)]
+    return layout.table(columns) + [layout.styled(each, dim=True) for each in notes]
+
+
 def settings(page: Page, entry: Entry) -> Iterator[str]:
     for noun, column in (("result", _results(page, entry)), ("hparam", _hparams(page, entry))):
         if column:
             shown, more = page.folded(_rows([column]), 12, noun)
-            yield from ["", *layout.table([[noun, "value"], *shown], flexible=(0, 1)), *more]
+            yield from ["", *_table([[noun, "value"], *shown], more)]
 
 
-def differences(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
-    lasts = [next(reversed(entry.attempts()), Attempt(start=0)) for entry in entries]
+def differences(page: Page, entries: Sequence[Entry]) -> list[str]:
+    lasts = [next(reversed(entry.run.attempts), Attempt(start=0)) for entry in entries if entry.run]
     all_hparams = _rows([_hparams(page, entry) for entry in entries])
     wanted = all_hparams if page.shows_all or page.patterns else _unlike(all_hparams)
     hparams, more_hparams = page.folded(wanted, 20, "hparam")
@@ -68,39 +78,51 @@ def differences(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
         *packages,
         *_rows([_results(page, entry) for entry in entries], " (final)"),
     ]
-    yield from (*layout.table(rows, flexible=range(len(entries) + 1)), *more_hparams, *more_packages)
+    notes = more_hparams + more_packages
     if alike := len(all_hparams) - len(wanted):
-        yield layout.styled(f"The same in each: {counted(alike, 'hparam')}", dim=True)
+        notes.append(f"The same in each: {counted(alike, 'hparam')}")
+    return _table(rows, notes)
 
 
 def metrics(page: Page, entries: Sequence[Entry]) -> Iterator[str]:
     """The table of metrics. Each metric has a row for each run, so that the runs' figures line up."""
-    all_series = [entry.found.series if entry.found else {} for entry in entries]
-    is_detail = {
-        key: series.detail for each in all_series for key, series in each.items() if page.wants(key[0])
-    }
+    all_series = {entry.label: entry.found.series for entry in entries if entry.found}
+    is_detail = {key: each[key].detail for each in all_series.values() for key in each if page.wants(key[0])}
     keys = sorted(key for key in is_detail if page.shows_all or page.patterns or not is_detail[key])
     first = lookup.headline_metrics(entries, 10)
     by_importance = sorted(keys, key=lambda key: key[0] not in first)
     shown, more = page.folded(by_importance, 24 // len(entries), "metric", len(is_detail) - len(keys))
-    several, length = len(entries) > 1, 24 if layout.width() >= 120 else 12
-    rows = [["metric", *["run"] * several, "at", "last", "min", "max", ""]]
-    for key in sorted(shown):
-        name = key[0]
-        for entry, each in zip(entries, all_series, strict=True):
-            if series := each.get(key):
+    length = 24 if layout.width() >= 120 else 12
+    rows = [["metric", "run", "at", "last", "min", "max", ""]]
+    for name, axis in sorted(shown):
+        heading = name
+        for label, each in all_series.items():
+            if series := each.get((name, axis)):
                 figures = map(layout.number, (series.last, series.min, series.max))
-                rows.append(
-                    [
-                        name,
-                        *[entry.label] * several,
-                        f"{key[1]} {series.step:,}",
-                        *figures,
-                        sparkline(series, length),
-                    ]
-                )
-                name = ""
+                rows.append([heading, label, f"{axis} {series.step:,}", *figures, _sparkline(series, length)])
+                heading = ""
     if shown:
+        names, labels, *numbers, sparklines = zip(*rows, strict=True)
+        columns = [layout.Column(names)]
+        if len(entries) > 1:
+            columns.append(layout.Column(labels))
+        columns += [layout.Column(cells, is_right=True, is_flexible=False) for cells in numbers]
         yield ""
-        yield from layout.table(rows, right=range(1 + several, 5 + several), flexible=range(1 + several))
-    yield from more
+        yield from layout.table([*columns, layout.Column(sparklines, is_flexible=False)])
+    yield from (layout.styled(each, dim=True) for each in more)
+
+
+def _sparkline(series: "Series", length: int) -> str:
+    """A metric's whole course in a few characters. A stretch that holds a NaN or an infinity shows as "!"."""
+    bars = _BARS if layout.is_unicode() else _ASCII_BARS
+    # Halved, so that their differences are finite.
+    parts = [(total / count / 2, low / 2, high / 2) for _, count, total, low, high in series.course(length)]
+    usual = median([high - low for mean, low, high in parts if math.isfinite(mean)] or [0]) / 2
+    levels = []
+    for mean, low, high in parts:
+        extreme = max(low, high, key=lambda each: abs(each - mean))
+        levels.append(extreme if math.isfinite(mean) and abs(extreme - mean) > _SPIKE * usual else mean)
+    finite = [level for level in levels if math.isfinite(level)] or [0]
+    low, high = min(finite), max(finite)
+    spread = math.inf if math.isclose(low, high) else high - low
+    return "".join(bars[round((each - low) / spread * 7)] if math.isfinite(each) else "!" for each in levels)

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
-import click
+from busylog._base.text import did_you_mean, matches
+from busylog.errors import BusylogError
+from busylog.tools.catalog import SCORES, Entry, Key
 
-from busylog._base.text import did_you_mean, matches, printable
-from busylog.cli.catalog import Entry
-
+T = TypeVar("T")
 _LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
 _HIGHER_IS_BETTER = (
     r"acc|accuracy|score|reward|return|f1|r2|auc|auroc|bleu|rouge|m?iou|map|precision|recall|psnr|ssim|top|dice"
@@ -17,16 +18,14 @@ _HIGHER_IS_BETTER = (
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 
 
-def union(groups: Iterable[Iterable[str]]) -> list[str]:
+def union(groups: Iterable[Iterable[T]]) -> list[T]:
     return list(dict.fromkeys(name for names in groups for name in names))
 
 
 def matching(pattern: str, names: list[str], what: str) -> list[str]:
     if found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]:
         return found
-    raise click.ClickException(
-        printable(f"no run has the {what} {pattern!r}. {did_you_mean(pattern, names)}")
-    )
+    raise BusylogError(f"no run has the {what} {pattern!r}. {did_you_mean(pattern, names)}")
 
 
 def better(name: str) -> str | None:
@@ -54,25 +53,33 @@ def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
     return exact or [name for name in names if name.replace(".", "/").endswith(f"/{wanted}")]
 
 
-def metric_keys(given: str, entries: Sequence[Entry]) -> list[str]:
+def metric_keys(given: str, entries: Sequence[Entry]) -> list[Key]:
     """The keys for NAME, or for NAME:min, :max, :last or :final. NAME may be a pattern."""
     curves, results = union(each.metrics for each in entries), union(each.results for each in entries)
     name, _, kind = given.rpartition(":")
-    if given in curves or kind not in ("last", "min", "max", "final"):
+    if given in curves or kind not in SCORES:
         name, kind = given, "final" if given in results and given not in curves else "last"
-    return [f"{kind} {each}" for each in matching(name, results if kind == "final" else curves, "metric")]
+    return [Key(each, kind) for each in matching(name, results if kind == "final" else curves, "metric")]
 
 
-def resolved(given: str, entries: Sequence[Entry]) -> str:
-    """The one key that `given` names, for `Entry.value`. A key is a kind and a name, as in "min loss"."""
+def usual_keys(entries: Sequence[Entry]) -> list[Key]:
+    """The best values of three main metrics, and three results, with numbers before texts."""
+    curves = [Key(name, better(name) or "last") for name in headline_metrics(entries, 3)]
+    numbers = [name for each in entries for name, value in each.results.items() if not isinstance(value, str)]
+    results = union([numbers, *(each.results for each in entries)])
+    return curves + [Key(name, "final") for name in results[:3]]
+
+
+def resolved(given: str, entries: Sequence[Entry]) -> Key:
+    """The one key that `given` names."""
     if given in ("run", "status", "age"):
-        return f"own {given}"
+        return Key(given, "own")
     is_a_metric = any(given in entry.metrics or given in entry.results for entry in entries)
-    found = [name for name in hparams_called(given, entries) if not is_a_metric or name == given]
-    keys = [f"hparam {name}" for name in found]
+    keys = [
+        Key(name, "hparam") for name in hparams_called(given, entries) if not is_a_metric or name == given
+    ]
     if not keys and not is_a_metric and ":" not in given:
         matching(given, union([*each.hparams, *each.metrics, *each.results] for each in entries), "name")
     if len(keys := keys or metric_keys(given, entries)) > 1:
-        names = ", ".join(key.partition(" ")[2] for key in keys[:8])
-        raise click.ClickException(printable(f"{given!r} could be any of {names}"))
+        raise BusylogError(f"{given!r} could be any of {', '.join(key.name for key in keys[:8])}")
     return keys[0]

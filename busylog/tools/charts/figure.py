@@ -4,13 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 from busylog._base import files
 from busylog._base.text import printable
-from busylog.cli.charts.lines import Chart, thinned, x_range
-from busylog.errors import needs_extra
+from busylog.errors import BusylogError, needs_extra
+from busylog.tools.charts.lines import Chart, thinned, x_range
 
 _PANEL_INCHES, _COLUMNS_OF_DOTS = (3.4, 2.4), 1000
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
@@ -24,7 +23,7 @@ def save(charts: list[Chart], path: Path) -> None:
         import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
-        raise click.ClickException(needs_extra("a figure", "plot")) from None
+        raise BusylogError(needs_extra("a figure", "plot")) from None
     across = 2 if len(charts) == 4 else min(len(charts), 3)
     down = math.ceil(len(charts) / across)
     handles: dict[int, tuple[Any, str]] = {}
@@ -50,9 +49,9 @@ def _draw(chart: Chart, axes: Any) -> dict[int, tuple[Any, str]]:
         alone = np.flatnonzero(has[1:-1] & ~has[:-2] & ~has[2:]).tolist()  # A line needs two points.
         marks = {"marker": ".", "markevery": alone} if alone else {}
         (drawn,) = axes.plot(line.x, line.y, color=colour, linestyle=dashes, linewidth=1, **marks)
-        handles[line.number] = drawn, " " * line.label.startswith("_") + printable(line.label)
-        if line.deviation is not None:
-            edges = line.y - line.deviation, line.y + line.deviation
+        label = f" {line.label}" if line.label.startswith("_") else line.label  # Or the legend leaves it out.
+        handles[line.number] = drawn, printable(label)
+        if edges := line.band():
             axes.fill_between(line.x, *edges, color=colour, alpha=0.2, linewidth=0)
         if len(line.bad_x):
             on_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
@@ -63,5 +62,5 @@ def _draw(chart: Chart, axes: Any) -> dict[int, tuple[Any, str]]:
         axes.yaxis.set_major_formatter("{x:g}")  # Matplotlib's own labels are formulas.
         low, high = axes.get_ylim()
         digits = "123456789" if high < 5 * low else "25" if high < 50 * low else ""
-        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" * (f"{value:e}"[0] in digits))
+        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in digits else "")
     return handles

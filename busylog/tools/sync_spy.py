@@ -93,9 +93,8 @@ class Spy:
 
     def results(self) -> tuple[bool, list[Finding]]:
         measured = bool(torch.cuda.is_initialized() or self._found[True])  # type: ignore[no-untyped-call]
-        return measured, sorted(
-            self._found[measured].values(), key=lambda found: (-(found.seconds or 0), -found.count)
-        )
+        findings = self._found[measured].values()
+        return measured, sorted(findings, key=lambda found: (-(found.seconds or 0), -found.count))
 
     def _watched(self, original: Callable[..., Any], call: str, name: str) -> Callable[..., Any]:
         thread = self._thread
@@ -133,9 +132,8 @@ class Spy:
             return False  # torch keeps optimizers' step counters and loaders' seeds on the host.
         caller: FrameType | None = frame
         while caller is not None:
-            is_sample = caller.f_code.co_name == "__getitem__" and hasattr(
-                caller.f_locals.get("self"), "__len__"
-            )
+            is_getting = caller.f_code.co_name == "__getitem__"
+            is_sample = is_getting and hasattr(caller.f_locals.get("self"), "__len__")
             if is_sample or caller.f_code.co_filename.startswith(os.path.join(_TORCH, "utils", "data")):
                 return False
             caller = caller.f_back
@@ -152,9 +150,8 @@ class Spy:
         found = self._found[on_device].get((file, line, call))
         if found is None:
             source = linecache.getline(file, line).strip()
-            found = self._found[on_device][file, line, call] = Finding(
-                file, line, call, source, _ADVICE[call]
-            )
+            found = Finding(file, line, call, source, _ADVICE[call])
+            self._found[on_device][file, line, call] = found
         found.count += 1
         if on_device and seconds is not None:
             found.seconds = (found.seconds or 0) + seconds

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from glob import escape
 from typing import NamedTuple
 
-import click
 import numpy as np
 
-from busylog._base.text import counted, printable
-from busylog.cli import catalog, comparing, lookup
-from busylog.cli.catalog import MISSING, Entry
-from busylog.cli.charts.lines import Array, Chart, Line, mean_of, smoothed
+from busylog._base.text import counted
+from busylog.errors import BusylogError
 from busylog.reading.curves import Curves, curves_of
+from busylog.tools import comparing, lookup
+from busylog.tools.catalog import Entry
+from busylog.tools.charts.lines import Array, Chart, Line, mean_of, smoothed
 
 _MOST_CHARTS = 12
 _LARGEST = 1e300
@@ -46,7 +46,7 @@ class Request:
         sources = [each for entry in entries for each in self._sources(entry, [*keys, *x_keys], entries)]
         charts = [self._chart(key, x_keys, sources, keys) for key in keys]
         if not (drawable := [chart for chart in charts if chart.lines]):
-            raise click.ClickException(printable("there is no point to draw. " + " ".join(charts[0].notes)))
+            raise BusylogError("there is no point to draw. " + " ".join(charts[0].notes))
         drawable[0].notes += [text for chart in charts if not chart.lines for text in chart.notes]
         if keys != all_keys:
             drawable[0].notes.append(
@@ -63,7 +63,7 @@ class Request:
         names = lookup.union([[name for name, _ in known]])
         wanted = lookup.union(lookup.matching(each, names, "metric") for each in self.patterns)
         if not (wanted := wanted or lookup.headline_metrics(entries, 2)):
-            raise click.ClickException("no run has a metric")
+            raise BusylogError("no run has a metric")
         if self.x_name and self.x_name not in ("time", "step", *names):
             lookup.matching(escape(self.x_name), ["time", *names], "metric")
         x_keys = [key for key in known if key[0] == self.x_name != "time"]
@@ -74,19 +74,19 @@ class Request:
         found = curves_of(entry.run, keys, with_times=bool(self.x_name))
         label = f"{entry.label} (from {parent})" if (parent := entry.parent(entries)) else entry.label
         for guest, curves in found.items():
-            yield _Source(label + f" [{guest}]" * bool(guest), entry, curves, found[None])
+            yield _Source(f"{label} [{guest}]" if guest else label, entry, curves, found[None])
 
     def _chart(self, key: Key, x_keys: list[Key], sources: list[_Source], keys: list[Key]) -> Chart:
         name, axis = key
-        title = name + f" by {axis}" * (sum(other == name for other, _ in keys) > 1)
-        x_label = x_keys[0][0] if x_keys else axis
-        chart = Chart(title + f", mean of {self.smooth}" * (self.smooth > 1), x_label, self.is_log)
+        title = f"{name} by {axis}" if sum(other == name for other, _ in keys) > 1 else name
+        smoothing = f", mean of {self.smooth}" if self.smooth > 1 else ""
+        chart = Chart(title + smoothing, x_keys[0][0] if x_keys else axis, self.is_log)
         for number, source in enumerate(sources):
             if key in source.curves and (x := self._x(key, x_keys, source)) is not None:
                 self._add_line(chart, key, source, number, x)
         drawn = {sources[line.number].entry.label for line in chart.lines}
         if lacking := lookup.union([[each.entry.label for each in sources if each.entry.label not in drawn]]):
-            others = f" and {counted(len(lacking) - 1, 'other run')}" * (len(lacking) > 1)
+            others = f" and {counted(len(lacking) - 1, 'other run')}" if len(lacking) > 1 else ""
             chart.notes.append(f"No point of {title} to draw from {lacking[0]}{others}.")
         return chart
 
@@ -128,21 +128,20 @@ class Request:
         for chart in charts:
             each_runs, chart.lines = chart.lines, []
             for number, group in enumerate(groups):
-                values = (f"{name}={catalog.text_of(group[0].hparams.get(name, MISSING))}" for name in names)
+                values = (f"{name}={group[0].hparam_text(name)}" for name in names)
                 label = f"{', '.join(values) or 'all'} ({counted(len(group), 'run')})"
                 members = {entry.label for entry in group}
                 if lines := [line for line in each_runs if sources[line.number].entry.label in members]:
                     chart.lines.append(mean_of(lines, label, number))
         if not any(chart.lines for chart in charts):
-            raise click.ClickException(printable(f"no run with hparams has {charts[0].title}"))
+            raise BusylogError(f"no run with hparams has {charts[0].title}")
         charts[:] = [chart for chart in charts if chart.lines]
 
 
 def _in_a_fitting_unit(charts: list[Chart]) -> None:
     longest = max(line.x.max(initial=0) for chart in charts for line in chart.lines)
-    unit, seconds = (
-        ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
-    )
+    unit = "hours" if longest > 7200 else "minutes" if longest > 300 else "seconds"
+    seconds = {"hours": 3600, "minutes": 60, "seconds": 1}[unit]
     for chart in charts:
         chart.x_label = unit
         for line in chart.lines:

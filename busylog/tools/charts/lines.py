@@ -23,6 +23,10 @@ class Line:
     """Where a value was not finite."""
     deviation: Array | None = None
 
+    def band(self) -> list[Array]:
+        """The lower and the upper edge, if it has a deviation."""
+        return [] if self.deviation is None else [self.y - self.deviation, self.y + self.deviation]
+
 
 @dataclass
 class Chart:
@@ -87,11 +91,5 @@ def thinned(line: Line, low: float, high: float, columns: int) -> Line:
 
 
 def x_range(chart: Chart) -> tuple[float, float]:
-    ends = [
-        pick(each)
-        for line in chart.lines
-        for each in (line.x, line.bad_x)
-        if len(each)
-        for pick in (np.min, np.max)
-    ]
-    return float(min(ends, default=0)), float(max(ends, default=0))
+    every = [each for line in chart.lines for each in (line.x, line.bad_x) if len(each)]
+    return float(min(map(np.min, every), default=0)), float(max(map(np.max, every), default=0))

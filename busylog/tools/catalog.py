@@ -1,34 +1,35 @@
 """Finds the runs that a command is given, and loads what their indexes say."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import click
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from busylog._base.files import located
-from busylog.cli import layout
 from busylog.errors import JournalError
 from busylog.journal import format
-from busylog.reading import Attempt, hparams
+from busylog.reading import hparams
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
+from busylog.tools import layout
 
 if TYPE_CHECKING:
     from busylog.journal.summary import Series
 
 MISSING: Any = object()
+SCORES = ("last", "min", "max", "final")
 
-RUNS: dict[str, Any] = {
-    "nargs": -1,
-    "required": True,
-    "type": click.Path(path_type=Path),
-    "metavar": "RUN_OR_ROOT...",
-}
+
+class Key(NamedTuple):
+    """Something that runs are compared by."""
+
+    name: str
+    kind: str
+    """One of `SCORES`, "hparam", or "own" for the run's label, status and age."""
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.kind}"
 
 
 @dataclass
@@ -43,12 +44,9 @@ class Entry:
     hparams: dict[str, Any] = field(default_factory=dict)
     """By their paths, such as optim/lr."""
     results: dict[str, float | str] = field(default_factory=dict)
-    metrics: dict[str, Series] = field(default_factory=dict)
+    metrics: "dict[str, Series]" = field(default_factory=dict)
 
-    def attempts(self) -> list[Attempt]:
-        return self.run.attempts if self.run else []
-
-    def parent(self, others: Sequence[Entry] = ()) -> str | None:
+    def parent(self, others: Sequence["Entry"]) -> str | None:
         """The run that it goes on from and the step, as in "gpt@5,000"."""
         if self.found is None or (note := self.found.parent()) is None:
             return None
@@ -58,37 +56,39 @@ class Entry:
     def axes_of(self, name: str) -> list[str]:
         return [axis for other, axis in self.found.series if other == name] if self.found else []
 
-    def value(self, key: str) -> Any:
-        """The run's value for a key from `lookup.resolved`, or `MISSING`."""
-        kind, _, name = key.partition(" ")
-        if kind in ("last", "min", "max"):
-            return getattr(self.metrics[name], kind) if name in self.metrics else MISSING
+    def value(self, key: Key) -> Any:
+        """The run's value, or `MISSING`."""
+        if key.kind in ("last", "min", "max"):
+            return getattr(self.metrics.get(key.name), key.kind, MISSING)
         own = {"run": self.label, "status": self.status, "age": -self.changed_at}
-        return {"own": own, "hparam": self.hparams, "final": self.results}[kind].get(name, MISSING)
+        return {"own": own, "hparam": self.hparams, "final": self.results}[key.kind].get(key.name, MISSING)
+
+    def hparam_text(self, name: str) -> str:
+        return text_of(self.hparams.get(name, "-"))
 
 
 def text_of(value: Any) -> str:
-    if value is MISSING:
-        return "-"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = False) -> dict[str, Path]:
+def folders(paths: Sequence[Path], *, nested: bool = False) -> dict[str, Path]:
     """The runs' folders under the paths, by label. Runs inside another run count only with `nested`."""
     found: dict[str, Path] = {}
     empty = []
     for path in paths:
         root = located(path)
-        inside = [root] if (root / format.FILE_NAME).is_file() and not nested else list(folders_under(root))
         if not root.exists():
             check_is_a_run(root)
-        if inside == [root] and not (nested or is_quiet) and any(root.glob(f"*/{format.FILE_NAME}")):
+        inside = [root]
+        if nested or not (root / format.FILE_NAME).is_file():
+            inside = list(folders_under(root))
+        elif any(root.glob(f"*/{format.FILE_NAME}")):
             layout.note(f"The runs inside {path} are left out. To take them too, add {path}/*")
-        empty += [root] * (not inside)
+        if not inside:
+            empty.append(root)
         for folder in inside:
-            is_the_path = root in (folder, folder.parent.name == DROP_IN_FOLDER and folder.parent.parent)
             label = label_of(folder, root)
-            if is_the_path:
+            if folder == root or folder.parent == root / DROP_IN_FOLDER:
                 label = str(path) + label.removeprefix(root.name)
             elif len(paths) > 1:
                 label = str(path / label)
@@ -96,16 +96,14 @@ def folders(paths: Sequence[Path], *, nested: bool = False, is_quiet: bool = Fal
                 label += "'"
     if not found:
         check_is_a_run(empty[0])
-    for root in () if is_quiet else empty:
+    for root in empty:
         layout.note(f"{root} holds no run, and was left out")
     return found
 
 
-def load(
-    paths: Sequence[Path], *, nested: bool = False, with_detail: bool = False, with_course: bool = False
-) -> list[Entry]:
+def load(by_label: dict[str, Path], *, with_detail: bool, with_course: bool = False) -> list[Entry]:
     """Loads each run. One that can't be read gets only a `problem`, or raises if it is the only run."""
-    entries = [Entry(label, folder) for label, folder in folders(paths, nested=nested).items()]
+    entries = [Entry(label, folder) for label, folder in by_label.items()]
     for entry in entries:
         try:
             entry.changed_at = (entry.folder / format.FILE_NAME).stat().st_mtime

@@ -3,17 +3,17 @@
 The digits are the UCI "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
 """
 
-import statistics
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from busylog import Bus, HParams, Metrics, Report, Text, Video
+from busylog import Bus, HParams, Metrics, Text, Video
 from busylog.subscribers import Console, Csv, TensorBoard, WandB
 
 _HELD_OUT = 360
@@ -29,19 +29,8 @@ class Config:
     seed: int = 0
 
 
-@dataclass
-class Result:
-    run_dir: Path
-    device: torch.device
-    steps: int
-    seconds: float
-    accuracy: float
-    step_seconds: float
-    logging_seconds: float
-    report: Report
-
-
-def train(run_dir: Path, epochs: int) -> Result:
+def train(run_dir: Path, epochs: int) -> tuple[Bus, str]:
+    """Returns the closed bus, and a summary of the training and of what logging cost it."""
     config = Config(epochs)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(config.seed)
@@ -86,9 +75,11 @@ def train(run_dir: Path, epochs: int) -> Result:
         bus.emit(Video("learning", frames, fps=6))
         bus.emit(Text("confusion", _confusion(logits.argmax(1), held_labels)))
         bus.emit(HParams({"device": device}, name="system", metrics={"accuracy": accuracy}))
-    assert bus.run_dir is not None
-    medians = statistics.median(step_times), statistics.median(logging_times)
-    return Result(bus.run_dir, device, step, seconds, accuracy.item(), *medians, bus.stats())
+    return bus, (
+        f"Trained for {step:,} steps on {device} in {seconds:.1f} s, to {accuracy:.1%} on held-out digits.\n"
+        f"Logging {bus.stats().emitted:,} events cost the loop {median(logging_times) * 1e6:.0f} µs a step, "
+        f"beside {median(step_times) * 1e6:,.0f} µs of training (medians)."
+    )
 
 
 def _digits(device: torch.device) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from busylog import Bus, Histogram, Metrics, Vector
-from busylog.cli.findings import Finding, attempt
 from busylog.devices.cuda import CudaDevice
 from busylog.devices.finding import device_for
 from busylog.devices.self_check import KNOWN_VALUES, known_tensors
 from busylog.testing import Recorder
+from busylog.tools.doctor import Finding, attempt
 
 _cuda: Any = torch.cuda  # Half of it has no annotations.
 

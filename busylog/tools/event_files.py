@@ -54,7 +54,8 @@ class Importer:
             raise
         except Exception as error:  # TensorBoard's parsers raise errors of many classes.
             self.left_out[f"unreadable {kind}"] += 1
-            self.notes += [f"{place}: {error}"] * (self.left_out[f"unreadable {kind}"] == 1)
+            if self.left_out[f"unreadable {kind}"] == 1:
+                self.notes.append(f"{place}: {error}")
 
     def _add_event(self, event: Any) -> None:
         if not math.isfinite(event.wall_time):
@@ -121,9 +122,8 @@ class Importer:
         for data in pictures:
             _check_picture(data)
             is_video = data.startswith(b"GIF")  # That is how `add_video` stores one.
-            (path := self._scratch / f"{next(self._pictures)}{'.gif' if is_video else '.png'}").write_bytes(
-                data
-            )
+            path = self._scratch / f"{next(self._pictures)}{'.gif' if is_video else '.png'}"
+            path.write_bytes(data)
             kind, noun = (Video, "video") if is_video else (Image, "image")
             self._emit(noun, kind(value.tag, path, event.step, wall_time=event.wall_time))
 

@@ -1,0 +1,1 @@
+"""What the commands do. `busylog.cli` has their options, and prints what they find."""
