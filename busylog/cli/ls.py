@@ -93,11 +93,11 @@ def listing(rows: Sequence[Group], settings: list[str], keys: list[Key], *, is_g
     lead = [Column(["runs", *map(_tally, rows)])] if is_grouped else _lead([row[0] for row in rows])
     hparams = [Column([name, *(row[0].hparam_text(name) for row in rows)]) for name in settings]
     scores = [Column([str(key), *(_score(row, key) for row in rows)], is_right=True) for key in keys]
-    room = layout.width() - min(lead[0].width(), _WIDEST_LABEL)
-    room -= sum(layout.GAP + column.width() for column in lead[1:] + scores[:1])
+    room = layout.width() - min(lead[0].width, _WIDEST_LABEL)
+    room -= sum(layout.GAP + column.width for column in lead[1:] + scores[:1])
     hidden = []
     for column in hparams + scores[1:]:
-        needed = layout.GAP + (min(column.width(), _WIDEST_CELL) if column in hparams else column.width())
+        needed = layout.GAP + (min(column.width, _WIDEST_CELL) if column in hparams else column.width)
         if needed <= room:
             room -= needed
         else:

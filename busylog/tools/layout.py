@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from rich.cells import cell_len
 from busylog._base.text import printable, short_number
 
 GAP = 2
+_NARROWEST = 6
 _A_PIPES_WIDTH = 10**9
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "interrupted": "yellow"}
 _STATUS_COLOURS |= dict.fromkeys(["failed", "crashed", "unreadable", "damaged", "FAILED"], "red")
@@ -72,28 +74,43 @@ class Column:
     is_flexible: bool = True
     """Whether it may be shortened to make the table fit."""
 
+    @cached_property
     def width(self) -> int:
         return max(cell_len(shortened(cell, _A_PIPES_WIDTH)) for cell in self.cells)
+
+    def fitted(self, room: int) -> Iterator[str]:
+        for cell in self.cells:
+            text = shortened(cell, room)
+            padding = " " * (room - cell_len(text))
+            yield padding + text if self.is_right else text + padding
+
+    def __rich_measure__(self, console: Any, options: Any) -> Any:
+        from rich.measure import Measurement
+
+        return Measurement(self.width, self.width)
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         from rich.segment import Segment
 
-        for at, cell in enumerate(self.cells):
-            text = shortened(cell, options.max_width)
-            if self.is_right:
-                yield Segment(" " * (options.max_width - cell_len(text)))
-            yield Segment(text, console.get_style("bold" if at == 0 else _STATUS_COLOURS.get(cell, "none")))
+        for at, text in enumerate(self.fitted(options.max_width)):
+            style = "bold" if at == 0 else _STATUS_COLOURS.get(self.cells[at], "none")
+            yield Segment(text, console.get_style(style))
             yield Segment.line()
 
 
 def table(columns: Sequence[Column]) -> list[str]:
+    if not sys.stdout.isatty():  # There is nothing to fit or to colour, and rich would take twice as long.
+        rows = zip(*(column.fitted(column.width) for column in columns), strict=True)
+        return [(" " * GAP).join(row) for row in rows]
     from rich.table import Table
 
     grid = Table.grid(padding=(0, GAP))
     for column in columns:
-        grid.add_column(max_width=max(column.width(), 1), no_wrap=not column.is_flexible)
+        grid.add_column(no_wrap=not column.is_flexible)
     grid.add_row(*columns)
-    return _rendered(grid)
+    # With less room than this, rich would drop the names and cut the numbers. It is better that lines wrap.
+    least = [min(each.width, _NARROWEST) if each.is_flexible else each.width for each in columns]
+    return _rendered(grid, max(width(), sum(least) + GAP * (len(columns) - 1)))
 
 
 def facts(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -108,13 +125,13 @@ def facts(rows: Sequence[Sequence[str]]) -> list[str]:
     for heading, *cells in rows:
         texts = (_encodable(printable(cell, keep="\n")) for cell in cells)
         grid.add_row(Text(heading, "bold"), *(Text(text, _STATUS_COLOURS.get(text, "")) for text in texts))
-    return _rendered(grid)
+    return _rendered(grid, width())
 
 
-def _rendered(grid: Any) -> list[str]:
+def _rendered(grid: Any, room: int) -> list[str]:
     from rich.console import Console
 
-    console = Console(width=width(), force_terminal=False, color_system="standard" if _has_colour() else None)
+    console = Console(width=room, force_terminal=False, color_system="standard" if _has_colour() else None)
     with console.capture() as captured:
         console.print(grid)
     return captured.get().splitlines()

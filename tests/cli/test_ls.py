@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -119,3 +120,11 @@ def test_the_example_goes_from_training_to_a_ranking_and_a_figure(tmp_path):
     scores = [float(line.split()[-3]) for line in result.stdout.splitlines() if line.startswith("lr0")]
     assert len(scores) == 12 and scores == sorted(scores) and result.stdout.count("3 finished") == 4
     assert (tmp_path / "runs" / "sweep.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_long_name_loses_its_middle_in_a_terminal_and_nothing_in_a_pipe(tmp_path, cli, on_a_terminal):
+    name = "first" + "-" * 200 + "last"
+    with Bus(tmp_path / "sweep" / name, []) as bus:
+        log(bus, [0])
+    assert cli("ls", "sweep").splitlines()[1].split()[0] == name
+    assert re.match("first-+…-+last +finished", on_a_terminal(80, "ls", "sweep").splitlines()[1])
