@@ -48,11 +48,9 @@ def load_config(
     is_typed = dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct)
     if is_typed:
         schema.refuse_if_unsupported(kind)
-    base = (
-        schema.defaults_of(kind)
-        if is_typed and kind is defaults
-        else plain({} if defaults is None else defaults)
-    )
+        if defaults is kind:
+            defaults = schema.defaults_of(kind)
+    base = plain({} if defaults is None else defaults)
     if not isinstance(base, dict):
         raise ConfigError(f"defaults must be a mapping, dataclass or msgspec struct, not {kind.__name__}")
     from_file, places = _read(Path(os.path.expanduser(os.fsdecode(path)))) if path is not None else ({}, {})
@@ -70,7 +68,7 @@ def load_config(
     _apply(changes, config, places)  # Apply the overrides again, so that they win over shared values.
     if not is_typed:
         return config
-    return Config(schema.checked(config.to_dict(), kind, places, str(path or "the config"), set(shared)))
+    return schema.checked(config, kind, places, str(path or "the config"), set(shared))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from busylog._base.text import did_you_mean
-from busylog.config.tree import plain
+from busylog.config.tree import Config, plain
 from busylog.errors import ConfigError
 
 _Section = inspect.StructType | inspect.DataclassType
@@ -28,9 +28,7 @@ def defaults_of(kind: type) -> dict[str, Any]:
     section = inspect.type_info(kind)
     assert isinstance(section, _Section)
     return {
-        field.name: plain(
-            field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        )
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
         for field in section.fields
         if not field.required
     }
@@ -40,9 +38,9 @@ def _unknown_keys(value: Any, kind: inspect.Type, path: str) -> Iterator[tuple[s
     if isinstance(kind, inspect.Metadata):
         yield from _unknown_keys(value, kind.type, path)
     elif isinstance(kind, inspect.UnionType):
-        yield from min(
-            (list(_unknown_keys(value, each, path)) for each in _fitting(kind, value)), key=len, default=[]
-        )
+        wanted = _Section | inspect.DictType if isinstance(value, dict) else inspect.CollectionType
+        found = [list(_unknown_keys(value, each, path)) for each in kind.types if isinstance(each, wanted)]
+        yield from min(found, key=len, default=[])
     elif isinstance(kind, _Section) and isinstance(value, dict):
         fields = {field.name: field.type for field in kind.fields}
         for key, item in value.items():
@@ -56,11 +54,6 @@ def _unknown_keys(value: Any, kind: inspect.Type, path: str) -> Iterator[tuple[s
     elif isinstance(kind, inspect.CollectionType) and isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _unknown_keys(item, kind.item_type, f"{path}{index}.")
-
-
-def _fitting(union: inspect.UnionType, value: Any) -> list[inspect.Type]:
-    wanted = _Section | inspect.DictType if isinstance(value, dict) else inspect.CollectionType
-    return [each for each in union.types if isinstance(each, wanted)]
 
 
 def _by_value(value: Any) -> Any:
@@ -90,22 +83,20 @@ def _decode_other(wanted: type, value: Any) -> Any:
     return value  # msgspec then checks that the value has the wanted type.
 
 
-def checked(
-    data: dict[str, Any], kind: type, places: dict[str, str], source: str, shared: set[str]
-) -> dict[str, Any]:
-    """Returns `data`, checked against `kind` and converted. Keys in `shared` need not be fields of `kind`."""
+def checked(config: Config, kind: type, places: dict[str, str], source: str, shared: set[str]) -> Config:
+    """Returns `config`, checked against `kind` and converted. Keys in `shared` need not be its fields."""
 
     def place_of(path: str) -> str:
         under = (place for key, place in reversed(places.items()) if key.startswith(path + "."))
         return places.get(path) or next(under, source)
 
+    data = config.to_dict()
     extras = []
     for path, key, known in _unknown_keys(data, inspect.type_info(kind), ""):
+        extra = f"{path}{key}"
         if key not in shared:
-            raise ConfigError(
-                f"{place_of(f'{path}{key}')}: there is no key '{path}{key}'. {did_you_mean(key, known)}"
-            )
-        extras.append((path, key))
+            raise ConfigError(f"{place_of(extra)}: there is no key '{extra}'. {did_you_mean(key, known)}")
+        extras.append(extra)
     try:
         # This is not strict, so that `steps: 1e5` is an integer and `lr: "0.1"` a float.
         converted = plain(msgspec.convert(_by_value(data), kind, strict=False, dec_hook=_decode_other))
@@ -113,12 +104,6 @@ def checked(
         problem, _, where = str(error).partition(" - at `$")
         path = re.sub(r"\[(\d+)\]", r".\1", where.rstrip("`")).removeprefix(".")
         raise ConfigError(f"{place_of(path)}: {f'{path!r} is wrong: ' if path else ''}{problem}") from None
-    result: dict[str, Any] = _as_given(converted, data)
-    for path, key in extras:
-        into: Any = result
-        given: Any = data
-        for part in path.split(".")[:-1]:
-            at = int(part) if isinstance(given, list | tuple) else part
-            into, given = into[at], given[at]
-        into[key] = given[key]
+    result = Config(_as_given(converted, data))
+    result.update({extra: config[extra] for extra in extras})
     return result

@@ -1,4 +1,7 @@
-"""Converts YAML to plain data and back. It subclasses PyYAML's safe classes, so those stay unchanged."""
+"""Converts YAML to plain data and back. It subclasses PyYAML's safe classes, so those stay unchanged.
+
+ruamel.yaml says what a number is in YAML 1.2. PyYAML parses, as its C parser is thirty times as fast.
+"""
 
 import json
 import re
@@ -7,6 +10,7 @@ from bisect import bisect
 from typing import Any
 
 import yaml
+from ruamel.yaml.resolver import implicit_resolvers
 
 from busylog._base import masking
 from busylog.errors import ConfigError
@@ -17,12 +21,15 @@ EMPTY: Any = type("Empty", (), {})()
 """The value of a key with nothing after it, as when all of a section's lines are commented out."""
 
 _TAG = "tag:yaml.org,2002:"
-_DIGITS = "[0-9][0-9_]*"
-_INT = re.compile(rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)$")
-_FLOAT = re.compile(
-    rf"[-+]?(?:(?:{_DIGITS}\.[0-9_]*|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.(?:inf|Inf|INF))$"
-    r"|\.(?:nan|NaN|NAN)$"
-)
+_NUMBERS = [
+    ("str", r"[-+.]+_|[-+]?0[box]_"),  # ruamel.yaml takes `-_` for a number, which it then can't read.
+    ("float", r"[-+]?\.[0-9][0-9_]*[eE][0-9]+$"),  # It misses `.5e3`.
+    *(
+        (name, pattern.pattern)
+        for versions, tag, pattern, _ in implicit_resolvers
+        if (1, 2) in versions and (name := tag.removeprefix(_TAG)) in ("int", "float")
+    ),
+]
 _ANY = "(?s).*"
 _TAKES: dict[str, type | str] = {
     **dict.fromkeys(("map", "set"), yaml.MappingStartEvent),
@@ -69,7 +76,7 @@ class _Loader(yaml.CSafeLoader):
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError, OverflowError):
             problem = f"{node.value!r:.60} can't be read as {node.tag.removeprefix(_TAG)}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+            raise _error(problem, node) from None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -93,10 +100,9 @@ def _sequence(loader: Any, node: Any) -> Any:
     return loader.construct_sequence(node, deep=True)
 
 
-_classes: list[Any] = [_Loader, _Dumper]  # The dumper has to know which strings need quotes.
-for _class in _classes:
-    _class.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
-    _class.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+for _name, _pattern in _NUMBERS:
+    for _class in (_Loader, _Dumper):  # The dumper has to know which strings need quotes.
+        _class.add_implicit_resolver(_TAG + _name, re.compile(_pattern, re.VERBOSE), list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", _integer)
 _Loader.add_constructor(_TAG + "null", lambda loader, node: None if node.value else EMPTY)
 _Loader.add_constructor(_TAG + "python/tuple", _sequence)
@@ -119,7 +125,7 @@ def load(given: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
         raise ConfigError(f"{source}:{line}: this is not text in UTF-8: save the file as that") from None
     try:
         _refuse_lookalikes(text)
-        lines = _survey(text)
+        lines = _Survey(text).lines
         return yaml.load(text, _Loader), lines
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_message(error, _LINE_BREAK.split(text), source)) from None
@@ -164,20 +170,13 @@ def _refuse_lookalikes(text: str) -> None:
             )
 
 
-class _Open:
-    """A mapping or list that the survey is inside."""
-
-    def __init__(self, event: Any, path: str, count: int) -> None:
-        self.is_mapping, self.anchor = isinstance(event, yaml.MappingStartEvent), event.anchor
-        self.path, self.count_before, self.tag = path, count, event.tag
-        self.children = self.height = 0
-        self.key = ""
-        self.keys: dict[str, int] = {}
+def _error(problem: str, at: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
 
 
-def _misfit(event: Any, tag: str | None) -> str | None:
+def _misfit(event: Any, tag: str) -> str | None:
     """Says so if a standard tag can't take this node."""
-    if (takes := _TAKES.get(name := (tag or "").removeprefix(_TAG))) is None:
+    if (takes := _TAKES.get(name := tag.removeprefix(_TAG))) is None:
         return None
     if isinstance(event, yaml.ScalarEvent):
         fits = isinstance(takes, str) and bool(re.fullmatch(takes, event.value))
@@ -188,54 +187,54 @@ def _misfit(event: Any, tag: str | None) -> str | None:
     return None if fits else f"{given} can't be read as {name}"
 
 
-def _survey(text: str) -> dict[str, int]:
+class _Survey:
     """Checks the limits, the tags and that no key repeats, before anything is built or any alias followed."""
-    stack: list[_Open] = []
-    anchors: dict[str | None, tuple[int, int]] = {}
-    lines: dict[str, int] = {}
-    count = 0
-    events: Any = yaml.parse(text, _Loader)
-    for event in events:
-        start: Any = event.start_mark
 
-        def refuse(problem: str, mark: Any = start) -> None:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+    def __init__(self, text: str) -> None:
+        self.lines: dict[str, int] = {}
+        self._events: Any = yaml.parse(text, _Loader)
+        self._count = 0
+        self._anchors: dict[str | None, tuple[int, int] | None] = {}
+        """How many values and levels each anchored collection has, or None while it is still open."""
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                self._node(event, "", 0)
 
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = stack.pop()
-            anchors[closed.anchor] = (count - closed.count_before + 1, closed.height + 1)
-            if stack:
-                stack[-1].height = max(stack[-1].height, closed.height + 1)
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        size, height, path, is_key = 1, 0, "", False
+    def _node(self, event: Any, path: str, depth: int, is_key: bool = False) -> int:
+        """Checks the node that begins at `event`, and returns how many levels it has."""
+        size, height = 1, 0
+        is_collection = isinstance(event, yaml.CollectionStartEvent)
         if isinstance(event, yaml.AliasEvent):
-            if any(outer.anchor == event.anchor for outer in stack):
-                refuse(f"*{event.anchor} is inside what it refers to")
-            size, height = anchors.get(event.anchor, (1, 0))
-        elif problem := _misfit(event, getattr(event, "tag", None)):
-            refuse(problem)
-        if stack:
-            parent = stack[-1]
-            is_key = parent.is_mapping and parent.children % 2 == 0
-            if is_key or not parent.is_mapping:
-                parent.key = getattr(event, "value", f"*{event.anchor}") if is_key else str(parent.children)
-                lines[parent.path + parent.key] = line = start.line + 1
-                if parent.key in parent.keys and parent.key != "<<":
-                    refuse(
-                        f"{parent.path + parent.key!r} is given twice, "
-                        f"on lines {parent.keys[parent.key]} and {line}"
-                    )
-                parent.keys[parent.key] = line
-            elif parent.tag == _TAG + "set" and _misfit(event, "null"):
-                refuse(f"{parent.key!r} is in a set, so it can't have a value")
-            parent.children += 1
-            parent.height, path = max(parent.height, height), f"{parent.path}{parent.key}."
-        count += 0 if is_key and size == 1 else size
-        if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Open(event, path, count))
-        if len(stack) + height > MAX_DEPTH:
-            refuse(f"this is nested past the limit of {MAX_DEPTH} levels")
-        if count > MAX_VALUES:
-            refuse(f"with aliases expanded, this is past the limit of {MAX_VALUES:,} values")
-    return lines
+            if (extent := self._anchors.get(event.anchor, (1, 0))) is None:
+                raise _error(f"*{event.anchor} is inside what it refers to", event)
+            size, height = extent
+        elif event.tag and (problem := _misfit(event, event.tag)):
+            raise _error(problem, event)
+        if size > 1 or not is_key:
+            self._count += size
+        if depth + height + is_collection > MAX_DEPTH:
+            raise _error(f"this is nested past the limit of {MAX_DEPTH} levels", event)
+        if self._count > MAX_VALUES:
+            raise _error(f"with aliases expanded, this is past the limit of {MAX_VALUES:,} values", event)
+        return self._collection(event, path, depth + 1) if is_collection else height
+
+    def _collection(self, start: Any, path: str, depth: int) -> int:
+        self._anchors[start.anchor] = None
+        count_before = self._count
+        height = 0
+        keys: dict[str, int] = {}
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            is_key = isinstance(start, yaml.MappingStartEvent)
+            key = getattr(event, "value", f"*{event.anchor}") if is_key else str(len(keys))
+            line = event.start_mark.line + 1
+            if key in keys and key != "<<":
+                raise _error(f"{path + key!r} is given twice, on lines {keys[key]} and {line}", event)
+            keys[key] = self.lines[path + key] = line
+            if is_key:
+                height = max(height, self._node(event, f"{path}{key}.", depth, is_key))
+                event = next(self._events)
+            if start.tag == _TAG + "set" and _misfit(event, "null"):
+                raise _error(f"{key!r} is in a set, so it can't have a value", event)
+            height = max(height, self._node(event, f"{path}{key}.", depth))
+        self._anchors[start.anchor] = (self._count - count_before + 1, height + 1)
+        return height + 1

@@ -109,6 +109,7 @@ def test_share(load):
             ("off", False),
         ),
         *(("!!python/tuple [1]", [1]), ("{on: 1}", {"on": 1}), ("=", "=")),
+        *((".5e3", 500.0), ("0xFF_FF", 65535), ("-_", "-_"), ("._1", "._1"), ("0x_", "0x_")),
     ],
 )
 def test_scalars(load, text, value):
