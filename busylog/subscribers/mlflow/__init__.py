@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,24 +15,12 @@ from typing import Any
 
 from busylog._base import masking
 from busylog.errors import SubscriberError, needs_extra
-from busylog.events import (
-    CHARTED,
-    Event,
-    File,
-    Histogram,
-    HParams,
-    Image,
-    Metrics,
-    Rewind,
-    Status,
-    Table,
-    Text,
-)
+from busylog.events import CHARTED, File, Histogram, HParams, Image, Metrics, Rewind, Status, Table, Text
 from busylog.reading import hparams
 from busylog.reading.json_lines import line_of
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.labels import Labels
-from busylog.subscribers.mlflow.place import DEFAULT_EXPERIMENT, Place, live_run
+from busylog.subscribers.mlflow.place import Place, live_run
 
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 200, 6000
 _STATUSES: dict[Status, str] = {
@@ -78,16 +66,11 @@ class MLflow(Subscriber):
     process = separates_curves = starts_anew = True
 
     def __init__(
-        self,
-        *,
-        tracking_uri: str | None = None,
-        experiment: str = DEFAULT_EXPERIMENT,
-        run_name: str | None = None,
+        self, *, tracking_uri: str | None = None, experiment: str | None = None, run_name: str | None = None
     ) -> None:
         if find_spec("mlflow") is None:
             raise SubscriberError(needs_extra("MLflow", "mlflow"))
-        named = None if experiment is DEFAULT_EXPERIMENT else experiment
-        self._given = Place(os.fsencode(tracking_uri or ""), named, run_name)
+        self._given = Place(os.fsencode(tracking_uri or ""), experiment, run_name)
         self._place = self._given.in_context()
 
     def declare_output(self) -> tuple[str, dict[str, Any]]:
@@ -114,31 +97,26 @@ class MLflow(Subscriber):
         if self._is_ours:
             self._client.update_run(self._id, "RUNNING")
         run.url = place.url_of(found)
-        if run.url and os.environ.get("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "").lower() not in (
-            "1",
-            "true",
-        ):
+        is_quiet = os.environ.get("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "").lower() in ("1", "true")
+        if run.url and not is_quiet:
             with suppress(OSError):
                 print(f"mlflow: View run at {run.url}", file=sys.stderr, flush=True)
         self._params: dict[str, str] = dict(found.data.params)
-        self._labels, self._param_labels = (
-            Labels(run.state.setdefault(key, {})) for key in ("labels", "params")
-        )
+        self._labels = Labels(run.state.setdefault("labels", {}))
+        self._param_labels = Labels(run.state.setdefault("params", {}))
 
     def write(self, events: Sequence[Any]) -> None:
-        from mlflow.entities import Metric
-
-        metrics = []
+        metrics: list[Any] = []
         for event in events:
-            if isinstance(event, Rewind):
-                self._run.warn("the rewound points stay in MLflow, which can't drop any")
+            if isinstance(event, Metrics):
+                metrics += self._points(event.values, event.axis, event.step or 0, event.wall_time)
             elif isinstance(event, HParams):
                 self._log_params(event)
-            elif not isinstance(event, Metrics):
+                metrics += self._points(hparams.split_results(event)[0], "final", 0, event.wall_time)
+            elif isinstance(event, Rewind):
+                self._run.warn("the rewound points stay in MLflow, which can't drop any")
+            else:
                 self._log_media(event)
-            for name, axis, step, value in _scalars(event):
-                label = self._labels.of(name, _allowed(axis), wanted=_allowed(name))
-                metrics.append(Metric(label, float(value), int(event.wall_time * 1000), step))
         for start in range(0, len(metrics), _MOST_METRICS):
             self._client.log_batch(self._id, metrics[start : start + _MOST_METRICS])
 
@@ -149,15 +127,20 @@ class MLflow(Subscriber):
             with redirect_stdout(io.StringIO()):
                 self._client.set_terminated(self._id, _STATUSES[status])
 
+    def _points(self, values: Mapping[str, float], axis: str, step: int, wall_time: float) -> Iterator[Any]:
+        from mlflow.entities import Metric
+
+        for name, value in values.items():
+            label = self._labels.of(name, _allowed(axis), wanted=_allowed(name))
+            yield Metric(label, float(value), int(wall_time * 1000), step)
+
     def _log_params(self, event: HParams) -> None:
         from mlflow.entities import Param
 
         new = []
         for name, value in hparams.flattened(hparams.merged({}, event)).items():
-            label, text = (
-                self._param_labels.of(name, "param", wanted=_allowed(name)),
-                str(value)[:_LONGEST_VALUE],
-            )
+            label = self._param_labels.of(name, "param", wanted=_allowed(name))
+            text = str(value)[:_LONGEST_VALUE]
             if label not in self._params:
                 new.append(Param(label, text))
             elif self._params[label] != text:
@@ -186,10 +169,3 @@ class MLflow(Subscriber):
                 for index, path in enumerate(event.data if isinstance(event, Image) else [event.data]):
                     shutil.copyfile(path, Path(scratch, f"{stem}{f'-{index}' if index else ''}{path.suffix}"))
             self._client.log_artifacts(self._id, scratch, folder)
-
-
-def _scalars(event: Event) -> Iterator[tuple[str, str, int, float]]:
-    if isinstance(event, Metrics):
-        yield from ((name, event.axis, event.step or 0, value) for name, value in event.values.items())
-    elif isinstance(event, HParams):
-        yield from ((name, "final", 0, value) for name, value in hparams.split_results(event)[0].items())

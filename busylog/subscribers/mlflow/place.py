@@ -10,13 +10,6 @@ from urllib.parse import unquote, urlsplit
 from busylog.errors import SubscriberError
 
 
-class _Default(str):
-    """Marks the default name, so that it can be told from the same name passed as an argument."""
-
-
-DEFAULT_EXPERIMENT = _Default("busylog")
-
-
 @dataclass(frozen=True)
 class Place:
     uri: bytes
@@ -90,7 +83,7 @@ class Place:
         if self.experiment_id and not self.experiment:
             found = _fetched(client.get_experiment, self.experiment_id, "experiment", "MLFLOW_EXPERIMENT_ID")
         else:
-            name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or str(DEFAULT_EXPERIMENT)
+            name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "busylog"
             artifacts = None if self.uri else (folder / "mlflow").as_uri()
             found = client.get_experiment_by_name(name)
             found = found or client.get_experiment(client.create_experiment(name, artifacts))
