@@ -165,7 +165,8 @@ def _write_mp4(frames: Iterator[Pixels], fps: float, path: Path) -> None:
 
 def _write_gif(frames: Iterator[Pixels], fps: float, total_pixels: int, path: Path) -> None:
     stride = max(1, math.ceil(total_pixels / MAX_GIF_PIXELS))
-    images = [_with_palette(frame) for frame in itertools.islice(frames, 0, None, stride)]
+    kept = itertools.islice(frames, 0, None, stride)
+    images = [Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in kept]
     # A GIF counts in hundredths of a second. Rounding the running total keeps the clip's length.
     frame_ms = max(1000 * stride / fps, _SHORTEST_GIF_FRAME_MS)
     ends = [round(index * frame_ms / 10) * 10 for index in range(len(images) + 1)]
@@ -179,7 +180,3 @@ def _write_gif(frames: Iterator[Pixels], fps: float, total_pixels: int, path: Pa
         loop=0,
         optimize=False,
     )
-
-
-def _with_palette(frame: Pixels) -> Image.Image:
-    return Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)

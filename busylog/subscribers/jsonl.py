@@ -46,11 +46,8 @@ class Jsonl(NamedView[Extent]):
 
     def _resume(self) -> bool:
         self._path = self._folder / self._filename
-        try:
-            self._written = msgspec.convert(self._run.state.get("files"), Extent)
-        except msgspec.ValidationError:
-            return False
-        return self._is_intact()
+        self._written = self._stored("files", Extent)
+        return self._written is not None and self._is_intact()
 
     def _mark(self) -> Extent:
         return self._written

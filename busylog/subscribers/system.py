@@ -95,10 +95,8 @@ class SystemMetrics(Subscriber):
     def _visible_gpus(self) -> list[Any]:
         """Returns NVML's handles in CUDA's order. Like CUDA, it stops at an entry that names no one GPU."""
         nvml, visible = self._nvml, []
-        uuids = [
-            nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index))
-            for index in range(nvml.nvmlDeviceGetCount())
-        ]
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        uuids = list(map(nvml.nvmlDeviceGetUUID, handles))
         # CUDA and NVML may number the GPUs differently, so use torch's order once it has started CUDA.
         if cuda := _started_cuda():
             known = [f"GPU-{cuda.get_device_properties(index).uuid}" for index in range(cuda.device_count())]
@@ -120,10 +118,8 @@ class SystemMetrics(Subscriber):
         yield "memory_percent", lambda: psutil.virtual_memory().percent
         yield "process_memory_gib", lambda: self._process.memory_info().rss / _GIB
         yield "disk_free_gib", lambda: psutil.disk_usage(self._disk).free / _GIB
-        yield (
-            "bus_lag",
-            lambda: report.queued + max((each.lag for each in report.subscribers.values()), default=0),
-        )
+        slowest = max((each.lag for each in report.subscribers.values()), default=0)
+        yield "bus_lag", lambda: report.queued + slowest
         yield "bus_mib", lambda: report.bytes_held / 2**20
         sensors: dict[str, Callable[[Any], float]] = {
             "percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,

@@ -5,9 +5,9 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 from zlib import crc32
 
 import msgspec
@@ -102,10 +102,8 @@ class View(InFolder, ABC, Generic[M]):
 
     def open(self, run: Run) -> None:
         super().open(run)
-        self._marks: list[tuple[int, M]] = []
+        self._marks: list[tuple[int, M]] = self._stored("marks", list[tuple[int, self._mark_type]]) or []  # type: ignore[name-defined]
         """Pairs of a position in the journal and the mark that was taken there, oldest first."""
-        with suppress(msgspec.ValidationError):
-            self._marks = msgspec.convert(run.state.get("marks"), list[tuple[int, self._mark_type]])  # type: ignore[name-defined]
         self._is_built = self._resume()
         self._repair()
 
@@ -117,8 +115,7 @@ class View(InFolder, ABC, Generic[M]):
         elif self._run.dir is None:
             self._run.warn("can't drop rewound points, as a bus with no folder keeps no journal")
         else:
-            history = self._run.history()
-            unchanged = history.unchanged_before() if isinstance(history, History) else -1
+            unchanged = cast(History, self._run.history()).unchanged_before()
             self._marks = [mark for mark in self._marks if mark[0] <= unchanged]
             self._rebuild()
 
@@ -132,19 +129,25 @@ class View(InFolder, ABC, Generic[M]):
         self._run.state["marks"] = msgspec.to_builtins(self._marks)
         self._push(keeps_last=True)
 
+    def _stored(self, key: str, kind: Any) -> Any:
+        """Returns an item of the run's state, or None if it is missing or has another form."""
+        try:
+            return msgspec.convert(self._run.state.get(key), kind)
+        except msgspec.ValidationError:
+            return None
+
     def _repair(self) -> None:
         """Rebuilds the files if they are unfinished, or if someone has removed or saved over one."""
         if not (self._is_built and self._is_intact()):
             self._rebuild()
 
     def _rebuild(self) -> None:
-        self._is_built, history = False, self._run.history()
-        # A subscriber that wraps this one may replace `run.history` with a plain iterator.
-        marks = self._marks if isinstance(history, History) else []
+        self._is_built = False
+        marks = self._marks
         position, mark = marks[-1] if marks else (0, None)
         try:
             with self._replacing(mark):
-                for events in history.since(position) if isinstance(history, History) else history:
+                for events in cast(History, self._run.history()).since(position):
                     self._append(events)
                     marks = self._marked(marks, events)
         except files.Changed:
@@ -202,9 +205,8 @@ class NamedView(View[M], ABC):
         """Returns the names of the files that this run has claimed in the folder."""
         if self._place and not (self._owner.exists() and self._owner.read_bytes() == self._run.id.encode()):
             return []
-        return [
-            name for name in self._run.state.get("claimed", {}).get(self._place, []) if isinstance(name, str)
-        ]
+        claimed = self._run.state.get("claimed", {}).get(self._place, [])
+        return [name for name in claimed if isinstance(name, str)]
 
     def _claim(self, name: str) -> Path:
         """Claims a file before it is created, so that a crash can't make it look like someone else's."""

@@ -58,6 +58,10 @@ class _Pace:
         return "has slowed", "warning", f"it takes {short_number(now)} s, after {short_number(usual)} s"
 
 
+def _limits_of(name: str, limits: Mapping[str, float]) -> list[float]:
+    return [limit for pattern, limit in limits.items() if matches(name, [pattern])]
+
+
 class Watch(Subscriber):
     """Watches a run's metrics, and emits an `Alert` when something looks wrong.
 
@@ -163,21 +167,13 @@ class Watch(Subscriber):
             return None if event.detail else ("is not finite", "error", f"it is {value}")
         series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:
-            above, below = (
-                [limit for pattern, limit in limits.items() if matches(name, [pattern])]
-                for limits in (self._above, self._below)
-            )
+            above = min(_limits_of(name, self._above), default=math.inf)
+            below = max(_limits_of(name, self._below), default=-math.inf)
             is_loss = bool(self._spike) and not event.detail and matches(name, [self._losses])
-            series = self._series[key] = _Series(
-                min(above, default=math.inf), max(below, default=-math.inf), is_loss
-            )
+            series = self._series[key] = _Series(above, below, is_loss)
         if not series.below <= value <= series.above:
-            limit = series.above if value > series.above else series.below
-            return (
-                "is past its limit",
-                "warning",
-                f"it is {short_number(value)}, and its limit is {short_number(limit)}",
-            )
+            limit = short_number(series.above if value > series.above else series.below)
+            return "is past its limit", "warning", f"it is {short_number(value)}, and its limit is {limit}"
         if not series.is_loss:
             return None
         usual, rise = series.mean, value - series.mean if series.count else 0.0
@@ -189,11 +185,9 @@ class Watch(Subscriber):
         weight = max(_SMOOTHING, 1 / series.count)
         series.mean += weight * (value - usual)
         series.deviation += weight * (abs(rise) - series.deviation)
-        return (
-            ("has spiked", "warning", f"it is {short_number(value)}, after about {short_number(usual)}")
-            if is_spike
-            else None
-        )
+        if not is_spike:
+            return None
+        return "has spiked", "warning", f"it is {short_number(value)}, after about {short_number(usual)}"
 
     def _is_due(self, kind: str, name: str, now: float) -> bool:
         last, held_back = self._alerted.get((kind, name), (-math.inf, 0))

@@ -1,6 +1,5 @@
 """A view that rewinds keeps its bytes up to a mark, and still ends as if it had been written afresh."""
 
-import dataclasses
 import shutil
 
 import pytest
@@ -129,7 +128,7 @@ def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir, tmp_pat
     class Looking(TensorBoard):
         def open(self, run):
             self.history = run.history
-            super().open(dataclasses.replace(run, history=lambda: (list(batch) for batch in run.history())))
+            super().open(run)
 
         def close(self, status):
             kinds.extend(type(event) for events in self.history() for event in events)

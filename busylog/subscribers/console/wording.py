@@ -44,13 +44,9 @@ def from_guest(guest: str | None) -> str:
 
 def log_text(event: Log | Alert, own_rank: int) -> str | None:
     if isinstance(event, Alert):
-        level, message = (
-            logging.getLevelNamesMapping()[event.level.upper()],
-            f"Alert: {event.title}. {event.text}",
-        )
-        event = Log(
-            message.rstrip(), level=level, wall_time=event.wall_time, rank=event.rank, guest=event.guest
-        )
+        level = logging.getLevelNamesMapping()[event.level.upper()]
+        message = f"Alert: {event.title}. {event.text}".rstrip()
+        event = Log(message, level=level, wall_time=event.wall_time, rank=event.rank, guest=event.guest)
     if not (int(event.level) >= logging.INFO if event.shown is None else event.shown):
         return None
     # A line that didn't come through `logging` has no place in the source.
@@ -61,10 +57,6 @@ def log_text(event: Log | Alert, own_rank: int) -> str | None:
         text = _formatted(event, usual)
     rank = f"[rank {event.rank}] " if event.rank != own_rank and "%(rank)" not in event.format else ""
     return printable(from_guest(event.guest) + rank + text.replace("\r\n", "\n"), keep="\n\t")
-
-
-def shorten(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
 
 @dataclass
@@ -101,30 +93,23 @@ class Wording:
         for name, value in values.items():
             short = name.removeprefix(prefix)
             label = self.names.get(name, self.names.get(short, short))
-            if label is not None and not (matches(name, self.hide) or matches(short, self.hide)):
-                is_rate = not isinstance(value, str) and _LEARNING_RATE.search(name)
-                text = (
-                    shorten(value)
-                    if isinstance(value, str)
-                    else f"{value:.2e}"
-                    if is_rate
-                    else short_number(value)
-                )
-                found.append((printable(label), printable(text)))
+            if label is None or matches(name, self.hide) or matches(short, self.hide):
+                continue
+            if isinstance(value, str):
+                text = value if len(value) <= _LONGEST_TEXT else value[: _LONGEST_TEXT - 3] + "..."
+            elif _LEARNING_RATE.search(name):
+                text = f"{value:.2e}"
+            else:
+                text = short_number(value)
+            found.append((printable(label), printable(text)))
         surplus = len(found) - _MOST_FIELDS
         return found if surplus <= 0 else [*found[:_MOST_FIELDS], ("and", f"{surplus:,} more")]
 
     def averages(self, event: Metrics) -> Line:
         """Returns the line for a tracker's averages."""
         values = dict(event.values)
-        prefix = next(
-            (
-                name.removesuffix("window_seconds")
-                for name in reversed(values)
-                if name.endswith("window_seconds")
-            ),
-            "",
-        )
+        windows = [name for name in values if name.endswith("window_seconds")]
+        prefix = windows[-1].removesuffix("window_seconds") if windows else ""
         timing = [
             (label, duration(values.pop(prefix + name)))
             for label, name in (("time/iter", "iteration_seconds"), ("duration", "window_seconds"))

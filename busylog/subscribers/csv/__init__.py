@@ -143,16 +143,13 @@ class Csv(NamedView[_Mark]):
     def _resume(self) -> bool:
         self._start_empty()
         self._is_replacing = False
-        try:
-            sheets, long = msgspec.convert(self._run.state.get("files"), tuple[list[Sheet], Extent])
-        except msgspec.ValidationError:
+        if (stored := self._stored("files", tuple[list[Sheet], Extent])) is None:
             return False
-        options = (self._separator, self._max_columns)
-        if any(
-            (each.separator, each.most_columns) != options or self._axis not in (None, each.axis)
-            for each in sheets
-        ):
-            return False
+        sheets, long = stored
+        for sheet in sheets:
+            is_alike = (sheet.separator, sheet.most_columns) == (self._separator, self._max_columns)
+            if not is_alike or self._axis not in (None, sheet.axis):
+                return False
         self._files = {each.axis: CsvFile(self._folder / self._name(each.axis), each) for each in sheets}
         self._long = long
         return {path.name: files.size_of(path) for path in self._claimed_files()} == self._sizes()

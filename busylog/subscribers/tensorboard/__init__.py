@@ -4,27 +4,21 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 from zlib import crc32
-
-import msgspec
 
 from busylog._base import files
 from busylog._base.text import utf8
 from busylog.capture.checks import checked_step
 from busylog.errors import EventError, SubscriberError
 from busylog.events import CHARTED, Event, Status
-from busylog.reading import hparams
 from busylog.reading.restore import as_rows
 from busylog.subscribers.tensorboard.description import EventFile, Mark
 from busylog.subscribers.tensorboard.kind import TensorBoardRecord
 from busylog.subscribers.view import View, checked_filename
-
-if TYPE_CHECKING:
-    from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
 _STUBS = 3
 """A running TensorBoard may still be at one of the last few files, so those are emptied and not removed."""
@@ -94,24 +88,23 @@ class TensorBoard(View[Mark]):
         return files.size_of(self._path) == self._file.size
 
     def _resume(self) -> bool:
-        self._file = EventFile()
-        with suppress(msgspec.ValidationError):
-            self._file = msgspec.convert(self._run.state.get("files"), EventFile)
+        self._file: EventFile = self._stored("files", EventFile) or EventFile()
         own = self._own_files()
         if not own or own[-1].name != self._file.name or not self._file.body_at:
             self._marks = []
             return False
-        self._path, self._writer = own[-1], self._new_writer()
+        self._write_to(own[-1])
         self._empty_older_files()
         return self._is_intact()
 
     def _mark(self) -> Mark:
         return self._file.mark()
 
-    def _new_writer(self) -> "EventFileWriter":
+    def _write_to(self, path: Path) -> None:
         from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
-        return EventFileWriter(self._file, self._trial, self._run.warn)
+        self._path = path
+        self._writer = EventFileWriter(self._file, self._trial, self._run.warn)
 
     # A running TensorBoard freezes if its current file is cut, replaced or deleted. So history is rewritten
     # by adding a file whose name sorts later, and then leaving only a header in the old one.
@@ -127,20 +120,18 @@ class TensorBoard(View[Mark]):
         file.name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self._owner}{self._suffix}"
         with files.replacing(self._folder / file.name) as scratch:
             with scratch.open("wb") as output:
-                output.write(tfrecords.version_record(time.time()))
+                output.write(tfrecords.version_record())
                 if self._purge_step is not None:
-                    output.write(tfrecords.start_record(time.time(), self._purge_step))
+                    output.write(tfrecords.start_record(self._purge_step))
                 file.body_at = output.tell()
                 if file.hparams:
-                    output.write(
-                        tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(file.hparams))
-                    )
+                    output.write(tfrecords.hparams_record(self._trial, file.hparams))
                     file.hparams_at = (file.body_at, output.tell())
                 if mark:
                     files.copy_checked(old.chunks_of_body(self._folder), output, mark.body)
                 file.size = output.tell()
-            self._file, self._path = file, scratch
-            self._writer = self._new_writer()
+            self._file = file
+            self._write_to(scratch)
             yield
         self._path = self._folder / file.name
         self._empty_older_files()
@@ -148,7 +139,7 @@ class TensorBoard(View[Mark]):
     def _empty_older_files(self) -> None:
         from busylog.subscribers.tensorboard import tfrecords
 
-        stub = tfrecords.version_record(time.time())
+        stub = tfrecords.version_record()
         older = [path for path in self._own_files() if path.name != self._file.name]
         for path in older[:-_STUBS]:
             path.unlink()

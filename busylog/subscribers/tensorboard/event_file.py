@@ -1,6 +1,5 @@
 """Turns events into the records of one TensorBoard file."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -58,7 +57,7 @@ class EventFileWriter:
                     parts += self._media(event)
         first_hparams = b""
         if merged and file.hparams_at is None:
-            first_hparams = tfrecords.hparams_record(time.time(), self._trial, hparams.flattened(merged))
+            first_hparams = tfrecords.hparams_record(self._trial, merged)
 
         def chunks() -> Iterator[bytes]:
             nonlocal body
@@ -108,43 +107,35 @@ class EventFileWriter:
         return template
 
     def _media(self, event: Any) -> Iterator[bytes]:
-        def head(part: str = "", kind: str = type(event).__name__.lower()) -> tuple[float, int, str]:
-            return (
-                event.wall_time,
-                event.step,
-                self._labels.of(event.name + part, media_suffix(kind, event.axis)),
-            )
+        def record(value: Mapping[str, Any], part: str = "", kind: str = type(event).__name__) -> bytes:
+            tag = self._labels.of(event.name + part, media_suffix(kind.lower(), event.axis))
+            return tfrecords.summary_record(event.wall_time, event.step, tag, value)
 
         if isinstance(event, TensorBoardRecord):
             yield tfrecords.framed(event.data)
         elif isinstance(event, Text):
-            yield tfrecords.text_record(*head(), event.data, event.markdown)
+            yield record(tfrecords.text_value(event.data, event.markdown))
         elif isinstance(event, Table):
-            yield tfrecords.text_record(
-                *head(), tfrecords.markdown_table(event.columns or (), event.data), True
-            )
+            yield record(tfrecords.table_value(event.columns or (), event.data))
         elif isinstance(event, Audio):
-            yield tfrecords.audio_record(*head(), event.data.read_bytes(), event.sample_rate or 0)
+            yield record(tfrecords.audio_value(event.data.read_bytes(), event.sample_rate or 0))
         elif isinstance(event, Histogram):
-            yield tfrecords.histogram_record(*head(), event.data)
-            if others := not_finite(event):
-                yield self._scalars(event.wall_time, event.step or 0, event.axis, others)
+            yield record(tfrecords.histogram_value(event.data))
+            yield self._scalars(event.wall_time, event.step or 0, event.axis, not_finite(event))
         elif isinstance(event, Image):
             from busylog.media.image import size_of
 
             parts = [f"/{index}" for index in range(len(event.data))] if len(event.data) > 1 else [""]
             for part, path in zip(parts, event.data, strict=True):
-                yield tfrecords.image_record(*head(part), path.read_bytes(), *size_of(path))
+                yield record(tfrecords.image_value(path.read_bytes(), *size_of(path)), part)
             if event.caption:  # TensorBoard's images have no caption that can change from step to step.
                 rows = zip((event.name + part for part in parts), event.caption, strict=True)
-                yield tfrecords.text_record(
-                    *head("/captions", "text"), tfrecords.markdown_table(["image", "caption"], rows), True
-                )
+                yield record(tfrecords.table_value(["image", "caption"], rows), "/captions", "text")
         elif isinstance(event, Video):
             from busylog.media.video import as_gif
 
             try:
-                yield tfrecords.image_record(*head(), *as_gif(event.data))
+                yield record(tfrecords.image_value(*as_gif(event.data)))
             except BusylogError as error:
                 self._warn(f"can't show the video {event.name!r}: {error}")
 

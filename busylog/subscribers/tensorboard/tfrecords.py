@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+import time
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,11 +16,12 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
-from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
 from busylog.events import Bins
 from busylog.journal.records import Row
+from busylog.reading.hparams import flattened
 
 _pack_length, _pack_checksum = struct.Struct("<Q").pack, struct.Struct("<I").pack
 _pack_time = struct.Struct("<d").pack
@@ -120,42 +122,37 @@ class ScalarTemplate:
         return framed(bytes(data))
 
 
-def version_record(wall_time: float) -> bytes:
-    return _record(wall_time=wall_time, file_version="brain.Event:2")
+def version_record() -> bytes:
+    return _record(wall_time=time.time(), file_version="brain.Event:2")
 
 
-def start_record(wall_time: float, step: int) -> bytes:
+def start_record(step: int) -> bytes:
     """Makes TensorBoard's Python loader forget what it read from this run's earlier files."""
-    return _record(wall_time=wall_time, step=step, session_log={"status": event_pb2.SessionLog.START})
+    return _record(wall_time=time.time(), step=step, session_log={"status": event_pb2.SessionLog.START})
 
 
-def text_record(wall_time: float, step: int, tag: str, text: str, markdown: bool) -> bytes:
+def summary_record(wall_time: float, step: int, tag: str, value: Mapping[str, Any]) -> bytes:
+    """Makes a record of a value from `text_value`, or from one of the like functions below."""
+    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, **value}]})
+
+
+def text_value(text: str, markdown: bool) -> dict[str, Any]:
     if not markdown:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         text = f"{fence}\n{text}\n{fence}"
-    value = {
-        "tag": tag,
-        "metadata": {"plugin_data": {"plugin_name": "text"}},
-        "tensor": {
-            "dtype": types_pb2.DT_STRING,
-            "string_val": [text.encode()],
-            "tensor_shape": {"dim": [{"size": 1}]},
-        },
-    }
-    return _record(wall_time=wall_time, step=step, summary={"value": [value]})
+    tensor = {"dtype": "DT_STRING", "string_val": [text.encode()], "tensor_shape": {"dim": [{"size": 1}]}}
+    return {"metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
 
 
-def image_record(wall_time: float, step: int, tag: str, encoded: bytes, width: int, height: int) -> bytes:
-    image = summary_pb2.Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)
-    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "image": image}]})
+def image_value(encoded: bytes, width: int, height: int) -> dict[str, Any]:
+    return {"image": {"height": height, "width": width, "colorspace": 3, "encoded_image_string": encoded}}
 
 
-def audio_record(wall_time: float, step: int, tag: str, wav: bytes, sample_rate: int) -> bytes:
-    audio = {"sample_rate": sample_rate, "encoded_audio_string": wav, "content_type": "audio/wav"}
-    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "audio": audio}]})
+def audio_value(wav: bytes, sample_rate: int) -> dict[str, Any]:
+    return {"audio": {"sample_rate": sample_rate, "encoded_audio_string": wav, "content_type": "audio/wav"}}
 
 
-def histogram_record(wall_time: float, step: int, tag: str, bins: Bins) -> bytes:
+def histogram_value(bins: Bins) -> dict[str, Any]:
     histogram = {
         "min": bins.edges[0],
         "max": bins.edges[-1],
@@ -165,10 +162,10 @@ def histogram_record(wall_time: float, step: int, tag: str, bins: Bins) -> bytes
         "bucket_limit": bins.edges[1:],
         "bucket": bins.counts,
     }
-    return _record(wall_time=wall_time, step=step, summary={"value": [{"tag": tag, "histo": histogram}]})
+    return {"histo": histogram}
 
 
-def markdown_table(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+def table_value(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> dict[str, Any]:
     """Builds a table whose cells' punctuation is escaped, so that none is read as Markdown or HTML."""
 
     def cell(value: object) -> str:
@@ -176,29 +173,24 @@ def markdown_table(columns: Sequence[object], rows: Iterable[Sequence[object]]) 
         return re.sub(r"[^\w ]|_", lambda mark: "<br>" if mark[0] == "\n" else f"&#{ord(mark[0])};", text)
 
     lines = [list(map(cell, columns)), ["---"] * len(columns), *(list(map(cell, row)) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return text_value("\n".join(f"| {' | '.join(line)} |" for line in lines), markdown=True)
 
 
-def hparams_record(wall_time: float, trial: str, hparams: Mapping[str, Any]) -> bytes:
+def hparams_record(trial: str, hparams: Mapping[str, Any]) -> bytes:
+    wall_time = time.time()
     # Without a name of its own, a run would be merged with any other that has equal hparams.
     start = plugin_data_pb2.SessionStartInfo(group_name=trial, start_time_secs=wall_time)
-    for name, value in hparams.items():
+    for name, value in flattened(hparams).items():
         if isinstance(value, bool):
             start.hparams[name].bool_value = value
         elif (isinstance(value, int) and abs(value) <= 2**53) or (
             isinstance(value, float) and math.isfinite(value)
         ):
             start.hparams[name].number_value = value
+        elif isinstance(value, list | dict):
+            start.hparams[name].string_value = json.dumps(value, ensure_ascii=False)
         else:
-            is_nested = isinstance(value, list | dict)
-            start.hparams[name].string_value = (
-                json.dumps(value, ensure_ascii=False) if is_nested else str(value)
-            )
-    summary = {
-        "tag": metadata.SESSION_START_INFO_TAG,
-        "metadata": metadata.create_summary_metadata(
-            plugin_data_pb2.HParamsPluginData(session_start_info=start)
-        ),
-        "tensor": metadata.NULL_TENSOR,
-    }
-    return _record(wall_time=wall_time, summary={"value": [summary]})
+            start.hparams[name].string_value = str(value)
+    content = plugin_data_pb2.HParamsPluginData(session_start_info=start)
+    summary = {"metadata": metadata.create_summary_metadata(content), "tensor": metadata.NULL_TENSOR}
+    return summary_record(wall_time, 0, metadata.SESSION_START_INFO_TAG, summary)
