@@ -230,6 +230,21 @@ def test_media_is_as_it_was_when_it_was_built(no_sdk):
     assert [event.name for event in others] == ["clips", "sounds/0", "sounds/1", "page"]
 
 
+def test_a_sound_from_a_file_outlasts_the_file_and_leaves_no_copy(no_sdk, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    run = wandb.init()
+    run.log({"samples": wandb.Audio([0.0, 0.5], sample_rate=8000)})
+    contents = logged(run, busylog.Audio)[0].data.read_bytes()
+    Path("sound.wav").write_bytes(contents)
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    sound = wandb.Audio("sound.wav")
+    Path("sound.wav").unlink()
+    run.log({"file": sound})
+    del sound
+    assert list(temporary.iterdir()) == []
+    assert logged(run, busylog.Audio)[1].data.read_bytes() == contents
+
+
 @pytest.mark.parametrize(
     ("call", "way_round"),
     [

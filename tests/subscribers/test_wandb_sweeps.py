@@ -71,3 +71,16 @@ def test_config_has_the_defaults_under_the_sweeps_values(tmp_path, monkeypatch):
     (tmp_path / "trial.yaml").write_text("lr: 1")
     with pytest.raises(SubscriberError, match=r"trial\.yaml can't be read"):
         _ = WandB().config
+
+
+def test_the_agent_overrules_an_argument_which_overrules_settings_and_variables(monkeypatch):
+    def project_of(**options):
+        return WandB(**options).declare_output()[1]["project"]
+
+    monkeypatch.setenv("WANDB_PROJECT", "variable")
+    settings = {"project": "settings"}
+    assert project_of() == "variable"
+    assert project_of(settings=settings) == "settings"
+    assert project_of(settings=settings, project="argument") == "argument"
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    assert project_of(settings=settings, project="argument") == "variable"

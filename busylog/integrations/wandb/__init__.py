@@ -17,6 +17,7 @@ from busylog.integrations.wandb._media import Audio, Histogram, Html, Image, Tab
 from busylog.integrations.wandb._opening import logger, open_run
 from busylog.integrations.wandb._run import Run
 from busylog.integrations.wandb._uncovered import NotCoveredError, not_covered, refuse_any
+from busylog.subscribers.wandb.options import INIT_OPTIONS
 
 __all__ = [
     "Artifact",
@@ -39,6 +40,9 @@ _OF_THE_SDK = (
     "login", "sweep", "Api", "Settings", "AlertLevel", "Error", "errors", "util", "require", "termlog",
     "termwarn", "termerror", "__version__",
 )  # fmt: skip
+
+_PASSED_ON = set(INIT_OPTIONS) - {"config", "config_exclude_keys", "config_include_keys", "allow_val_change"}
+"""The arguments of `init` that go to the SDK. The config reaches it through the journal."""
 
 run: Run | None = None
 """The current run, or None before `init` and after `finish`."""
@@ -104,6 +108,7 @@ def init(
         The run, which is also `wandb.run`.
     """
     global run
+    options = {key: each for key, each in locals().items() if key in _PASSED_ON and each is not None}
     refuse_any(others, "init's ")
     if run is not None and run._pid == os.getpid() and reinit != "create_new":
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -117,20 +122,7 @@ def init(
         for key, value in settings_in(config).items()
         if key not in (config_exclude_keys or ()) and key in (config_include_keys or [key])
     }
-    where = {"entity": entity, "project": project, "dir": dir, "id": id, "group": group, "job_type": job_type}
-    how = {
-        "mode": mode,
-        "force": force,
-        "resume": resume,
-        "resume_from": resume_from,
-        "fork_from": fork_from,
-        "save_code": save_code,
-        "settings": settings,
-    }
-    options = where | how | {"name": name, "notes": notes, "tags": tags}
-    new = open_run(
-        {key: each for key, each in options.items() if each is not None}, values, subscribers, _forget
-    )
+    new = open_run(options, values, subscribers, _forget)
     if reinit != "create_new":
         run = new
         globals().update(config=new.config, summary=new.summary, log=new.log)  # `log` is spared a call.

@@ -1,6 +1,5 @@
 """The drop-in's background work, done by a subscriber so that it needs no thread of its own."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +21,6 @@ class Housekeeper(busylog.Subscriber):
         self.link_saved: Callable[[], None] = lambda: None
         self._ticks = 0
 
-    def open(self, run: busylog.Run) -> None:
-        self._folder = run.dir
-
     def write(self, events: Sequence[Any]) -> None:
         pass
 
@@ -36,7 +32,3 @@ class Housekeeper(busylog.Subscriber):
 
     def flush(self) -> None:
         self.link_saved()
-
-    def close(self, status: busylog.Status) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder / "scratch", ignore_errors=True)

@@ -1,7 +1,6 @@
 """`wandb.config` and `wandb.summary`: dicts that also take attributes, and log what they are given."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -51,12 +50,6 @@ def settings_in(given: Any) -> dict[str, Any]:
         dict(given or {}) | WandB().config if isinstance(given, dict | None) else WandB(config=given).config
     )
     return {str(key).strip("-"): value for key, value in found.items()}
-
-
-def default_settings() -> dict[str, Any]:
-    """From the files that the SDK reads by itself."""
-    paths = ["config-defaults.yaml", *os.environ.get("WANDB_CONFIG_PATHS", "").split(",")]
-    return {key: value for path in filter(os.path.isfile, paths) for key, value in settings_in(path).items()}
 
 
 class Config(_WithAttributes):

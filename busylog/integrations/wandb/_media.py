@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 import sys
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,8 +27,7 @@ if TYPE_CHECKING:
 
 
 class Media:
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
-        """`scratch` is a folder for files that have to last until they are encoded."""
+    def _events(self, name: str, step: int) -> list[Event]:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -49,26 +49,20 @@ def _copy_of(data: Any) -> torch.Tensor:
         raise EventError(f"expected a tensor or an array of numbers, not {type(data).__name__}") from None
 
 
-def _levels(data: Any) -> torch.Tensor:
-    """From 0 to 255. The scale is chosen on the data's own device, so nothing waits for it."""
+def _in_bytes(data: Any, normalize: bool = True) -> torch.Tensor:
+    """Scales on the data's own device, so nothing waits. 16 bits are left for `busylog.Image` to scale."""
     import torch
 
     values = _copy_of(data)
-    if str(values.dtype).endswith(("uint8", "uint16")) or not values.numel():
+    if str(values.dtype).endswith(("uint8", "uint16")):
         return values
     is_fraction = values.is_floating_point() or values.dtype is torch.bool
-    low, high = (values := values.float().nan_to_num_(0, 0, 0)).aminmax()
-    as_given = torch.where(high <= 1, values * 255, values) if is_fraction else values
-    return torch.where(low < 0, (values - low) * (255 / (high - low).clamp_min(1e-12)), as_given)
-
-
-def _in_bytes(levels: torch.Tensor) -> torch.Tensor:
-    """16 bits stay as they are, for `busylog.Image` to scale."""
-    import torch
-
-    if str(levels.dtype).endswith(("uint8", "uint16")):
-        return levels
-    return levels.float().nan_to_num(0).clamp_(0, 255).add_(0.5).to(torch.uint8)
+    values = values.float()
+    if normalize and values.numel():
+        low, high = values.nan_to_num_(0, 0, 0).aminmax()
+        as_given = torch.where(high <= 1, values * 255, values) if is_fraction else values
+        values = torch.where(low < 0, (values - low) * (255 / (high - low).clamp_min(1e-12)), as_given)
+    return values.nan_to_num_(0).clamp_(0, 255).add_(0.5).to(torch.uint8)
 
 
 def _contents(path: str | os.PathLike[str]) -> bytes | Path:
@@ -77,12 +71,14 @@ def _contents(path: str | os.PathLike[str]) -> bytes | Path:
     return found.read_bytes() if found.stat().st_size <= SMALL_BYTES else found
 
 
-def _stored(data: bytes | Path, suffix: str, scratch: Path) -> Path:
+def _as_file(data: bytes | Path, suffix: str, owner: Media) -> Path:
+    """`emit` reads or opens a file at once, so it need last no longer than its owner."""
     if isinstance(data, Path):
         return data
-    scratch.mkdir(parents=True, exist_ok=True)
-    (path := scratch / f"{token_hex(8)}{suffix}").write_bytes(data)
-    return path
+    with tempfile.NamedTemporaryFile(prefix="busylog-", suffix=suffix, delete=False) as file:
+        weakref.finalize(owner, Path(file.name).unlink, missing_ok=True)
+        file.write(data)
+    return Path(file.name)
 
 
 class Image(Media):
@@ -120,15 +116,14 @@ class Image(Media):
         elif isinstance(data, PIL.Image.Image):
             self._data = data.copy()
         else:
-            self._data = _in_bytes(_levels(data) if normalize else _copy_of(data))
+            self._data = _in_bytes(data, normalize)
             shape, is_a_tensor = self._data.shape, hasattr(data, "detach")
             if len(shape) in (3, 4) and shape[-3 if is_a_tensor else -1] in (1, 3, 4):
                 self._layout = ("NCHW" if is_a_tensor else "NHWC")[-len(shape) :]
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
-        caption = (
-            self._caption if self._caption is None or hasattr(self._caption, "shape") else str(self._caption)
-        )
+    def _events(self, name: str, step: int) -> list[Event]:
+        is_as_given = self._caption is None or hasattr(self._caption, "shape")
+        caption = self._caption if is_as_given else str(self._caption)
         return [busylog.Image(name, self._data, step, caption=caption, layout=self._layout)]
 
     def _picture(self) -> Any:
@@ -176,12 +171,12 @@ class Video(Media):
         elif isinstance(data_or_path, io.BytesIO):
             self._data = data_or_path.getvalue()
         else:
-            frames = _in_bytes(_levels(data_or_path))
+            frames = _in_bytes(data_or_path)
             self._data = side_by_side(frames) if frames.ndim == 5 else frames
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
+    def _events(self, name: str, step: int) -> list[Event]:
         if isinstance(self._data, bytes | Path):
-            event = busylog.Video(name, _stored(self._data, self._suffix, scratch), step)
+            event = busylog.Video(name, _as_file(self._data, self._suffix, self), step)
         else:
             layout = "TCHW" if self._data.ndim == 4 and self._data.shape[1] in (1, 3, 4) else None
             event = busylog.Video(name, self._data, step, fps=self._fps, layout=layout)
@@ -203,8 +198,8 @@ class Audio(Media):
         self._suffix = Path(data_or_path).suffix if is_a_file else None
         self._sample_rate, self._caption = sample_rate, caption
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
-        data = self._data if self._suffix is None else _stored(self._data, self._suffix, scratch)
+    def _events(self, name: str, step: int) -> list[Event]:
+        data = self._data if self._suffix is None else _as_file(self._data, self._suffix, self)
         event = busylog.Audio(name, data, step, sample_rate=self._sample_rate)
         return [*_options(name, step, caption=self._caption), event]
 
@@ -232,7 +227,7 @@ class Histogram(Media):
             edges.tolist(), listed, float(counts @ middles), float(counts @ middles**2), 0, 0
         )
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
+    def _events(self, name: str, step: int) -> list[Event]:
         return [busylog.Histogram(name, self._data, step, bins=self._bins)]
 
 
@@ -253,7 +248,7 @@ class Html(Media):
             data = Path(data).read_text("utf-8")
         self.html, self._inject = data, inject
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
+    def _events(self, name: str, step: int) -> list[Event]:
         return [*_options(name, step, inject=self._inject), busylog.Text(name, self.html, step)]
 
 
@@ -313,7 +308,7 @@ class Table(Media):
         """Gives each row with its number."""
         return enumerate(self.data)
 
-    def _events(self, name: str, step: int, scratch: Path) -> list[Event]:
+    def _events(self, name: str, step: int) -> list[Event]:
         rows, album = [list(row) for row in self.data], f"{name}/pictures"
         cells = [
             (y, x) for y, row in enumerate(rows) for x, cell in enumerate(row) if isinstance(cell, Image)

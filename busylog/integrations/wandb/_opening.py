@@ -13,48 +13,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from busylog import (
-    Alert,
-    Audio,
-    Bus,
-    ConfigError,
-    Histogram,
-    Image,
-    JournalError,
-    Log,
-    Metrics,
-    Progress,
-    RunExistsError,
-    RunLockedError,
-    Subscriber,
-    Table,
-    Text,
-    Video,
-    fork,
-    read,
-)
+import busylog
+from busylog import Bus, ConfigError, JournalError, RunExistsError, RunLockedError, Subscriber, fork, read
 from busylog.integrations.wandb._counter import OPEN, ROWS
 from busylog.integrations.wandb._housekeeper import Housekeeper
-from busylog.integrations.wandb._mappings import default_settings
+from busylog.integrations.wandb._mappings import settings_in
 from busylog.integrations.wandb._run import Run, checked_description
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.subscribers import Console, WandB, WandBCall
+from busylog.subscribers.wandb.options import DESTINATION, chosen, default_config_files, is_quiet, variable
+from busylog.subscribers.wandb.scripted import is_a_point, is_the_scripts
 
-_VARIABLES = {
-    "id": "WANDB_RUN_ID",
-    "name": "WANDB_NAME",
-    "project": "WANDB_PROJECT",
-    "entity": "WANDB_ENTITY",
-    "group": "WANDB_RUN_GROUP",
-    "job_type": "WANDB_JOB_TYPE",
-    "notes": "WANDB_NOTES",
-    "tags": "WANDB_TAGS",
-    "mode": "WANDB_MODE",
-    "resume": "WANDB_RESUME",
-}
-_IN_SETTINGS = {"id": "run_id", "name": "run_name", "group": "run_group"}
 logger = logging.getLogger("busylog")
-_OF_A_ROW = (Metrics, Text, Image, Video, Audio, Histogram, Table)
 _MODES = {"dryrun": "offline", "run": "online"}
 
 
@@ -65,7 +35,7 @@ def open_run(
     on_finish: Callable[[Run], None],
 ) -> Run:
     known, back_to = _in_effect(options), _moment(options, "resume_from")[1]
-    root = Path(options.get("dir") or Path(os.environ.get("WANDB_DIR", ""), "runs")).expanduser().absolute()
+    root = Path(options.get("dir") or Path(variable("dir") or "", "runs")).expanduser().absolute()
     is_expected = known["id"] is not None and known["resume"] not in (None, "never")
     if known["id"] is None and known["resume"] == "auto":
         known["id"] = _last_unfinished(root)
@@ -85,7 +55,7 @@ def open_run(
     subscribers = [WandB(scripted=True, **for_the_sdk), keeper := Housekeeper(), *others]
     if not any(isinstance(each, Console) for each in subscribers):
         subscribers.append(console := Console())
-        console.accepts = (Alert, Log, Progress)  # The script prints its own metrics.
+        console.accepts = (busylog.Alert, busylog.Log, busylog.Progress)  # The script prints its metrics.
     try:
         bus = Bus(folder, subscribers, enabled=known["mode"] != "disabled", ranks="local")
     except RunLockedError:
@@ -93,8 +63,8 @@ def open_run(
             f"another process is writing to {folder}. In a job of many ranks, call init on rank 0 alone, or "
             "give each rank an id of its own. Any other process can add to the run with busylog.Bus.attach"
         ) from None
-    facts = known | {"name": known["name"] or known["id"], "sweep_id": os.environ.get("WANDB_SWEEP_ID")}
-    facts |= {"offline": known["mode"] == "offline", "disabled": not bus.enabled, "resumed": bool(earlier)}
+    facts = known | {"name": known["name"] or known["id"], "resumed": bool(earlier)}
+    facts |= {"offline": known["mode"] == "offline", "disabled": not bus.enabled}
     run = Run(bus, facts, on_finish)
     if session := bus._live:
         if earlier and known["resume"] == "auto":
@@ -104,13 +74,12 @@ def open_run(
         _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
         if earlier or asks:
             _pick_up(run, folder, back_to)
-        if not any(
-            os.environ.get(f"WANDB_{name}", "").lower() in ("1", "true") for name in ("SILENT", "QUIET")
-        ):
+        if not is_quiet():
             upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
-            print(f"The run's folder is {folder}{upload * run.offline}", file=sys.stderr)
+            print(f"The run's folder is {folder}{upload if run.offline else ''}", file=sys.stderr)
     keeper.commit, keeper.link_saved = run._commit, run._link_saved
-    run.config.update(default_settings() | config)
+    defaults = {key: value for path in default_config_files() for key, value in settings_in(path).items()}
+    run.config.update(defaults | config)
     return run
 
 
@@ -134,15 +103,8 @@ def _moment(options: dict[str, Any], name: str) -> tuple[str, int] | tuple[None,
 
 
 def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
-    """An argument comes before `settings`, and those before a variable. In a sweep, its agent comes first."""
-    settings = options.get("settings") or {}
-    if not isinstance(settings, dict):
-        settings = {name: getattr(settings, name) for name in settings.model_fields_set}
-    known: dict[str, Any] = {}
-    for name, variable in _VARIABLES.items():
-        is_the_agents = name in ("id", "project", "entity") and os.environ.get("WANDB_SWEEP_ID")
-        given = None if is_the_agents else options.get(name) or settings.get(_IN_SETTINGS.get(name, name))
-        known[name] = given or os.environ.get(variable) or None
+    """Checks the options now, as the SDK would refuse them only in the background."""
+    known = {name: chosen(name, options) for name in (*DESTINATION, "notes", "tags", "resume", "sweep_id")}
     known["mode"] = _MODES.get(known["mode"], known["mode"])
     known |= {name: checked_description(name, known[name]) for name in ("name", "notes", "tags")}
     if "resume_from" in options:
@@ -208,15 +170,9 @@ def _with_rows(folder: Path) -> Iterator[tuple[Any, int | None]]:
         if isinstance(event, WandBCall):
             has_counter |= event.method == "init" and "counter" in event.arguments
             is_in_a_row = event.method == "log"
-        elif getattr(event, "axis", None) == ROWS:
-            is_in_a_row = has_counter = True
-        elif has_counter:
-            is_in_a_row = False
-        else:  # Version 0.2.0 stored the script's rows among the bus's steps.
-            is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
-            is_in_a_row = (
-                isinstance(event, _OF_A_ROW) and event.axis == "step" and not (event.guest or is_late)
-            )
+        else:
+            has_counter |= getattr(event, "axis", None) == ROWS
+            is_in_a_row = is_a_point(event) and is_the_scripts(event, has_counter=has_counter)
         yield event, event.step if is_in_a_row else None
 
 
@@ -228,7 +184,7 @@ def _go_back(bus: Bus, folder: Path, last_row: int) -> None:
             break
         if row is not None:
             kept = highest if getattr(event, "axis", ROWS) == ROWS else last_row
-        elif isinstance(event, _OF_A_ROW) and event.axis == "step" and event.guest is None:
+        elif is_a_point(event) and event.axis == "step" and event.guest is None:
             highest = max(highest, event.step or 0)
     if kept > last_row:
         bus.rewind(last_row + 1, ROWS)
@@ -244,7 +200,7 @@ def _pick_up(run: Run, folder: Path, back_to: int | None) -> None:
     for event, row in _with_rows(folder):
         if isinstance(event, WandBCall) and event.method == "found":
             found_step, config = event.arguments["step"], event.arguments["config"]
-        elif row is not None or not isinstance(event, _OF_A_ROW):
+        elif row is not None or not is_a_point(event):
             step = step if row is None else max(step, row + 1)
             run.summary._note(event)
     run._counter.cells[OPEN] = max(step, found_step) if back_to is None else back_to + 1

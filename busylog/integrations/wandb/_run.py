@@ -171,7 +171,7 @@ class Run(RestOfARun):
             self._summary._remember(dict(data))
             return
         event: Any
-        for event in events_of(data, step, self._folder / "scratch"):
+        for event in events_of(data, step):
             if not isinstance(event, WandBCall):
                 event.axis = axis
             self.bus.emit(event)
@@ -292,14 +292,11 @@ class Run(RestOfARun):
         """
         if (given := getattr(level, "value", level) or "INFO") not in _LEVELS:
             raise EventError(f'an alert\'s level must be "INFO", "WARN" or "ERROR", not {level!r}')
+        if isinstance(wait_duration, datetime.timedelta):
+            wait_duration = wait_duration.total_seconds()
         if time.monotonic() >= self._alerted.get(title, 0):
             self.bus.emit(Alert(title, text, level=_LEVELS[given]))
-            wait = (
-                wait_duration.total_seconds()
-                if isinstance(wait_duration, datetime.timedelta)
-                else wait_duration
-            )
-            self._alerted[title] = time.monotonic() + (wait or 60)
+            self._alerted[title] = time.monotonic() + (wait_duration or 60)
 
     def save(
         self,
@@ -323,17 +320,17 @@ class Run(RestOfARun):
             raise EventError(f'policy must be "live", "end" or "now", not {policy!r}')
         pattern, base = _files.checked_pattern(glob_str, base_path)
         pattern = pattern if glob else globbing.escape(pattern)
-        if policy != "now" and (pattern, base) not in self._saved:
-            self._saved.append((pattern, base))
         if self._folder is None:
             return []
+        if policy != "now" and (pattern, base) not in self._saved:
+            self._saved.append((pattern, base))
         linked = _files.link_matches(pattern, base, Path(self.dir), is_snapshot=policy == "now")
         if policy != "end":
             self.bus.emit(WandBCall("save"))
         return linked
 
     def _link_saved(self) -> None:
-        for pattern, base in list(self._saved) if self._folder else ():
+        for pattern, base in list(self._saved):
             _files.link_matches(pattern, base, Path(self.dir))
 
     def log_artifact(

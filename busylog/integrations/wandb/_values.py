@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from enum import Enum
 from math import prod
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import busylog
@@ -49,7 +49,7 @@ def as_plain(value: Any) -> Any:
     return [as_plain(each) for each in value] if is_many else value
 
 
-def events_of(data: Any, step: int, scratch: Path) -> list[Event]:
+def events_of(data: Any, step: int) -> list[Event]:
     scalars, texts, media = {}, {}, []
     plain: dict[str, Any] = {}
     for name, value in by_dotted_name(data):
@@ -63,7 +63,7 @@ def events_of(data: Any, step: int, scratch: Path) -> list[Event]:
                 plain[name] = value  # W&B gets the boolean, and the others 0 or 1.
             else:
                 NUMBERS.add(type(value))
-        elif events := _media_events(name, value, step, scratch):
+        elif events := _media_events(name, value, step):
             media += events
         elif isinstance(value, _PLAIN) or is_array(value):
             plain[name] = as_plain(value)
@@ -77,17 +77,17 @@ def events_of(data: Any, step: int, scratch: Path) -> list[Event]:
     ]
 
 
-def _media_events(name: str, value: Any, step: int, scratch: Path) -> list[Event]:
+def _media_events(name: str, value: Any, step: int) -> list[Event]:
     if isinstance(value, Media):
-        return value._events(name, step, scratch)
+        return value._events(name, step)
     if isinstance(value, list | tuple) and any(isinstance(each, Media) for each in value):
         if all(isinstance(each, Image) for each in value):
             return gallery(name, value, step)
-        return events_of({f"{name}/{at}": each for at, each in enumerate(value)}, step, scratch)
+        return events_of({f"{name}/{at}": each for at, each in enumerate(value)}, step)
     if hasattr(type(value), "itertuples"):
-        return Table(dataframe=value)._events(name, step, scratch)
+        return Table(dataframe=value)._events(name, step)
     if hasattr(value, "savefig") or hasattr(value, "get_figure"):
-        return Image(value)._events(name, step, scratch)
+        return Image(value)._events(name, step)
     if is_array(value) and prod(value.shape) > _LONGEST_LIST:
         return [busylog.Histogram(name, value, step, bins=_LONGEST_LIST)]
     return []

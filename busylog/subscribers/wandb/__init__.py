@@ -2,16 +2,13 @@
 
 import math
 import os
-import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
-from zlib import crc32
 
 import msgspec
 
@@ -22,29 +19,19 @@ from busylog.errors import SubscriberError
 from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
 from busylog.reading import read
 from busylog.subscribers.base import Run, Subscriber
-from busylog.subscribers.wandb import privacy, receipts
+from busylog.subscribers.wandb import options as init_options
+from busylog.subscribers.wandb import receipts, starting
 from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
-from busylog.subscribers.wandb.options import VARIABLES, destination, in_effect, is_trial, snapshot, values_of
+from busylog.subscribers.wandb.options import chosen, destination, values_of
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, is_in_a_row, last_intact
 from busylog.subscribers.wandb.scripted import ScriptedRows
-from busylog.subscribers.wandb.thinning import Thinner
+from busylog.subscribers.wandb.thinning import ThinnedRows
 
 _SUMMARIES = ("min", "max", "mean", "first", "last", "none")
-_BRANCHING = ("resume", "resume_from", "fork_from")
 _WHILE_OPEN = ("_run", "_sent", "_uploads", "_rows")
 _NO_KEY = ("No API key", "api_key not configured")
 _EXIT_CODES: dict[Status, int] = {"finished": 0, "failed": 1, "crashed": 1, "interrupted": 255}
-
-
-def _is_not_the_projects(path: str, root: str) -> bool:
-    """Whether a file is in a virtual environment, a hidden folder or W&B's own."""
-    return any(
-        folder.name.startswith(".")
-        or folder.name in ("wandb", "site-packages", "node_modules")
-        or any((root / folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
-        for folder in Path(path).relative_to(root).parents[:-1]
-    )
 
 
 def _is_to_send_again(event: Event) -> bool:
@@ -70,7 +57,7 @@ class WandB(Subscriber):
 
     accepts: tuple[type[Event], ...] = (*CHARTED, File, Alert)
     separates_curves = True
-    sync_options = dict.fromkeys(VARIABLES, str)
+    sync_options = dict.fromkeys(init_options.DESTINATION, str)
     write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
 
@@ -97,20 +84,21 @@ class WandB(Subscriber):
         self._is_scripted = self.takes_script_rows = bool(scripted)
         if scripted:
             self.accepts, self.tick_interval = (*self.accepts, WandBCall), 1.0
-        self._resume = os.environ.get("WANDB_RESUME", "allow")
-        self._thinner = Thinner(thin) if thin else None
+        self._thin = thin
         self._code = log_code and located("." if log_code is True else log_code)
         if run is not None and options:
             raise SubscriberError(
                 f"WandB takes a live run or options for a new one, not both: {sorted(options)}"
             )
         self.process = self._is_ours = run is None
-        self._wandb_run, self._options = run, snapshot(options)
-        self._is_given, self._rows_found = run is not None, 0
-        self._newest: Event | None = None
-        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        self._wandb_run = run
+        self._is_given = run is not None
+        self._options = init_options.snapshot(options)
+        self._resume = chosen("resume", self._options) or "allow"  # The child process removes the variable.
+        self._rows_found = 0
         self._built_at = time.time()
-        self._script = (os.getpid(), script and Path(script))
+        self._pid = os.getpid()
+        self._script = getattr(sys.modules.get("__main__"), "__file__", None)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what `open` made, as an earlier trial of a sweep may have opened this on a thread."""
@@ -120,7 +108,7 @@ class WandB(Subscriber):
     def config(self) -> dict[str, Any]:
         """A new dict of the `config` option with a sweep's values over it, in place of `wandb.config`."""
         live = self._wandb_run if self._is_given else self._namesake()
-        over = values_of(os.environ.get("WANDB_SWEEP_PARAM_PATH")) if live is None else dict(live.config)
+        over = init_options.sweep_values() if live is None else dict(live.config)
         return values_of(self._options.get("config")) | over
 
     @classmethod
@@ -133,13 +121,13 @@ class WandB(Subscriber):
         live = self._namesake()
         if not self._is_given and (live is not None or not self._is_ours):
             self._wandb_run, self.process, self._is_ours = live, live is None, live is None
-        self.starts_anew = self.process and not any(map(self._options.get, _BRANCHING[1:]))
+        self.starts_anew = self.process and not any(map(self._options.get, ("resume_from", "fork_from")))
         return ("wandb", destination(self._options)) if self._is_ours else None
 
     def _namesake(self) -> Any:
         """Gives the script's own `wandb.run` if it has our id, as two writers to one run would lose rows."""
         live = getattr(sys.modules.get("wandb"), "run", None)
-        return live if live is not None and live.id == destination(self._options).get("id") else None
+        return live if live is not None and live.id == chosen("id", self._options) else None
 
     def open(self, run: Run) -> None:
         self._run = run
@@ -151,7 +139,7 @@ class WandB(Subscriber):
             sent = self._start_or_replace(sent)
         elif not self._is_ours:
             self._wandb_run.config.setdefaults(masked(values_of(self._options.get("config"))))
-            if unused := sorted(in_effect(self._options).keys() - {"config", "id"}):
+            if unused := sorted(init_options.not_overruled(self._options).keys() - {"config", "id"}):
                 run.warn(f"the script's own wandb.init() started this run, so pass {', '.join(unused)} there")
         if sent.id != self._wandb_run.id:
             # What came before is another run's, and must never be sent again to this one.
@@ -164,7 +152,7 @@ class WandB(Subscriber):
         self._uploads = receipts.Uploads(sent, run.dir) if self._is_confirmable else None
         self._rows = self._new_rows()
         if self._code:
-            self._wandb_run.log_code(str(self._code), exclude_fn=_is_not_the_projects)
+            self._wandb_run.log_code(str(self._code), exclude_fn=starting.is_not_the_projects)
         run.url = self._wandb_run.url if self._is_online else None
         earlier, whole = sent.folders, sent.pending.number if sent.pending else sent.events
         if self._is_confirmable:
@@ -192,29 +180,16 @@ class WandB(Subscriber):
             events = list(map(self._uploads.kept, events))
         sent, count = self._sent, self._sent.events
         try:
-            kept = self._thinner.add(events) if self._thinner else events
-            self._rows.log(kept, is_thinned=bool(self._thinner))
+            self._rows.log(events)
         except Exception:  # The batch will come again, and must not be counted twice.
             sent.events = count
             sent.landmarks[:] = [each for each in sent.landmarks if each.events <= count]
             raise
-        if self._thinner and (counted := in_rows(events)):
-            sent.events, self._newest = count + len(counted), counted[-1]
 
     def flush(self) -> None:
-        self._rows.note_pending()
+        self._rows.flush()
         if self._uploads is not None:
             self._uploads.note_arrivals()
-        if (thinner := self._thinner) is None:
-            return
-        self._rows.log(thinner.release(), is_thinned=True)
-        if self._newest:
-            self._rows.add_landmark(self._newest.wall_time)
-            self._newest = None
-        if thinner.dropped:
-            self._sent.thinned, thinner.dropped = self._sent.thinned + thinner.dropped, 0
-            self._wandb_run.summary["busylog/thinned"] = self._sent.thinned
-            self._run.warn("metrics come fast enough to be thinned, as asked. The journal has them all")
 
     def close(self, status: Status) -> None:
         self._rows.finish(status)
@@ -228,10 +203,9 @@ class WandB(Subscriber):
     def _new_rows(self) -> Rows:
         on_artifact = self._uploads.add if self._uploads else None
         if self._is_scripted:
-            return ScriptedRows(
-                self._wandb_run, self._sent, self._summary, on_artifact, self._run, self._built_at
-            )
-        return Rows(self._wandb_run, self._sent, self._summary, self._run.warn, on_artifact)
+            return ScriptedRows(self._wandb_run, self._sent, self._run, on_artifact, self._built_at)
+        arguments = (self._wandb_run, self._sent, self._summary, self._run.warn, on_artifact)
+        return ThinnedRows(*arguments, seconds=self._thin) if self._thin else Rows(*arguments)
 
     def _finish(self, exit_code: int = 0) -> bool:
         """Returns whether the SDK has delivered every row."""
@@ -277,12 +251,12 @@ class WandB(Subscriber):
 
     def _start_or_replace(self, sent: Sent) -> Sent:
         """W&B never takes a deleted run's id again. So a new run starts, and is given everything."""
-        identity = self._identity(sent)
+        identity = starting.identity(self._options, self._run, sent, self._resume)
         try:
             self._start(**identity)
             return sent
         except Exception as error:
-            folder = self._options.get("dir") or os.environ.get("WANDB_DIR", "")
+            folder = chosen("dir", self._options) or ""
             if not receipts.was_deleted(error, folder, gone := identity["id"] or ""):
                 raise
         self._start(id=f"{gone[:40]}-{token_hex(3)}")
@@ -300,55 +274,14 @@ class WandB(Subscriber):
             files=[each.wall_time for each in others if _is_to_send_again(each)],
         )
 
-    def _identity(self, sent: Sent) -> dict[str, Any]:
-        """Which run to start or to resume."""
-        run, options, known = self._run, self._options, sent.id
-        if is_trial() and (run.name.startswith("WandB-") or (run.group is not None and run.rank)):
-            for variable in ("WANDB_SWEEP_ID", "WANDB_RUN_ID"):  # A trial has one writer: the first.
-                os.environ.pop(variable, None)
-        wanted = destination(options).get("id")
-        if run.group is not None:
-            wanted = wanted and f"{wanted}-rank{run.rank}"
-            options.setdefault("group", os.environ.get("WANDB_RUN_GROUP", run.group))
-            options.setdefault("name", os.environ.get("WANDB_NAME", f"{run.group}-rank{run.rank}"))
-        if known and wanted in (None, known, *sent.deleted):
-            return {"id": known, "resume": "allow"}
-        if any(options.get(option) for option in _BRANCHING):
-            return {"id": wanted, **{option: options.get(option) for option in _BRANCHING}}
-        twin = "" if run.name == "WandB" else f"{crc32(run.name.encode()):08x}"
-        return {"id": wanted or run.id + twin, "resume": self._resume}
-
     def _start(self, **identity: Any) -> None:
-        options = {name: value for name, value in self._options.items() if name not in _BRANCHING}
-        options["config"] = masked(values_of(options.get("config")))
-        if options.get("dir"):
-            options["dir"].mkdir(parents=True, exist_ok=True)  # Else an older SDK takes a temporary folder.
-        if self._run.dir is not None:  # This is a process of our own, so its environment is ours to set.
-            os.environ.setdefault("WANDB_DIR", str(self._run.dir))
-            for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-                os.environ.setdefault(variable, str(self._run.dir / "wandb" / "cache"))
-        if self.process:
-            os.environ.pop("WANDB_RESUME", None)  # The SDK would refuse to rewind beside it.
-        os.environ.pop("WANDB_SERVICE", None)  # The script's service, from `wandb.login()`, may end too soon.
-        os.environ.pop("WANDB_X_REQUIRE_LEGACY_SERVICE", None)  # An older `wandb agent` leaves it set.
+        init_options.prepare_environment(self._run.dir, owns_process=self.process)
         import wandb
 
-        # The run should describe the training script, and not this process.
-        pid, script = self._script
-        settings = wandb.Settings(x_stats_pid=pid, console="off", quiet=True)
-        if script and "WANDB_PROGRAM" not in os.environ:
-            settings.program = str(script)
-        if hasattr(settings, "stop_fn"):
-            settings.stop_fn = partial(os.kill, pid, signal.SIGINT)
-        given = options.pop("settings", None) or {}
-        settings.update_from_settings(wandb.Settings(**given) if isinstance(given, dict) else given)
-        if identity.get("resume_from"):
-            settings.resume = None
-        if not self.process:  # Beside the script's own run, if it has one.
-            options["reinit"] = "create_new"
         try:
-            options = in_effect(options | {"settings": settings, **identity})
-            self._wandb_run = privacy.init(options, owns_process=self.process)
+            self._wandb_run = starting.start(
+                self._options, identity, self._pid, self._script, owns_process=self.process
+            )
             has_rows = self._wandb_run.resumed or identity.get("resume_from") or identity.get("fork_from")
             if self._is_confirmable and has_rows:
                 self._wandb_run.log({}, commit=False)  # Until a first call, the SDK's `step` is 0.
@@ -373,7 +306,7 @@ class WandB(Subscriber):
         self._rows.forget_pending()
         if intact < len(sent.landmarks):
             self._run.save_state()
-            is_cut = row < UNNUMBERED and self._is_confirmable and not self._thinner and self._cut_after(row)
+            is_cut = row < UNNUMBERED and self._is_confirmable and not self._thin and self._cut_after(row)
             del sent.landmarks[intact:]
             if is_cut:
                 held = receipts.events_on_service(sent, self._rows_found)

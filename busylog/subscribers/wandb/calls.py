@@ -74,13 +74,13 @@ class Calls:
 
     def save_files(self) -> None:
         """Only what lies in the run's own folder is sent, as the journal may be a stranger's."""
-        for path in (folder := self._folder / "files").rglob("*") if self._folder else ():
+        if self._folder is None:
+            return
+        for path in (folder := self._folder / "files").rglob("*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if (
-                    path.is_file()
-                    and (version := (path, status.st_ino, status.st_mtime_ns)) not in self._saved
-                ):
+                version = (path, status.st_ino, status.st_mtime_ns)
+                if path.is_file() and version not in self._saved:
                     receipts.save(self._run, path, folder, "live")
                     self._saved.add(version)
 

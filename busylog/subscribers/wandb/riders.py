@@ -1,7 +1,9 @@
-"""Points with steps of their own, such as a timer's or an evaluator's, that wait for a W&B script's rows.
+"""Chooses which riders go in each of a W&B script's rows.
 
-A row has one step in each column of steps, and so room for one point of each series. A series that comes
-faster than the rows is summed up, so that its curve keeps up with the run.
+A rider is a point that didn't come from `wandb.log`, such as a timer's or an evaluator's. The script numbers
+W&B's rows, so a rider is added to one of those, and its own step goes in an extra column. That column has one
+value in each row, so a row can take only one point of each series. If a series comes faster than the rows,
+several of its points are merged into one, so that its curve keeps up with the run.
 """
 
 from bisect import bisect_left
@@ -12,18 +14,21 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 _MOST_BEHIND = 4
-"""So many points may wait for later rows, so that a short burst is not summed up."""
+"""A series may fall this many points behind before any are merged, so a short burst keeps every point."""
 _MOST_POINTS = 2000
+"""When a series has this many points waiting, they are merged in pairs."""
 
 
 class Place(NamedTuple):
-    """Identifies an event, by how many of the run's events in rows came before it, and by its time."""
+    """Where an event is in the run: its number among the events that go in rows, and its time."""
 
     number: int
     wall_time: float
 
 
 class Point(NamedTuple):
+    """A rider. It stands for `weight` merged events, from `first` to `last`."""
+
     first: Place
     last: Place
     step: int
@@ -31,7 +36,7 @@ class Point(NamedTuple):
     weight: int = 1
 
 
-def _summed_up(points: Sequence[Point]) -> Point:
+def _merged(points: Sequence[Point]) -> Point:
     """Gives the mean of numbers, or else the newest value, at the newest step."""
     newest, weight = points[-1], sum(point.weight for point in points)
     value = newest.value
@@ -41,11 +46,11 @@ def _summed_up(points: Sequence[Point]) -> Point:
 
 
 class Room(NamedTuple):
-    """What is known of the rows from the one that is being filled, to the last that is ready."""
+    """The rows that are about to be sent, starting with the one that is being filled."""
 
     rows: int
     next_begins: float
-    """The number of the first event of a later row. A point from after that would rather wait."""
+    """The number of the event that begins the next row. Points that came after it wait for that row."""
     last_ends: int
     """The number of the last event in these rows."""
     is_final: bool
@@ -57,12 +62,13 @@ class _Series:
     is_timer: bool
     points: list[Point] = field(default_factory=list)
 
-    def wants(self, room: Room) -> bool:
+    def is_due(self, room: Room) -> bool:
+        """Whether its oldest point should go in this row: it came in time, or the last rows are too few."""
         is_running_out = room.is_final and len(self.points) >= room.rows
         return self.points[0].first.number < room.next_begins or is_running_out
 
     def share_of(self, room: Room) -> int:
-        """How many points have to go in this row."""
+        """How many points to merge into this row, so that the rest are spread evenly over the other rows."""
         if not room.is_final:
             due = bisect_left(self.points, room.last_ends, key=attrgetter("first.number"))
             return max(ceil((due - _MOST_BEHIND) / room.rows), 1)
@@ -70,7 +76,7 @@ class _Series:
         return ceil(len(self.points) / room.rows) if is_stream else 1
 
     def count_up_to(self, step: int, room: Room) -> int:
-        """How many points it can give to a row that is at `step`, which may be none."""
+        """How many points to merge into a row whose step another series has set. 0 if none is at `step`."""
         near = self.points[: self.share_of(room) + (_MOST_BEHIND if self.is_timer else 0)]
         return next((count for count, point in enumerate(near, 1) if point.step == step), 0)
 
@@ -87,7 +93,7 @@ class Riders:
         series = self._columns.setdefault(column, {}).setdefault(name, _Series(is_timer))
         series.points.append(point)
         if len(points := series.points) >= _MOST_POINTS:
-            series.points = [_summed_up(points[at : at + 2]) for at in range(0, len(points), 2)]
+            series.points = [_merged(points[at : at + 2]) for at in range(0, len(points), 2)]
 
     def oldest(self) -> Place | None:
         heads = (series.points[0].first for column in self._columns.values() for series in column.values())
@@ -99,9 +105,12 @@ class Riders:
                 yield from ((column, name, point) for point in series.points)
 
     def take(self, room: Room) -> Iterator[tuple[str, str, Point]]:
-        """Gives the column, name and point of each rider of one row. Who has waited longest sets the step."""
+        """Removes the riders of one row, and gives the column, name and point of each.
+
+        In each column, the series that has waited longest sets the step. Others join if they have that step.
+        """
         for column, by_name in self._columns.items():
-            ready = [series for series in by_name.values() if series.wants(room)]
+            ready = [series for series in by_name.values() if series.is_due(room)]
             if not ready:
                 continue
             lead = min(ready, key=lambda series: series.points[0].first)
@@ -109,7 +118,7 @@ class Riders:
             step = lead.points[share - 1].step
             for name, series in list(by_name.items()):
                 if count := share if series is lead else series.count_up_to(step, room):
-                    yield column, name, _summed_up(series.points[:count])
+                    yield column, name, _merged(series.points[:count])
                     del series.points[:count]
                 if not series.points:
                     del by_name[name]

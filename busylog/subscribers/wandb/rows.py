@@ -19,21 +19,23 @@ RESERVED = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _ALERT_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 _MOST_LANDMARKS = 512
 UNNUMBERED = 2**62
-"""Rows from here on are not known to the service by their number."""
+"""Stands for the number of a row that the service doesn't know by its number, as in an offline run."""
 
 
 class Landmark(NamedTuple):
-    """W&B's rows up to `row` hold only the run's first `events` events, the last of which has this time."""
+    """Ties one of W&B's rows to a place in the journal, so that a rewind or a resume knows where to go on."""
 
     events: int
+    """How many of the run's events had been sent by then. No later event is in this row or an earlier one."""
     wall_time: float
+    """The time of the last of those events. If another event is in its place, a rewind has dropped it."""
     row: int
     whole: int = UNNUMBERED
-    """If fewer, how many of the first events they hold without a gap."""
+    """If some of those events were still waiting for a row, how many came before the first that was."""
 
 
 class Sent(msgspec.Struct):
-    """What W&B has been given. It is stored with the cursor."""
+    """What W&B has been given. It is stored with the cursor. Its counts are of events that go in rows."""
 
     id: str = ""
     labels: dict[str, dict[str, str]] = {}
@@ -45,7 +47,7 @@ class Sent(msgspec.Struct):
     results_set_at: dict[str, float] = {}
     """When the script last set each name in the summary. An earlier row must not overwrite that."""
     confirmed: int = 0
-    """How many of the events the service has for sure, or are in an offline run's own file."""
+    """How many events are safe: on the service, or in the SDK's file if the run is offline."""
     folders: list[str] = []
     """The SDK's folder for each online attempt since the last one that was confirmed."""
     files: list[float] = []
@@ -59,17 +61,17 @@ class Sent(msgspec.Struct):
     deleted: list[str] = []
     """The ids of the runs that this one replaces, as they were deleted in W&B."""
     pending: Place | None = None
-    """The oldest event that was taken, but has not been put in a row yet."""
+    """The oldest event that is still waiting for a row. The next attempt reads the journal from there."""
     columns: dict[str, dict[str, str]] = {}
-    """The column that holds the steps of each name that rides in a script's rows, by axis."""
+    """For each series of riders, by axis and name, the column that holds its steps. See `riders.py`."""
     seated: dict[str, float] = {}
-    """The time of the last point that each of those names has in a row."""
+    """For each series of riders, the time of its newest point that is in a row."""
     next_row: int = 0
     lent_from: int = UNNUMBERED
-    """The first of the rows after the script's last one that hold other events."""
+    """The first row that `busylog sync` added after the script's last one, for riders that were left."""
     attempt_began: float = 0.0
     has_counter_since: float = math.inf
-    """The time from which the journal has the script's rows on a counter of their own."""
+    """Events before this time were stored by version 0.2.0. See `is_the_scripts`."""
 
     def add_landmark(self, landmark: Landmark) -> None:
         if len(self.landmarks) >= _MOST_LANDMARKS:
@@ -92,29 +94,21 @@ class Rows:
         self._labels, self._on_artifact = Labels(sent.labels), on_artifact
         self.was_rewound = False
         self.seated_before: dict[str, float] = {}
-        """While pending events are taken again, this tells those among them that have a row already."""
+        """A copy of `Sent.seated` while pending events are read again, so that no rider is sent twice."""
         self._keys: dict[tuple[str, str], str] = {}
         is_numbered = not (run.offline or run.disabled or run.settings.mode == "shared")
         self._next_row: int = run.step if is_numbered else UNNUMBERED
         if sent.config:
             run.config.update(sent.config, allow_val_change=True)
 
-    def log(self, events: Sequence[Any], *, is_thinned: bool = False) -> None:
+    def log(self, events: Sequence[Any]) -> None:
         """Adjacent events at one step share a row, as a call costs the same however little it holds."""
         row: dict[str, Any] = {}
         last: Any = None
         count = 0
         for event in events:
-            if isinstance(event, HParams):
-                self._configure(event)
-                continue
-            if isinstance(event, Alert):
-                self._run.alert(
-                    event.title[:64], event.text[-4096:], _ALERT_LEVELS[event.level], wait_duration=0
-                )
-                continue
-            if isinstance(event, File):
-                self._keep_file(event)
+            if not is_in_a_row(event):
+                self._take_other(event)
                 continue
             cells = self._cells(event)
             if row and (
@@ -123,15 +117,25 @@ class Rows:
                 self._send(row, last, count)
                 row, count = {}, 0
             row.update(cells)
-            last, count = event, count + (not is_thinned)
+            last = event
+            count += 1
         if row:
             self._send(row, last, count)
+
+    def _take_other(self, event: Any) -> None:
+        """Handles an event that belongs to the run, and not to a row."""
+        if isinstance(event, HParams):
+            self._configure(event)
+        elif isinstance(event, Alert):
+            self._run.alert(event.title[:64], event.text[-4096:], _ALERT_LEVELS[event.level], wait_duration=0)
+        else:
+            self._keep_file(event)
 
     def tick(self) -> None:
         """Sends the rows that have been held back for long enough."""
 
-    def note_pending(self) -> None:
-        """Notes in `sent` what is being held back."""
+    def flush(self) -> None:
+        """Sends what is being held back, or else notes the oldest such event in `Sent.pending`."""
 
     def forget_pending(self) -> None:
         """Drops what is being held back."""
@@ -142,9 +146,11 @@ class Rows:
     def _send(self, row: dict[str, Any], last: Any, count: int) -> None:
         self._run.log({**row, _axis_key(last.axis): last.step, "_timestamp": last.wall_time})
         self._next_row += 1
-        if count:
-            self._sent.events += count
-            self.add_landmark(last.wall_time)
+        self._count_sent(count, last.wall_time)
+
+    def _count_sent(self, count: int, wall_time: float) -> None:
+        self._sent.events += count
+        self.add_landmark(wall_time)
 
     def add_landmark(self, wall_time: float) -> None:
         self._sent.add_landmark(Landmark(self._sent.events, wall_time, self._next_row - 1))
@@ -190,13 +196,9 @@ class Rows:
     def _key(self, name: str, axis: str, suffix: str) -> str:
         if (name, suffix) not in self._keys:
             step_metric = _axis_key(axis)
-            # A star would be read as a pattern, and a file is named after its media's key.
-            safe = name.replace("*", "\u2217") if suffix == axis else file_safe(name)
+            safe = no_pattern(name) if suffix == axis else _file_safe(name)
             key = self._labels.of(name, suffix, RESERVED | {step_metric}, wanted=safe)
-            kept = next(
-                (how for pattern, how in self._summary.items() if matches(name, [pattern])),
-                None,
-            )
+            kept = next((how for pattern, how in self._summary.items() if matches(name, [pattern])), None)
             self._run.define_metric(key, step_metric=step_metric, step_sync=False, summary=kept)
             self._keys[name, suffix] = key
         return self._keys[name, suffix]
@@ -236,11 +238,17 @@ def in_rows(events: Sequence[Event]) -> list[Event]:
 
 
 def _axis_key(axis: str) -> str:
-    return f"{axis}_" if axis in RESERVED else axis.replace("*", "\u2217")
+    return f"{axis}_" if axis in RESERVED else no_pattern(axis)
 
 
-def file_safe(name: str) -> str:
-    parts = name.replace("*", "\u2217").replace("\0", "_").encode()[:160].decode(errors="ignore").split("/")
+def no_pattern(name: str) -> str:
+    """`define_metric` would read a star as a pattern, so it becomes a sign that looks the same."""
+    return name.replace("*", "\u2217")
+
+
+def _file_safe(name: str) -> str:
+    """The SDK names a media file after its key."""
+    parts = no_pattern(name).replace("\0", "_").encode()[:160].decode(errors="ignore").split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 

@@ -1,26 +1,27 @@
-"""Rows for a script that was written for `wandb.log`: each of its rows is W&B's row of that number.
+"""Rows for the drop-in: what the script logs at step N with `wandb.log` goes in W&B's row N.
 
-W&B takes nothing for a row that it has closed, or for an earlier one. So rows are held for a few seconds,
-until children's rows and late values have come. Other events ride in those rows, or in numbers that the
-script has skipped. They never take a number that the script may still want.
+Once W&B has a row, it takes nothing more for that row or an earlier one. So each row is held for a few
+seconds, until late values and those of child processes have come. Events that didn't come from `wandb.log`
+are riders (see `riders.py`). They go in the script's rows, or in rows whose numbers the script has skipped,
+as when it logs only steps 0, 10 and 20. They never take a number that the script may yet use.
 """
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 from busylog._base.failures import Failure
-from busylog.events import HParams, Metrics, Status
+from busylog.events import CHARTED, HParams, Metrics, Status
 from busylog.journal.layouts import shown_axis
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import offline
 from busylog.subscribers.wandb.calls import Calls
 from busylog.subscribers.wandb.kind import SCRIPT_ROWS, WandBCall
 from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
-from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row
+from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row, no_pattern
 
 HOLD_SECONDS = 5.0
 _MOST_HELD = 1000
@@ -28,8 +29,28 @@ _SCRIPT = "script"
 _PLAIN = (int, float, str, list, dict, type(None))
 
 
+def is_a_point(event: Any) -> bool:
+    """Whether an event holds metrics or media."""
+    return isinstance(event, CHARTED) and is_in_a_row(event)
+
+
+def is_the_scripts(event: Any, *, has_counter: bool) -> bool:
+    """Whether an event that goes in a row came from `wandb.log`.
+
+    Such events have an axis of their own in each attempt whose `init` call names a "counter". Version 0.2.0
+    stored them among the bus's steps, so there they are all but those of guests, timers and the like.
+    """
+    axis = getattr(event, "axis", SCRIPT_ROWS)  # A `WandBCall` has none.
+    if axis == SCRIPT_ROWS or has_counter:
+        return axis == SCRIPT_ROWS
+    is_the_buss = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
+    return axis == "step" and event.guest is None and not is_the_buss
+
+
 @dataclass
 class _Row:
+    """A row of the script's that is being held. It may be sent from the monotonic time `due`."""
+
     first: Place
     last: Place
     cells: dict[str, Any] = field(default_factory=dict)
@@ -39,40 +60,41 @@ class _Row:
 
 class ScriptedRows(Rows):
     def __init__(
-        self,
-        wandb_run: Any,
-        sent: Sent,
-        summary: Mapping[str, str],
-        on_artifact: Callable[..., None] | None,
-        run: Run,
-        started_at: float,
+        self, wandb_run: Any, sent: Sent, run: Run, on_artifact: Callable[..., None] | None, started_at: float
     ) -> None:
-        super().__init__(wandb_run, sent, summary, run.warn, on_artifact)
-        self._emit, self._started_at = run.emit, started_at
+        super().__init__(wandb_run, sent, {}, run.warn, on_artifact)
+        self._emit = run.emit
+        self._started_at = started_at
+        """Events from before this time are an earlier attempt's, and are being read from the journal."""
         self._calls = Calls(wandb_run, sent, run, on_artifact)
         self._is_numbered = self._next_row != UNNUMBERED
-        self._first_row = self._open_row = self._next_row if self._is_numbered else 0
+        self._first_row = 0
+        """How many rows W&B had when this attempt began."""
         if self._is_numbered:
-            sent.next_row = self._first_row
+            self._first_row = sent.next_row = self._next_row
         elif wandb_run.offline:  # `wandb sync` would give a row that is sent twice a new number.
-            self._first_row = self._open_row = offline.rows_kept(wandb_run)
+            self._first_row = offline.rows_kept(wandb_run)
+        self._open_row = self._first_row
+        """The lowest row that W&B still takes."""
         self._done_before: set[tuple[type, float]] = set()
         """Events that came before an error in their batch. The batch comes again, and they are skipped."""
         self._is_shared = False
         """Whether child processes log too. Their rows may come after later ones."""
         self._axes: dict[str, str] = {}
-        """By the column that holds its steps."""
+        """The axis of each column of riders' steps."""
         self.forget_pending()
 
     def forget_pending(self) -> None:
         self._held: dict[int, _Row] = {}
         self._riders = Riders()
         self._owners_row = 0
+        """The newest row of the script's main process. As in the SDK, it can't go back to an earlier one."""
         self._unsent: tuple[int, dict[str, Any]] | None = None
+        """The number and cells of a row that the SDK has yet to accept."""
 
     # Taking events.
 
-    def log(self, events: Sequence[Any], *, is_thinned: bool = False) -> None:
+    def log(self, events: Sequence[Any]) -> None:
         done: list[tuple[type, float]] = []
         try:
             for event in events:
@@ -93,20 +115,22 @@ class ScriptedRows(Rows):
         if isinstance(event, HParams):
             self._sent.results_set_at |= dict.fromkeys(event.metrics or (), event.wall_time)
         if not isinstance(event, WandBCall):
-            super().log([event])
+            super()._take_other(event)
         elif event.method == "init":
             self._begin_attempt(event)
         elif event.method == "shared":
             self._is_shared = True
         else:
             if event.method in ("define_metric", "log_artifact") and not self._is_shared:
-                self._release(math.inf)  # These belong between two rows.
+                self._release(math.inf)  # The SDK must get these after the rows that came before them.
             elif event.method == "summary":
                 self._sent.results_set_at |= dict.fromkeys(event.arguments, event.wall_time)
             self._calls.make(event)
 
     def _begin_attempt(self, init: WandBCall) -> None:
-        sent, self._owners_row = self._sent, 0
+        """If the script `asks`, it is waiting to hear at which step W&B's copy of the run goes on."""
+        sent = self._sent
+        self._owners_row = 0
         sent.attempt_began = init.wall_time
         if init.arguments.get("counter") == SCRIPT_ROWS:
             since = init.wall_time if sent.events > sent.first else 0.0
@@ -116,16 +140,18 @@ class ScriptedRows(Rows):
             self._emit(WandBCall("found", {"step": step, "config": dict(self._run.config)}))
 
     def _place(self, event: Any, place: Place) -> None:
-        step, is_live = event.step, event.wall_time >= self._started_at
+        """Holds an event for its row, makes it a rider, or drops it as too late."""
+        step = event.step
+        is_live = event.wall_time >= self._started_at
         if isinstance(event, WandBCall) and event.method == "commit":
             if step in self._held:
                 self._held[step].is_committed = True
-        elif not self._is_the_scripts(event):
+        elif not is_the_scripts(event, has_counter=event.wall_time >= self._sent.has_counter_since):
             self._ride(event, place)
         elif step >= self._open_row and (event.guest or step >= self._owners_row):
             self._hold(event, place)
         elif is_live and (event.guest or step >= self._sent.lent_from):
-            self._ride(event, place)
+            self._ride(event, place)  # A child was late for its row, or a sync has used the number.
         elif is_live or step >= self._first_row:  # Else W&B has it already.
             advice = (
                 "That is expected after a resume from an older checkpoint"
@@ -133,14 +159,6 @@ class ScriptedRows(Rows):
                 else "To chart a second counter, log it and name it in define_metric(step_metric=...)"
             )
             self._warn(f"W&B ignores steps below its highest one, but the journal has them. {advice}")
-
-    def _is_the_scripts(self, event: Any) -> bool:
-        axis = getattr(event, "axis", SCRIPT_ROWS)
-        if axis == SCRIPT_ROWS or event.wall_time >= self._sent.has_counter_since:
-            return axis == SCRIPT_ROWS
-        # Version 0.2.0 stored the script's rows among the bus's steps.
-        is_late = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
-        return axis == "step" and event.guest is None and not is_late
 
     def _hold(self, event: Any, place: Place) -> None:
         cells = {self._scripts_key(name): value for name, value in self._calls.cells_of(event).items()}
@@ -166,15 +184,15 @@ class ScriptedRows(Rows):
 
     def _scripts_key(self, name: str) -> str:
         if (name, _SCRIPT) not in self._keys:
-            if name not in self._sent.labels.get(_SCRIPT, ()) and self._labels.free(name):
+            if name not in self._sent.labels.get(_SCRIPT, ()) and self._labels.free(name):  # From a rider.
                 self._keys = {each: key for each, key in self._keys.items() if key != name}
-                self._run.define_metric(_no_pattern(name), overwrite=True)
+                self._run.define_metric(no_pattern(name), overwrite=True)
             self._keys[name, _SCRIPT] = self._labels.of(name, _SCRIPT, RESERVED - {"_timestamp"})
         return self._keys[name, _SCRIPT]
 
     def _riders_key(self, name: str, column: str) -> str:
         if (name, column) not in self._keys:
-            key = self._labels.of(name, self._axes[column], RESERVED, wanted=_no_pattern(name))
+            key = self._labels.of(name, self._axes[column], RESERVED, wanted=no_pattern(name))
             self._run.define_metric(key, step_metric=column, step_sync=False)
             self._keys[name, column] = key
         return self._keys[name, column]
@@ -185,8 +203,8 @@ class ScriptedRows(Rows):
         self._release(time.monotonic())
 
     def _release(self, now: float, *, is_final: bool = False) -> None:
-        """Sends the rows that are complete, and were due by `now`."""
-        self._send_again_if_failed()
+        """Sends the rows that are complete and due by `now`. Riders fill the skipped rows between them."""
+        self._send_unsent()
         numbers = sorted(self._held)
         ready = 0
         for number in numbers:
@@ -199,6 +217,7 @@ class ScriptedRows(Rows):
             return
         rows = [self._held[number] for number in numbers]
         last_number, last_ends = numbers[ready - 1], max(row.last.number for row in rows[:ready])
+        # For each row, the number of the oldest event that it or a later row holds.
         begins = [*accumulate((row.first.number for row in reversed(rows)), min, initial=math.inf)][::-1]
         for at, number in enumerate(numbers[:ready]):
             for skipped in range(max(self._open_row, self._sent.next_row), number):
@@ -210,7 +229,7 @@ class ScriptedRows(Rows):
             self._send_row(number, self._held.pop(number), room, begins[at + 1])
 
     def _send_row(self, number: int, row: _Row | None, room: Room, held_from: float) -> bool:
-        """Returns False if there was nothing to put in it."""
+        """Returns False if the row would be empty. `held_from` is the oldest event that is still held."""
         cells: dict[str, Any] = {}
         places = [row.last] if row else []
         for column, name, point in self._riders.take(room):
@@ -223,13 +242,14 @@ class ScriptedRows(Rows):
         self._open_row = number + 1
         self._sent.next_row = max(self._sent.next_row, self._open_row)
         self._note_row(number, max(places), held_from)
-        self._send_again_if_failed()
+        self._send_unsent()
+        # The SDK has copied the row to the summary, perhaps over values that the script set since.
         set_at = self._sent.results_set_at
         if row and (later := [name for name in row.cells if set_at.get(name, 0) > row.last.wall_time]):
             self._run.summary.update({name: self._sent.results[name] for name in later})
         return True
 
-    def _send_again_if_failed(self) -> None:
+    def _send_unsent(self) -> None:
         if self._unsent is None:
             return
         number, cells = self._unsent
@@ -257,7 +277,7 @@ class ScriptedRows(Rows):
         row = self._open_row - 1 if self._is_numbered else UNNUMBERED
         self._sent.add_landmark(Landmark(self._sent.events, wall_time, row))
 
-    def note_pending(self) -> None:
+    def flush(self) -> None:
         places = [self._riders.oldest(), *(row.first for row in self._held.values())]
         self._sent.pending = min(filter(None, places), default=None)
 
@@ -267,17 +287,17 @@ class ScriptedRows(Rows):
             self._use_later_rows()
         if self._riders:
             self._log_the_rest_as_a_table()
-        self.note_pending()
+        self.flush()
         self._calls.save_files()
 
     def _use_later_rows(self) -> None:
-        """In a sync of a run that has finished, as for the scores that an evaluator has added since."""
+        """Gives riders new rows. Only a sync of a finished run may, as its script needs no more numbers."""
         self._sent.lent_from = min(self._sent.lent_from, self._sent.next_row)
         while self._riders:
             self._send_row(self._sent.next_row, None, Room(UNNUMBERED, math.inf, 0, False), math.inf)
 
     def _log_the_rest_as_a_table(self) -> None:
-        """They stay pending too, for the rows of the next attempt."""
+        """Puts the riders that found no row in the summary. They stay pending for the next attempt."""
         import wandb
 
         points = [(self._riders_key(name, column), point) for column, name, point in self._riders.waiting()]
@@ -285,7 +305,3 @@ class ScriptedRows(Rows):
         table = wandb.Table(["name", "step", "value"], rows, allow_mixed_types=True)
         self._run.summary.update({key: point.value for key, point in points})
         self._run.summary["busylog/after the last row"] = table
-
-
-def _no_pattern(name: str) -> str:
-    return name.replace("*", "\u2217")
