@@ -1,15 +1,15 @@
-"""Every call that busylog makes to CUDA."""
+"""The calls that busylog makes to CUDA. The private ones are in `torch_internals.py`."""
 
 import ctypes
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
 
 from busylog._base.warner import Warner
 from busylog.devices import self_check
 from busylog.devices.slots import Device, Fence, Pinned, Pool, Slot, copy_stacked
+from busylog.devices.torch_internals import copy_in_one_launch
 
 CHECK_SECONDS = 10.0
 """How long a device's first use waits for its self-check. The device may be waiting for this very thread."""
@@ -48,8 +48,11 @@ class CudaDevice(Device):
     is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
 
     def pin(self, size: int) -> Pinned:
-        with self._capture_relaxed():
+        mode = self._set_capture_mode(_RELAXED_CAPTURE_MODE)
+        try:
             tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        finally:
+            self._set_capture_mode(mode)
         try:
             mapped = torch.as_tensor(_AsDeviceMemory(tensor), device=self.place)
         except (RuntimeError, TypeError, ValueError):
@@ -71,7 +74,7 @@ class CudaDevice(Device):
     def copy_scalars(self, slot: Slot, tensors: list[torch.Tensor]) -> None:
         if self.one_launch_fault is None and tensors[0].dtype in self_check.KNOWN_VALUES:
             try:
-                return _copy_in_one_launch(slot, tensors)
+                return copy_in_one_launch(slot, tensors)
             except RuntimeError:  # Only these tensors or this slot may be at fault, so try again next time.
                 pass
         return copy_stacked(slot, tensors)
@@ -88,7 +91,7 @@ class CudaDevice(Device):
         with suppress(RuntimeError):  # A device that has failed fails the checks too.
             self.prepare_reader()
         public_fault = self_check.fault_in(copy_stacked, self, self.place)
-        self.one_launch_fault = fault = self_check.fault_in(_copy_in_one_launch, self, self.place)
+        self.one_launch_fault = fault = self_check.fault_in(copy_in_one_launch, self, self.place)
         if public_fault:
             self._warn(
                 f"{self.place} failed its self-check ({public_fault}), so values logged from it may be "
@@ -99,14 +102,6 @@ class CudaDevice(Device):
                 f"the one-launch copy doesn't work on {self.place} ({fault}). busylog uses torch's public "
                 "copy instead, which is a little slower and still never waits"
             )
-
-    @contextmanager
-    def _capture_relaxed(self) -> Iterator[None]:
-        before = self._set_capture_mode(_RELAXED_CAPTURE_MODE)
-        try:
-            yield
-        finally:
-            self._set_capture_mode(before)
 
     def _set_capture_mode(self, mode: int) -> int:
         """Sets this thread's mode and returns the old one. Only relaxed queries spare others' captures."""
@@ -121,12 +116,3 @@ class CudaDevice(Device):
         except (OSError, AttributeError) as error:
             self._warn(f"could not make room for graph captures ({error}): call bus.flush() before each")
         return exchanged.value
-
-
-def _copy_in_one_launch(slot: Slot, tensors: list[torch.Tensor]) -> None:
-    if not slot.cells:
-        if slot.memory is None or slot.memory.mapped is None:
-            raise RuntimeError("the device can't see pinned memory")
-        with torch.inference_mode(False):
-            slot.cells = list(slot.memory.mapped.unbind())
-    torch._foreach_copy_(slot.cells[: len(tensors)], tensors)

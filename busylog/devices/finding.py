@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from busylog._base.warner import Warner
+from busylog.devices.torch_internals import gpu_use_test, is_in_transform
 from busylog.errors import EventError
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def device_to_time(wanted: str | int | torch.device | None) -> Device | None:
         return None
     index = cuda.current_device()
     if index == 0 and (count := cuda.device_count()) > 1:
-        used = tuple(filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, range(count))) or (0,)
+        used = tuple(filter(gpu_use_test(), range(count))) or (0,)
         index = used[0] if len(used) == 1 else _fullest(used, int(time.monotonic()))
     return known.get(place := _gpu(index)) or device_for(place)
 
@@ -99,7 +100,7 @@ def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 def blame_transform(error: RuntimeError) -> None:
     """Raises a plainer error if reading a tensor failed inside `torch.vmap` or the like."""
-    if getattr(sys.modules.get("torch._C"), "_are_functorch_transforms_active", bool)():
+    if is_in_transform():
         raise EventError(
             "a tensor can't be logged from inside torch.vmap or another torch.func transform: "
             "return it from the function, and log the result"

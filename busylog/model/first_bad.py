@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from busylog.model.rows import Rows
 
 ABSENT = -1.0
-_STAGE = 1e9
+_STAGE = 1e9  # More than any order within one stage of a step, so an earlier stage always sorts first.
 
 
 class Norms(NamedTuple):
@@ -57,7 +57,8 @@ class Step(NamedTuple):
         index = int(bad[-1 if backwards else 0])
         text = f"has a norm of {norms[index]}."
         if len(bad) > 1:
-            text += f" In all, {len(bad)} are not finite{', and clipping may have spread it' * backwards}."
+            hint = ", and clipping may have spread it" if backwards else ""
+            text += f" In all, {len(bad)} are not finite{hint}."
         order = len(norms) - index if backwards else index
         return Finding(order, place.format(self.parameters[index]), text)
 

@@ -7,23 +7,15 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
-from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import has_side_effect
-from torch.utils._pytree import tree_leaves
 
+from busylog.model import torch_internals
 from busylog.model.folds import Folds, fold
 from busylog.model.tensors import Switch, has_plain_numbers, uncompiled
-
-_proxies_of: Any = getattr(proxy_tensor, "_get_proxies", lambda tensor: ())  # Older torch lacks it.
-
-
-def _is_exporting() -> bool:
-    """In some versions, the compiler answers `is_exporting` with True whatever it is doing."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
+from busylog.model.torch_internals import FORWARD_HOOKS, base_of, is_exporting, is_in_transform
 
 
 def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
@@ -31,7 +23,7 @@ def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
 
 
 def _tensors_in(output: Any) -> list[torch.Tensor]:
-    leaves = [output] if isinstance(output, torch.Tensor) else tree_leaves(output)
+    leaves = [output] if isinstance(output, torch.Tensor) else torch_internals.leaves_of(output)
     return [each for each in leaves if _is_measurable(each)]
 
 
@@ -42,9 +34,9 @@ def _on_the_way_back(
 
     Autograd skips a view that is later changed in place, so for a mere reshape this hooks the base.
     """
-    base = output._base
+    base = base_of(output)
     is_reshaped = base is not None and statically_known_true(base.numel() == output.numel())
-    is_an_inputs = any(each is base or getattr(each, "_base", None) is base for each in inputs)
+    is_an_inputs = any(each is base or base_of(each) is base for each in inputs)
     source: Any = base if is_reshaped and not is_an_inputs else output
     index = source.output_nr
 
@@ -61,8 +53,8 @@ def _in_graph(output: torch.Tensor, inputs: list[torch.Tensor], *rows_and_clocks
     fold(row, clock, True, output)
     _on_the_way_back(output, inputs, partial(fold, row_back, clock_back, False))
     # Another graph's backward pass may change these, so skip the version check, as Inductor does.
-    for proxy in (*_proxies_of(row_back), *_proxies_of(clock_back)):
-        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+    torch_internals.skip_version_check(row_back)
+    torch_internals.skip_version_check(clock_back)
 
 
 # Dynamo would refuse the gradient hook, but AOTAutograd runs the hook and records what it does.
@@ -82,7 +74,8 @@ class Outputs:
             vars(module)["__getstate__"] = partial(_state_without_hooks, module)
 
     def allocate(self) -> None:
-        self.forward, self.back = (Folds(len(self._hooks), self.switch.place, each) for each in (True, False))
+        self.forward = Folds(len(self._hooks), self.switch, with_peak=True)
+        self.back = Folds(len(self._hooks), self.switch, with_peak=False)
         for hook, row, row_back in zip(self._hooks, self.forward.rows, self.back.rows, strict=True):
             hook.row, hook.row_back = row, row_back
 
@@ -93,7 +86,7 @@ class Outputs:
     def remove(self) -> None:
         for handle, module in zip(self._handles, self._modules, strict=True):
             handle.remove()
-            if _Hook not in map(type, module._forward_hooks.values()):
+            if _Hook not in map(type, getattr(module, FORWARD_HOOKS, {}).values()):
                 vars(module).pop("__getstate__", None)
 
 
@@ -109,7 +102,7 @@ class _Hook:
     def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if is_dynamo_compiling():
             # The switch is read last, so that validation needs no second graph.
-            if torch.is_grad_enabled() and self._counts() and not _is_exporting() and self.switch.is_on:
+            if torch.is_grad_enabled() and self._counts() and not is_exporting() and self.switch.is_on:
                 kept = self.row, self.outputs.forward.clock, self.row_back, self.outputs.back.clock
                 for tensor in _tensors_in(output):
                     _in_graph(tensor, [each for each in inputs if isinstance(each, torch.Tensor)], *kept)
@@ -118,12 +111,14 @@ class _Hook:
 
     def _counts(self) -> bool:
         is_training = self.outputs.model.training or self.outputs.trains_in_eval_mode
-        return is_training and not torch._C._are_functorch_transforms_active()
+        return is_training and not is_in_transform()
 
     @uncompiled
     def _eagerly(self, output: Any, inputs: tuple[Any, ...]) -> None:
-        for tensor in _tensors_in(output) if self._counts() and _is_a_real_pass() else ():
-            if torch._C._current_graph_task_id() == -1:  # Else it is being recomputed, in the backward pass.
+        if not (self._counts() and _is_a_real_pass()):
+            return
+        for tensor in _tensors_in(output):
+            if torch_internals.backward_pass_id() == -1:  # Else checkpointing is computing it again.
                 self.outputs.forward.add(self.index, tensor)
             _on_the_way_back(tensor, inputs, self._add_gradient)
 
@@ -137,7 +132,7 @@ class _Hook:
 
 
 # The hook is traced as part of a model, but is not compiled by itself after a graph break.
-skip_code(_Hook.__call__.__code__)
+torch_internals.never_compile_alone(_Hook.__call__.__code__)
 
 
 def _do_nothing(*arguments: object) -> None:
@@ -147,8 +142,8 @@ def _do_nothing(*arguments: object) -> None:
 def _is_a_real_pass() -> bool:
     """Whether this is an untraced training pass. Reentrant checkpointing counts, but `no_grad` doesn't."""
     # Checkpointing turns off forward-mode gradients too, which `no_grad` leaves on.
-    is_checkpointed = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    is_traced = torch._C._is_tracing() or torch.compiler.is_compiling()
+    is_checkpointed = not (torch_internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
     return (torch.is_grad_enabled() or is_checkpointed) and not is_traced
 
 
@@ -157,6 +152,6 @@ def _state_without_hooks(module: nn.Module) -> Any:
     if not isinstance(state, dict):
         return state
     state = {name: value for name, value in state.items() if name != "__getstate__"}
-    if hooks := state.get("_forward_hooks"):
-        state["_forward_hooks"] = OrderedDict(each for each in hooks.items() if type(each[1]) is not _Hook)
+    if hooks := state.get(FORWARD_HOOKS):
+        state[FORWARD_HOOKS] = OrderedDict(each for each in hooks.items() if type(each[1]) is not _Hook)
     return state

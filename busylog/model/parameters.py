@@ -5,15 +5,17 @@ import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from busylog._base.failures import Failure
+from busylog.model import torch_internals
 from busylog.model.first_bad import ABSENT
 from busylog.model.readings import NORMS, STEP
 from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own_part, table, uncompiled, wide
@@ -41,19 +43,14 @@ class Parameters:
         self._has_scaler: bool | None = None
         """None until the optimizer's first step, which a scaler often skips a few times."""
         self.allocate()
-        self._handles = [
-            handle
-            for each in optimizers
-            for handle in (
-                each.register_step_pre_hook(self._before),
-                each.register_step_post_hook(self._after),
-            )
-        ]
+        self._handles = [each.register_step_pre_hook(self._before) for each in optimizers]
+        self._handles += [each.register_step_post_hook(self._after) for each in optimizers]
 
     def allocate(self) -> None:
         """Makes the tables. They are then only changed in place, as a CUDA graph's replays write to them."""
         place = self._switch.place
-        self.norms, self.step = table((len(NORMS), len(self.all)), ABSENT, place), table(len(STEP), 0, place)
+        self.norms = table((len(NORMS), len(self.all)), ABSENT, place)
+        self.step = table((len(STEP),), 0, place)
         self._absent = table((), ABSENT, place).float()
 
     def clear(self) -> None:
@@ -69,7 +66,7 @@ class Parameters:
     def look_again(self) -> None:
         """Sharding or loading may replace a parameter. FSDP2's gathered stand-in is not a replacement."""
         for index, (module, name) in enumerate(self._homes):
-            found = module._parameters.get(name)
+            found = torch_internals.parameter_of(module, name)
             if found is not None and (is_distributed(found) or not is_distributed(self.all[index])):
                 self.all[index] = found
 
@@ -79,22 +76,18 @@ class Parameters:
         # An optimizer that has not stepped may have gradients that are stale or still scaled.
         leaves_them_out = self._stepped or self._has_scaler is not False
         waiting = [each for each in self._optimizers if leaves_them_out and each not in self._stepped]
-        rest, skipped = self._of(), self._of(*waiting) if waiting else {}
-        for index in self._of(*self._stepped) if self._stepped else ():
-            del rest[index]
+        stepped = self._of(self._stepped)
+        skipped = self._of(waiting)
+        rest = {index: each for index, each in enumerate(self.all) if not (index in stepped or is_lazy(each))}
         self._guarded(lambda: self._note("weight", _local(rest)))
         unstepped = {index: each for index, each in rest.items() if index not in skipped}
         self._guarded(lambda: self._note("gradient", _gradients(unstepped)))
         return not waiting or bool(self._stepped and not self._has_scaler)
 
-    def _of(self, *optimizers: Optimizer) -> Tensors:
-        """Returns the optimizers' parameters, or the whole model's if none is given, except lazy ones."""
+    def _of(self, optimizers: Iterable[Optimizer]) -> Tensors:
+        """Returns the optimizers' parameters, except lazy ones that have no values yet."""
         own = {id(each) for one in optimizers for group in one.param_groups for each in group["params"]}
-        return {
-            index: each
-            for index, each in enumerate(self.all)
-            if (id(each) in own or not optimizers) and not nn.parameter.is_lazy(each)
-        }
+        return {index: each for index, each in enumerate(self.all) if id(each) in own and not is_lazy(each)}
 
     @uncompiled
     def _guarded(self, measure: Callable[..., None], *arguments: Any) -> None:
@@ -111,7 +104,7 @@ class Parameters:
         self._on_step()
         if self._has_scaler is None:
             self._has_scaler = _calling_scaler() is not None
-        if self._switch.may_capture and torch.cuda.is_current_stream_capturing():
+        if self._switch.is_capturing():
             self._was_captured = True
         elif not self._switch.is_on:
             return None
@@ -138,7 +131,7 @@ class Parameters:
     def _measure_before(self, optimizer: Optimizer) -> None:
         self.look_again()
         self._stepped.add(optimizer)
-        weights = self._of(optimizer)
+        weights = self._of([optimizer])
         self._note("weight", parts := _local(weights))
         # A fused optimizer unscales the gradients itself, and is called even if they have overflowed.
         self._note("gradient", gradients := _gradients(weights), getattr(optimizer, "grad_scale", None))
@@ -169,7 +162,7 @@ class Parameters:
             return
         norms, place = [self._absent] * len(self.all), self._absent.device
         for indices, parts in groups:
-            found = torch._foreach_norm(parts, 2, wide(parts[0].dtype))
+            found = torch_internals.norm_of_each(parts, 2, wide(parts[0].dtype))
             for index, norm in zip(indices, found, strict=True):
                 norms[index] = norm if parts[0].device == place else norm.to(place)
         new, row = torch.stack(norms), self.norms[NORMS.index(kind)]
@@ -216,7 +209,7 @@ def _sample(parts: list[torch.Tensor]) -> torch.Tensor:
 
 def factors(parameter: Any) -> tuple[int, float]:
     """Returns the parameter's number of shards, and how many local elements each sampled one stands for."""
-    if nn.parameter.is_lazy(parameter):
+    if is_lazy(parameter):
         return 1, 1
     shards, size = 1, parameter.numel() * (1 + parameter.is_complex())
     if is_distributed(parameter):
@@ -228,8 +221,7 @@ def factors(parameter: Any) -> tuple[int, float]:
 def _calling_scaler() -> Any:
     """Finds the calling `GradScaler` on the stack, as its scale is needed and the optimizer isn't told."""
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 16):
-        if frame.f_code.co_name == "step" and isinstance(
-            found := frame.f_locals.get("self"), torch.GradScaler
-        ):
+        found = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(found, torch.GradScaler):
             return found if found.is_enabled() else None
     return None

@@ -7,22 +7,24 @@ from torch import nn
 
 from busylog._base.text import matches, utf8
 from busylog.errors import BusylogError, EventError
+from busylog.model.torch_internals import FSDP_CHILD, WRAPPED_CHILDREN
 
 _ROOT = "model"
 """The name of the whole model's output, as its path is empty."""
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    children = module._modules
-    if "_fsdp_wrapped_module" in children:
+    children = dict(module.named_children())
+    if FSDP_CHILD in children:
         raise BusylogError("can't watch FullyShardedDataParallel, which flattens parameters: use fully_shard")
     if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
         raise BusylogError("can't watch DataParallel, which copies the model: use DistributedDataParallel")
-    for name in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
-        if (inner := children.get(name)) is not None:
-            return unwrapped(inner)
+    if isinstance(module, _PARALLEL):
+        return unwrapped(module.module)
+    for name in WRAPPED_CHILDREN:
+        if name in children:
+            return unwrapped(children[name])
     return module
 
 
@@ -48,13 +50,14 @@ def parameters_of(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    """Attention counts as it never calls its child, and so does a module with only parametrizations."""
-    return isinstance(module, nn.MultiheadAttention) or not module._modules.keys() - {"parametrizations"}
+    """Parametrizations don't count as children. Nor does attention's child, which it never calls."""
+    children = dict(module.named_children())
+    return isinstance(module, nn.MultiheadAttention) or children.keys() <= {"parametrizations"}
 
 
 def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Module]:
     """Returns the modules that match, or the leaves by default. TorchScript modules can't be hooked."""
-    root = f"({_ROOT})" if _ROOT in unwrapped(model)._modules else _ROOT
+    root = f"({_ROOT})" if _ROOT in dict(unwrapped(model).named_children()) else _ROOT
     walked = _walk(model, "", set())
     paths = {path or root: each for path, each in walked if not isinstance(each, torch.jit.ScriptModule)}
     if patterns is None:
@@ -63,11 +66,10 @@ def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[s
             for path, module in paths.items()
             if _is_leaf(module) and "parametrizations" not in path.split(".")
         }
-    wanted = (
-        list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-    )
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+        patterns = [patterns]
     matching: set[str] = set()
-    for pattern in wanted:
+    for pattern in patterns:
         if not isinstance(pattern, str):
             raise EventError(f"modules must be patterns for paths, such as 'blocks.*', not {pattern!r:.60}")
         if not (found := [path for path in paths if matches(path, [pattern])]):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from busylog.capture.arrays import Array
 from busylog.errors import EventError
-from busylog.model import paths
+from busylog.model import paths, torch_internals
 from busylog.model.outputs import Outputs
 from busylog.model.parameters import Parameters, factors
 from busylog.model.readings import Readings
@@ -23,6 +23,7 @@ class Probe:
     def __init__(
         self, model: Any, optimizer: Any, modules: str | Iterable[str] | None, warn: Callable[[str], None]
     ) -> None:
+        torch_internals.check()
         if not isinstance(model, nn.Module):
             raise EventError(f"watch takes a torch.nn.Module, not {type(model).__name__}")
         optimizers, homes = _optimizers_in(optimizer), paths.parameters_of(model)
@@ -35,7 +36,7 @@ class Probe:
         )
         self._has_optimizer = bool(optimizers)
         if watched:  # Code that was compiled with no hooks never looks for new ones.
-            torch._dynamo.reset_code_caches()
+            torch_internals.forget_compiled_code()
 
     @property
     def is_on(self) -> bool:
@@ -43,7 +44,7 @@ class Probe:
 
     @uncompiled
     def refuse_if_capturing(self) -> None:
-        if self._switch.may_capture and torch.cuda.is_current_stream_capturing():
+        if self._switch.is_capturing():
             raise EventError("a watcher's emit can't be captured in a CUDA graph: call it after each replay")
 
     @uncompiled
@@ -69,15 +70,16 @@ class Probe:
         switch.is_on = is_measured
         if not self._has_optimizer:
             self._outputs.note_mode()
-        if is_measured and (place := _place_of(parameters.all)) != switch.place:  # The model has been moved.
+        if not is_measured:
+            return
+        if (place := _place_of(parameters.all)) != switch.place:  # The model has been moved.
             self._keep_if_captured()
             switch.move_to(place)
             self._outputs.allocate()
             parameters.allocate()
-        if is_measured:
-            self._outputs.forward.clear()
-            self._outputs.back.clear()
-            parameters.clear()
+        self._outputs.forward.clear()
+        self._outputs.back.clear()
+        parameters.clear()
 
     def remove(self) -> None:
         self._switch.is_on = False
@@ -99,8 +101,10 @@ def _place_of(parameters: list[torch.Tensor]) -> torch.device:
 
 
 def _optimizers_in(given: Any) -> list[Optimizer]:
+    if not isinstance(given, list | tuple):
+        given = [] if given is None else [given]
     found = []
-    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+    for each in given:
         while isinstance(inner := getattr(each, "optimizer", None), Optimizer):  # Lightning's, Accelerate's.
             each = inner
         if not isinstance(each, Optimizer):

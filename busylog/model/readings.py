@@ -49,11 +49,8 @@ class Reader:
         self._skips, self._idle_steps = 0, 0.0
         self._infinite_at_first: NDArray[Any] | None = None
 
+    @np.errstate(all="ignore")
     def sums(self, readings: Readings) -> Sums:
-        with np.errstate(all="ignore"):
-            return self._sums(readings)
-
-    def _sums(self, readings: Readings) -> Sums:
         in_forward = len(ROW) * len(self._modules) + len(readings.tapes[0].places)
         ends = np.cumsum([len(STEP), len(NORMS) * len(self._parameters), in_forward])
         (scale, overflow), flat_norms, *directions = np.split(readings.table.flat(np.float64), ends)
@@ -92,7 +89,7 @@ class Reader:
         if not (found := step.first_bad(is_stuck or not is_skipped, infinite_by_design)):
             return {}
         subject = f"On rank {self._ranks.rank}, it" if self._ranks.world > 1 else "It"
-        skips = f" The optimizer has skipped {self._skips} steps in a row." * is_stuck
+        skips = f" The optimizer has skipped {self._skips} steps in a row." if is_stuck else ""
         return {("min", f"{totals.BAD}/{found.place}\n{subject} {found.text}{skips}"): ([found.order], 0.0)}
 
     def _parameter_sums(self, norms: Sequence[NDArray[Any]], factors: list[tuple[int, float]]) -> Sums:

@@ -6,11 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def uncompiled(function: F) -> F:
-    wrapped: F = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
-    return wrapped
+uncompiled: Callable[[F], F] = torch.compiler.disable
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -36,10 +32,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def table(size: int | tuple[int, ...], value: float, place: torch.device) -> torch.Tensor:
+def table(shape: tuple[int, ...], value: float, place: torch.device) -> torch.Tensor:
     dtype = torch.float32 if place.type == "mps" else torch.float64
     with torch.inference_mode(False):  # Else it couldn't be written to outside that mode.
-        return torch.full(size if isinstance(size, tuple) else (size,), value, dtype=dtype, device=place)
+        return torch.full(shape, value, dtype=dtype, device=place)
 
 
 class Switch:
@@ -53,4 +49,8 @@ class Switch:
         self.move_to(place)
 
     def move_to(self, place: torch.device) -> None:
-        self.place, self.may_capture = place, place.type == "cuda"
+        self.place = place
+        self.may_capture = place.type == "cuda"
+
+    def is_capturing(self) -> bool:
+        return self.may_capture and torch.cuda.is_current_stream_capturing()

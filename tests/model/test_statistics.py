@@ -40,7 +40,25 @@ def test_values_cover_all_micro_batches(bus, warned):
 
 def test_a_step_of_very_many_calls_takes_bounded_room(bus, monkeypatch):
     monkeypatch.setattr(folds, "_LONGEST_TAPE", 9)
-    watched_as_plain(bus, Net())
+    sizes, read = set(), folds.Folds.read
+
+    def noting_size(self):
+        tensors, taped = read(self)
+        sizes.add(sum(each.numel() for each in tensors))
+        return tensors, taped
+
+    monkeypatch.setattr(folds.Folds, "read", noting_size)
+    watched_as_plain(bus, Net(), parts=range(6))
+    # Each of the 14 modules is called 6 times. There are five numbers for each module and each taped call.
+    assert max(sizes) == 5 * (14 + 9)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_parameters_of_a_scripted_part_are_measured(bus):
+    model = Net()
+    model.head = torch.jit.script(model.head)
+    train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3))
+    assert logged(bus.recorded.events)[3]["update_ratio/head.weight"] > 0
 
 
 def test_under_autocast(bus):

@@ -9,6 +9,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, Protocol
 
+from busylog.devices.torch_internals import collectives_begun as collectives_begun
+from busylog.devices.torch_internals import default_store
+
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -111,13 +114,6 @@ def find(rank: int | None, writer: int | Literal["all"], timeout: float) -> Rank
     return Ranks(launched, world, combiner, writer == "all", timeout, line, "", is_doubted, is_task)
 
 
-def collectives_begun() -> int:
-    """In the default group. A rank that has begun more than another is past it, or is waiting for it."""
-    with suppress(AttributeError, RuntimeError, ValueError):  # There is no group, or it doesn't count them.
-        return int(_process_group().group.WORLD._get_sequence_number_for_group())
-    return 0
-
-
 def _callers_line() -> str:
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not frame.f_globals.get("__name__", "").startswith("busylog."):
@@ -147,7 +143,7 @@ class StoreFinder:
 
     def _look_at_process_group(self) -> None:
         if self._connect is None and has_process_group(self._ranks) and (distributed := _process_group()):
-            store = distributed.distributed_c10d._get_default_store()
+            store = default_store(distributed)
             while hasattr(store, "underlying_store"):
                 store = store.underlying_store
             # Holding `store` keeps a server in this process alive past `destroy_process_group`.

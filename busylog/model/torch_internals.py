@@ -1,0 +1,74 @@
+"""All that the model's hooks use of torch's private interface. Any release of torch may change it."""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+from busylog.errors import BusylogError
+
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
+"""The names under which `torch.compile`, `checkpoint_wrapper` and Lightning's Fabric hold a module."""
+FSDP_CHILD = "_fsdp_wrapped_module"
+FORWARD_HOOKS = "_forward_hooks"
+"""The attribute in which a module keeps them, and so their key in its pickled state."""
+
+_missing: list[str] = []
+
+
+def _found(name: str, is_needed: bool = True) -> Any:
+    """Returns torch's function, or else one that does nothing. `check` reports a needed one as missing."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        if is_needed:
+            _missing.append(name)
+        return lambda *arguments, **options: ()
+
+
+count_dispatch_modes = _found("torch._C._len_torch_dispatch_stack")
+without_dispatch_modes = _found("torch.utils._python_dispatch._disable_current_modes")
+is_in_transform = _found("torch._C._are_functorch_transforms_active")
+is_forward_grad_enabled = _found("torch._C._is_fwd_grad_enabled")
+backward_pass_id = _found("torch._C._current_graph_task_id")
+"""It gives -1 outside a backward pass."""
+leaves_of = _found("torch.utils._pytree.tree_leaves")
+norm_of_each = _found("torch._foreach_norm")
+zero_each = _found("torch._foreach_zero_")
+forget_compiled_code = _found("torch._dynamo.reset_code_caches")
+# Without the next two, compiled models are only slower. Older torch lacks the third, and needs none.
+mark_static_address = _found("torch._dynamo.mark_static_address", is_needed=False)
+never_compile_alone = _found("torch._dynamo.eval_frame.skip_code", is_needed=False)
+_proxies_of = _found("torch.fx.experimental.proxy_tensor._get_proxies", is_needed=False)
+
+
+def check() -> None:
+    if _missing:
+        raise BusylogError(
+            f"watch needs {', '.join(_missing)}, which torch {torch.__version__} lacks: "
+            "upgrade busylog, or use an earlier torch"
+        )
+
+
+def skip_version_check(tensor: torch.Tensor) -> None:
+    """Lets the graph that is being traced save the tensor for its backward pass, though it may change."""
+    for proxy in _proxies_of(tensor):
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+def is_exporting() -> bool:
+    """In some versions, the compiler answers the public `is_exporting` with True whatever it is doing."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+def base_of(value: object) -> Any:
+    """Returns the tensor that `value` is a view of, or None."""
+    return getattr(value, "_base", None)
+
+
+def parameter_of(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """`getattr` would run a parametrization, and `named_parameters` is too slow for every step."""
+    try:
+        return module._parameters[name]
+    except (AttributeError, KeyError):
+        return None
