@@ -18,8 +18,6 @@ from busylog.errors import EventError
 if TYPE_CHECKING:
     import torch
 
-    from busylog.devices.slots import Device
-
 
 def _name_of(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
@@ -63,7 +61,7 @@ class Array:
     """Which values are masked, if any are, as a flat array. Those read as 0."""
 
     def __init__(self, name: str, data: Any) -> None:
-        self._device: Device | None = None
+        self._device = None
         if is_tensor(data):
             self._data: Any = dense(name, data)
             self._device = device_for(self._data.device)
@@ -79,6 +77,7 @@ class Array:
                 self._data = np.asarray(None)
             if self._data.dtype.kind not in "buif":
                 raise EventError(f"{name!r} must hold real numbers, and {data!r:.60} doesn't")
+        self.is_on_host = self._device is None
         self.shape: tuple[int, ...] = tuple(self._data.shape)
         self.length = math.prod(self.shape)
         self.size, self._dtype = 8 * self.length, self._data.dtype
@@ -91,12 +90,8 @@ class Array:
         return np.asarray(data)
 
     @property
-    def is_on_host(self) -> bool:
-        return self._device is None
-
-    @property
     def has_negatives_on_the_host(self) -> bool:
-        return self._device is None and bool((self._data < 0).any())
+        return self.is_on_host and bool((self._data < 0).any())
 
     @property
     def full_scale(self) -> float:
@@ -110,8 +105,7 @@ class Array:
         if self.mask is not None:
             return torch.from_numpy(self._data.ravel()[~self.mask].astype(np.float64))
         if self._device is not None:
-            with self._device.selected():
-                self._device.refuse_if_capturing()
+            self._device.refuse_if_capturing()
             return self._data  # type: ignore[no-any-return]
         return self._data.cpu() if is_tensor(self._data) else torch.from_numpy(self._data.astype(np.float64))
 
@@ -124,10 +118,9 @@ class Array:
             data = []
         elif is_tensor(data):
             data = data if data.is_cpu else data.cpu()
-            # NumPy lacks most of torch's narrow floats.
-            data = (data.float() if self.letter == "f" and self._dtype.itemsize < 4 else data).numpy(
-                force=True
-            )
+            if self.letter == "f" and self._dtype.itemsize < 4:  # NumPy lacks most of torch's narrow floats.
+                data = data.float()
+            data = data.numpy(force=True)
         array = np.asarray(data)
         self._data = np.frombuffer(array.tobytes(), array.dtype)  # Unlike NumPy's copies, this keeps the GIL.
 

@@ -1,5 +1,6 @@
 """Keeps a file as it was when it was emitted, though the script goes on to change or remove it."""
 
+import io
 import os
 import shutil
 import weakref
@@ -29,16 +30,13 @@ class FileSnapshot:
         self.path, self.version = path, self._version_now()
         self.is_small = self.version[0] <= min(SMALL_BYTES, room)
         self.size = self.version[0] if self.is_small else 0
-        self._data = b""
 
     def snapshot(self, copies: object) -> None:
         if self.is_small:
-            self._data = self._file.read()
+            self._file = io.BytesIO(self._file.read())
             self._close()
 
     def read(self) -> bytes:
-        if self.is_small:
-            return self._data
         self._file.seek(0)
         data = self._file.read()
         self._check()
@@ -46,19 +44,16 @@ class FileSnapshot:
 
     def write_to(self, target: Path) -> None:
         with files.replacing(target) as scratch, scratch.open("wb") as output:
-            if self.is_small:
-                output.write(self._data)
-            else:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, output, 8 << 20)
-                self._check()
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, output, 8 << 20)
+            self._check()
 
     def _version_now(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
     def _check(self) -> None:
-        if self._version_now() != self.version:
+        if not self.is_small and self._version_now() != self.version:
             raise EventError(
                 f"{self.path} was written to while it was being copied. Save a large file under a new name "
                 "each time, or call bus.flush(subscribers=False) first"

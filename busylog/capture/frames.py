@@ -85,7 +85,7 @@ class Frames:
             )
         self._given, self._layout, self._listed = given, layout, listed
         self.size, self.count = math.prod(given), sizes["T"]
-        self._device: Device | None = device_for(sample.device) if is_tensor(sample) else None
+        self._device = device_for(sample.device) if is_tensor(sample) else None
         dtype = str(sample.dtype)
         self._low, self._high = (
             (0.0, self._white(dtype)) if value_range is None else checked_range(name, value_range)
@@ -175,8 +175,7 @@ class Frames:
     def _convert_on_device(self, device: Device, copies: Copies) -> torch.Tensor:
         import torch
 
-        with device.selected():
-            device.refuse_if_capturing()
+        device.refuse_if_capturing()
         frames = self._stacked()
         if self._is_bytes:
             return frames

@@ -1,4 +1,4 @@
-"""Checks metrics' names. A `Vector` has the same at every step, so its are remembered, with their layout."""
+"""Checks metrics' names. A `Vector` has the same names at every step, so those are checked only once."""
 
 from collections import Counter
 from typing import Any
@@ -32,23 +32,26 @@ class Names:
 class KnownNames:
     """The `Names` that one producer has used."""
 
-    __slots__ = ("_all", "by_first")
+    __slots__ = ("_all", "_by_first")
 
     def __init__(self) -> None:
         self._all: Memo[tuple[Any, ...], Names] = Memo()
-        self.by_first: dict[object, Names] = {}
-        """For each first key, the `Names` last found with it. A `Vector` tries these before `find`."""
+        self._by_first: dict[object, Names] = {}
+        """For each first key, the `Names` last found with it. Comparing keys is quicker than hashing them."""
 
     def find(self, keys: list[Any], prefix: object, axis: str) -> Names:
+        names = self._by_first.get(keys[0]) if keys and type(keys[0]) is str else None
+        if names and (names.keys, names.prefix, names.axis) == (keys, prefix, axis):
+            return names
         try:
             names = self._all[prefix, axis, *keys]
         except (KeyError, TypeError):
-            names = Names(keys, prefix, axis)
+            names = Names(keys.copy(), prefix, axis)
             self._all.keep((prefix, axis, *keys), names, names.full)
-        if len(self.by_first) > len(self._all):  # The memo has emptied itself.
-            self.by_first.clear()
+        if len(self._by_first) > len(self._all):  # The memo has emptied itself.
+            self._by_first.clear()
         if keys:
-            self.by_first[keys[0]] = names
+            self._by_first[keys[0]] = names
         return names
 
 

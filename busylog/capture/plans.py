@@ -119,12 +119,10 @@ class Plan:
     )
 
     def __init__(self, survey: _Survey, axis: str) -> None:
-        self.axis, self.moves, self.names, self.arrays = (
-            axis,
-            survey.moves,
-            tuple(survey.names),
-            survey.arrays,
-        )
+        self.axis = axis
+        self.moves = survey.moves
+        self.names = tuple(survey.names)
+        self.arrays = survey.arrays
         self._letters, self.has_gaps = survey.letters, not all(survey.letters)
         self.layout: Layout | None = None
         """That of the values that are not None. Only rows need it, so the first row makes it."""

@@ -155,7 +155,8 @@ class Queue:
         return self._unclaimed.pop(media, False)
 
     def free(self, size: int, *, media: bool = False) -> None:
-        self._media_freed += size * media
+        if media:
+            self._media_freed += size
         self._freed += size
         self._move_attention()
         self.note_progress()

@@ -107,9 +107,8 @@ class Timer:
 
     def _add_rates(self, lap: Lap, producer: Producer) -> None:
         lap.counts = counts = read(producer.plans, producer.name, self.rates, None, self._axis)
-        if (name := utf8(self._name)) in counts.plan.names and counts.values[
-            counts.plan.names.index(name)
-        ] is not None:
+        name = utf8(self._name)
+        if name in counts.plan.names and counts.values[counts.plan.names.index(name)] is not None:
             raise EventError(f"{self._name!r} names both a timer and one of its rates")
         lap.size, lap.has_copies = counts.size, counts.has_copies
 

@@ -1,11 +1,9 @@
 """Checks the weights of values that are to be reduced."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any
-
-from msgspec.structs import asdict
 
 from busylog.capture.producer import Producer
 from busylog.capture.readings import Reading, read
@@ -21,10 +19,8 @@ def put_update(producer: Producer, update: Update, given: object, weight: Any, p
     is_tracked = update.window is not None  # Only a tracker's values and weights may be vectors.
     axis = "" if is_tracked else update.axis  # So a plan that takes vectors never serves another call.
     reading = read(producer.plans, producer.name, given, prefix, axis, is_tracked)
-    reading.update, has_masks = update, False
-    for index in reading.plan.arrays:
-        has_masks |= reading.values[index].mask is not None
-    if (weight is UNWEIGHTED or is_plain_weight(weight)) and not has_masks:
+    reading.update = update
+    if weight is UNWEIGHTED or is_plain_weight(weight):
         update.weights = weight
     else:
         is_shared = not isinstance(weight, Mapping)
@@ -34,34 +30,9 @@ def put_update(producer: Producer, update: Update, given: object, weight: Any, p
             weights = read(producer.plans, producer.name, _masked_as_zero(by_name), prefix, axis, is_tracked)
         _check_weights(reading, weights, is_shared)
         update.weight_names = None if is_shared else weights.plan.names
-        if has_masks:
-            update.weight_names, weights = reading.plan.names, _UnderMasks.of(reading, weights, is_shared)
         reading.weights, reading.size = weights, reading.size + weights.size
         reading.has_copies |= weights.has_copies
     producer.queue.add(reading, "the update")
-
-
-class _UnderMasks(Reading):
-    """The weights of values that have masks. It gives one for each value, with 0 for a masked element."""
-
-    masks: Sequence[tuple[str, Any]] = ()
-    """For each value, the name of its weight, and its mask or None."""
-
-    @classmethod
-    def of(cls, values: Reading, weights: Reading, is_shared: bool) -> Reading:
-        pairs = zip(values.plan.names, values.values, strict=True)
-        masks = [("weight" if is_shared else name, getattr(value, "mask", None)) for name, value in pairs]
-        return cls(**asdict(weights), masks=masks)
-
-    def landed(self) -> list[Any]:
-        import numpy as np
-
-        pairs = zip(self.plan.names, super().landed(), strict=True)
-        given = {name: weight for name, weight in pairs if weight is not None}
-        return [
-            given.get(name) if mask is None else np.where(mask, 0, given.get(name, 1))
-            for name, mask in self.masks
-        ]
 
 
 def _masked_as_zero(weight: Any) -> Any:
@@ -76,18 +47,16 @@ def is_plain_weight(weight: Any) -> bool:
 
 
 def _check_weights(values: Reading, weights: Reading, is_shared: bool) -> None:
-    names, by_name = (
-        values.plan.names,
-        dict(zip(weights.plan.names, weights.values, strict=True)),
-    )
+    names = values.plan.names
+    by_name: dict[str, Any] = dict(zip(weights.plan.names, weights.values, strict=True))
     for name, each in by_name.items():
         if hasattr(each, "has_negatives_on_the_host"):
             if each.has_negatives_on_the_host:
                 raise EventError(f"a weight must be a number from 0 up, and {name!r} has some below")
-        elif (
-            each is not None and not is_tensor(each) and not 0 <= (each := host_number(name, each)) < math.inf
-        ):
-            raise EventError(f"a weight must be a finite number from 0 up, not {each} for {name!r}")
+        elif each is not None and not is_tensor(each):
+            number = host_number(name, each)
+            if not 0 <= number < math.inf:
+                raise EventError(f"a weight must be a finite number from 0 up, not {number} for {name!r}")
     if not is_shared and _has_any(values) and _has_any(weights) and by_name.keys().isdisjoint(names):
         raise EventError(f"the weights are for {sorted(by_name)}, and none for the values {sorted(names)}")
     if values.plan.arrays and weights.plan.arrays:

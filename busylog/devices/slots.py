@@ -102,7 +102,7 @@ class Slot:
     def give_up(self) -> int:
         """After an error no fence answers, but the memory still shows whether the copy was made."""
         self.is_lost = bool((self._words() == _UNWRITTEN).any())
-        return self.count * self.is_lost
+        return self.count if self.is_lost else 0
 
     def release(self) -> None:
         if not self.is_lost:  # Else the device may yet write to it.
@@ -224,8 +224,9 @@ class Device(ABC):
         copy_stacked(slot, tensors)
 
     def refuse_if_capturing(self) -> None:
-        if self.is_capturing():
-            raise _refusal()
+        with self.selected():
+            if self.is_capturing():
+                raise _refusal()
 
     def _grow(self, pool: Pool) -> Slot:
         self.slots.append(slot := Slot(pool, self.new_fence(timing=pool.dtype is None)))

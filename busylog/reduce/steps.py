@@ -19,9 +19,11 @@ class StepSums:
         """For each axis, the current step's sums that have not been handed on yet."""
         self._highest: dict[str, int] = {}
         self._pauses: dict[tuple[str, int], dict[Pause, int]] = {}
+        """By axis and step: how many flushes and checkpoints were made there."""
         self._last_pause: dict[str, tuple[int, dict[Pause, int]]] = {}
         self._handed_on: dict[str, Counter[str]] = {}
         self._usual: dict[str, dict[str, int]] = {}
+        """For each axis, how often each name came at the previous step."""
         self._on_part, self._warn = on_part, warn
 
     @property
@@ -63,8 +65,10 @@ class StepSums:
             so_far = self._pauses.pop((axis, step), inherited)
             self._pauses[axis, step] = so_far = so_far | {why: so_far.get(why, 0) + 1}
             self._last_pause[axis] = (step, so_far)
-            if axis in self.open:
-                self.hand_on(axis, (why, so_far[why])) if self.open[axis].step == step else self._leave(axis)
+            if axis in self.open and self.open[axis].step == step:
+                self.hand_on(axis, (why, so_far[why]))
+            else:
+                self._leave(axis)
         while len(self._pauses) > _MOST_PAUSED_STEPS:
             del self._pauses[next(iter(self._pauses))]
 

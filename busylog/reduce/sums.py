@@ -39,7 +39,7 @@ def checked_how(how: Any, prefix: str = "") -> How:
 def of_update(names: Sequence[str], values: Sequence[Any], weights: Any, how: How) -> Sums:
     """`weights` is a dict by name, or one weight for all. Only a mean uses more than whether it is 0."""
     if isinstance(how, str) and type(weights) in (int, float) and set(map(type, values)) == {float}:
-        return _of_floats(names, values, weights, how)
+        return _of_floats(names, values, weights, how)  # The usual case, and much quicker.
     terms = []
     for name, value in zip(names, values, strict=True):
         weight = weights.get(name, 1) if type(weights) is dict else weights
@@ -80,6 +80,8 @@ def _of_vector(reduction: str, value: Any, weight: Any) -> tuple[float, float] |
 
     values, weights = np.broadcast_arrays(np.asarray(value, np.float64), np.asarray(weight, np.float64))
     counts = weights != 0
+    if getattr(value, "mask", None) is not None:
+        counts &= ~value.mask
     values, weights = values[counts], weights[counts]
     if not values.size:
         return None

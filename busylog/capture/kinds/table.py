@@ -139,9 +139,9 @@ def _labels(frame: Any) -> dict[Any, Any]:
     import narwhals
 
     index: Any = narwhals.maybe_get_index(frame)
-    if index is None or (
-        index.name is None and index.dtype.kind in "iu" and [*index] == [*range(len(index))]
-    ):
+    if index is None:
+        return {}
+    if index.name is None and index.dtype.kind in "iu" and [*index] == [*range(len(index))]:
         return {}
     labels: dict[Any, Any] = {}
     for level, label in enumerate(index.names):

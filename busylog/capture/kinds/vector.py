@@ -5,7 +5,7 @@ from busylog.capture.checks import real
 from busylog.capture.entries import Item
 from busylog.capture.kinds.base import Capture, declare
 from busylog.capture.kinds.metrics import Metrics, Reducible, put_metrics, update_for
-from busylog.capture.names import EVENT_BYTES, KnownNames, Names
+from busylog.capture.names import EVENT_BYTES
 from busylog.capture.scalars import is_masked
 from busylog.capture.weighted import is_plain_weight
 from busylog.errors import EventError
@@ -37,7 +37,11 @@ def take(event: Vector, capture: Capture) -> None:
 
     producer, now, axis, weight = capture.producer, capture.time, event.axis, event.weight
     step, last = producer.step_for(event.step, axis), producer.step_for(None, axis)
-    names, copies = _names(event, producer.names), capture.copies
+    if isinstance(event.names, str) or not isinstance(event.names, Iterable):
+        raise EventError(f"a Vector needs a list of names, not {event.names!r:.60}")
+    keys = event.names if type(event.names) is list else list(event.names)
+    names = producer.names.find(keys, event.prefix, axis)
+    copies = capture.copies
     vector = Array(names.full[0] if names.count else "a vector", event.data)
     if vector.shape != (names.count,):
         raise EventError(f"a Vector with {names.count} names has data of shape {vector.shape}")
@@ -74,13 +78,3 @@ def take(event: Vector, capture: Capture) -> None:
         copies.add(vector)
         producer.put(landed, size, copies, "the vector")
     producer.set_step(event.step, axis)
-
-
-def _names(event: Vector, known: KnownNames) -> Names:
-    if isinstance(event.names, str) or not isinstance(event.names, Iterable):
-        raise EventError(f"a Vector needs a list of names, not {event.names!r:.60}")
-    keys = event.names if type(event.names) is list else list(event.names)
-    names = known.by_first.get(keys[0]) if keys and type(keys[0]) is str else None
-    if names and (names.keys, names.prefix, names.axis) == (keys, event.prefix, event.axis):
-        return names
-    return known.find(keys.copy(), event.prefix, event.axis)
