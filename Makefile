@@ -38,7 +38,7 @@ gpu:
 
 # What `make gpu` needs beside torch and its usual company, for a machine with no network.
 FOR_PYTHON ?= 3.12
-WHEELS ?= anyio click google-crc32c msgspec psutil pytest pytest-timeout rich ruamel.yaml wandb
+WHEELS ?= anyio click google-crc32c msgspec psutil pytest pytest-timeout rich wandb
 wheels:
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(FOR_PYTHON) \
 		--constraint requirements-dev.txt $(WHEELS)

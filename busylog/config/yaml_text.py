@@ -1,7 +1,4 @@
-"""Converts YAML to plain data and back. It subclasses PyYAML's safe classes, so those stay unchanged.
-
-ruamel.yaml says what a number is in YAML 1.2. PyYAML parses, as its C parser is thirty times as fast.
-"""
+"""Converts YAML to plain data and back. It subclasses PyYAML's safe classes, so those stay unchanged."""
 
 import json
 import re
@@ -10,7 +7,6 @@ from bisect import bisect
 from typing import Any
 
 import yaml
-from ruamel.yaml.resolver import implicit_resolvers
 
 from busylog._base import masking
 from busylog.errors import ConfigError
@@ -21,15 +17,12 @@ EMPTY: Any = type("Empty", (), {})()
 """The value of a key with nothing after it, as when all of a section's lines are commented out."""
 
 _TAG = "tag:yaml.org,2002:"
-_NUMBERS = [
-    ("str", r"[-+.]+_|[-+]?0[box]_"),  # ruamel.yaml takes `-_` for a number, which it then can't read.
-    ("float", r"[-+]?\.[0-9][0-9_]*[eE][0-9]+$"),  # It misses `.5e3`.
-    *(
-        (name, pattern.pattern)
-        for versions, tag, pattern, _ in implicit_resolvers
-        if (1, 2) in versions and (name := tag.removeprefix(_TAG)) in ("int", "float")
-    ),
-]
+_DIGITS = "[0-9][0-9_]*"
+_INT = re.compile(rf"[-+]?(?:{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)$")
+_FLOAT = re.compile(
+    rf"[-+]?(?:(?:{_DIGITS}\.[0-9_]*|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|{_DIGITS}[eE][-+]?[0-9]+|\.(?:inf|Inf|INF))$"
+    r"|\.(?:nan|NaN|NAN)$"
+)
 _ANY = "(?s).*"
 _TAKES: dict[str, type | str] = {
     **dict.fromkeys(("map", "set"), yaml.MappingStartEvent),
@@ -100,9 +93,9 @@ def _sequence(loader: Any, node: Any) -> Any:
     return loader.construct_sequence(node, deep=True)
 
 
-for _name, _pattern in _NUMBERS:
-    for _class in (_Loader, _Dumper):  # The dumper has to know which strings need quotes.
-        _class.add_implicit_resolver(_TAG + _name, re.compile(_pattern, re.VERBOSE), list("-+.0123456789"))
+for _class in (_Loader, _Dumper):  # The dumper has to know which strings need quotes.
+    _class.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
+    _class.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", _integer)
 _Loader.add_constructor(_TAG + "null", lambda loader, node: None if node.value else EMPTY)
 _Loader.add_constructor(_TAG + "python/tuple", _sequence)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -46,6 +46,7 @@ class _Board(TensorBoard):
     """Puts each series of `add_scalars` in a run of its own, as torch does, for TensorBoard to overlay."""
 
     name = "TensorBoard"
+    takes_rows = True
 
     def __init__(self, folder: str, purge_step: int | None, suffix: str) -> None:
         super().__init__(folder, purge_step=purge_step, suffix=suffix)
@@ -66,14 +67,12 @@ class _Board(TensorBoard):
         else:
             self._write_groups(events)
 
-    def _write_groups(self, events: Sequence[Event]) -> None:
+    def _write_groups(self, events: Sequence[Any]) -> None:
         for event in events:
-            if isinstance(event, Metrics) and event.axis == _GROUPED:
+            if not isinstance(event, Event) and event.layout.axis == _GROUPED:
                 for name, value in event.values.items():
                     main, _, tag = name.partition(": ")
-                    self._group(main, tag).add_summary(
-                        summary.scalar(main, value), event.step, event.wall_time
-                    )
+                    self._group(main, tag).add_summary(summary.scalar(main, value), event.step, event.time)
 
     def _group(self, main: str, tag: str) -> theirs.FileWriter:
         run = re.sub(r"/\.\.(?=/|$)", "/__", f"{main.replace('/', '_')}_{tag}")
@@ -87,7 +86,7 @@ class _Board(TensorBoard):
             self._groups.popitem()[1].close()
         for path in Path(self._log_dir).rglob(f"*tfevents*.group-{self._owner}*"):
             path.unlink()
-        for events in self._run.history():
+        for events in cast(Any, self._run.history()).since(0):
             self._write_groups(events)
 
     def flush(self) -> None:
@@ -123,9 +122,14 @@ class _IntoBus(theirs.FileWriter):
         self._bus.close()
 
 
-def _is_idle(run_dir: Path) -> bool:
+_buses: weakref.WeakValueDictionary[Path, Bus] = weakref.WeakValueDictionary()
+
+
+def _is_free(run_dir: Path) -> bool:
+    if (bus := _buses.get(run_dir)) and bus._live and bus._live.state != "closed":
+        return False  # Its journal may not show yet that it has been opened.
     try:
-        return read(run_dir).status != "running"
+        return not run_dir.exists() or read(run_dir).status != "running"
     except JournalError:  # Another writer is just making it.
         return False
 
@@ -224,9 +228,13 @@ class SummaryWriter(theirs.SummaryWriter):
         first = f"writer-rank{rank}" if rank else "writer"
         for name in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
             with suppress(RunLockedError, RunExistsError):
-                is_free = not (journals / name).exists() or _is_idle(journals / name)
-                if_exists: Any = "resume" if is_free and not isinstance(self, _Trial) else "error"
-                return Bus(journals / name, subscribers, if_exists=if_exists, ranks="local")
+                if_exists: Any = (
+                    "resume" if _is_free(journals / name) and not isinstance(self, _Trial) else "error"
+                )
+                bus = _buses[journals / name] = Bus(
+                    journals / name, subscribers, if_exists=if_exists, ranks="local"
+                )
+                return bus
         raise AssertionError("there is always a further name")
 
     def add_scalar(

@@ -8,12 +8,11 @@ import msgspec
 
 from busylog.capture.kinds import custom
 from busylog.capture.kinds.base import KINDS, Named, kind_of
-from busylog.capture.scalars import host_number
 from busylog.events import Event, Metrics, Rewind
 from busylog.journal import format
 from busylog.journal.format import UNREADABLE, Frame
 from busylog.journal.layouts import shown_axis
-from busylog.journal.records import Data, Record, Rewound, Row, row_of
+from busylog.journal.records import Data, Record, Rewound, Row
 
 
 def _data_event(record: Data, media: Path, is_for_reader: bool) -> Event:
@@ -37,19 +36,6 @@ def _as_metrics(row: Row) -> Metrics:
         event.detail = row.detail
         event.span, event.note, event.partial, event.rank = row.span, row.note, row.partial, row.rank
     return event
-
-
-def as_rows(events: Sequence[Any]) -> Sequence[Any]:
-    """A subscriber that takes rows may still be given `Metrics`, by another that wraps it."""
-    if Metrics not in set(map(type, events)):
-        return events
-    kept = (event for event in events if type(event) is not Metrics or event.values)
-    return [_as_row(event) if type(event) is Metrics else event for event in kept]
-
-
-def _as_row(event: Metrics) -> Row:
-    values = {name: host_number(name, value) for name, value in event.values.items()}
-    return row_of(event.wall_time, event.axis, event.step or 0, values)
 
 
 def to_event(record: Record | Rewound, media: Path, *, is_for_reader: bool = False) -> Event | None:

@@ -16,7 +16,7 @@ from busylog._base import files
 from busylog._base.text import utf8
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError, needs_extra
-from busylog.events import Event, Rewind
+from busylog.events import Event, Metrics, Rewind
 from busylog.subscribers.base import History, Run, Subscriber
 from busylog.subscribers.mirror import Mirror
 from busylog.subscribers.subscription import stored_folder
@@ -108,6 +108,11 @@ class View(InFolder, ABC, Generic[M]):
         self._repair()
 
     def write(self, events: Sequence[Event]) -> None:
+        if self.takes_rows and Metrics in set(map(type, events)):
+            raise SubscriberError(
+                f"{type(self).__name__} writes rows, and was given Metrics: set `takes_rows = True` on the "
+                "subscriber that wraps it, or on the subclass that overrides `write`"
+            )
         if not events or not isinstance(events[0], Rewind):
             self._repair()
             self._append(events)

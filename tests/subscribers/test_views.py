@@ -112,17 +112,30 @@ def test_names_past_the_last_column_go_to_the_long_file_and_rewind_with_it(run_d
         Csv(max_columns=0)
 
 
-def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir, tmp_path):
-    class Doubling:
+def test_a_subclass_that_overrides_write_gets_dicts_and_is_told_that_a_view_takes_rows(run_dir):
+    class Passing(Csv):
         def write(self, events):
-            super().write([Metrics({"twice": 2 * each.values["loss"]}, each.step) for each in events])
+            with pytest.raises(SubscriberError) as refusal:
+                super().write(events)
+            found.append((events[0].values, "set `takes_rows = True`" in str(refusal.value)))
 
-    class Doubled(Doubling, Csv):
-        pass
+    found = []
+    with Bus(run_dir, [Passing()], strict=True) as bus:
+        bus.emit(Metrics({"loss": 1.0}))
+    assert found == [({"loss": 1.0}, True)]
+
+
+def test_a_users_subclass_or_wrapper_of_a_view_passes_rows_on(run_dir, tmp_path):
+    class Even(Csv):
+        takes_rows = True
+
+        def write(self, rows):
+            super().write([row for row in rows if row.step % 2 == 0])
 
     class Wrapper(Subscriber):
         def __init__(self):
             inner = TensorBoard()
+            self.takes_rows = True
             self.open, self.flush, self.close, self.write = inner.open, inner.flush, inner.close, inner.write
 
     class Looking(TensorBoard):
@@ -134,13 +147,13 @@ def test_a_users_subclass_or_wrapper_of_a_view_still_gets_dicts(run_dir, tmp_pat
             kinds.extend(type(event) for events in self.history() for event in events)
 
     kinds = []
-    with Bus(run_dir, [Doubled(), Wrapper()], strict=True) as bus:
+    with Bus(run_dir, [Even(), Wrapper()], strict=True) as bus:
         log(bus, range(3))
     with Bus(tmp_path / "other", [Looking()], strict=True) as bus:
         log(bus, range(5))
         bus.rewind(3)
     assert (kinds, board_scalars(tmp_path / "other")) == ([Metrics] * 3, {"loss": points(range(3))})
-    assert csv_scalars(run_dir / "metrics.csv") == {"twice": [(0, 0), (1, 1), (2, 2)]}
+    assert csv_scalars(run_dir / "metrics.csv") == {"loss": points([0, 2])}
     assert board_scalars(run_dir) == {"loss": points(range(3))}
 
 

@@ -17,7 +17,6 @@ from busylog.capture.checks import whole
 from busylog.errors import SubscriberError
 from busylog.events import Metrics, Rewind, Status
 from busylog.journal.records import Row
-from busylog.reading.restore import as_rows
 from busylog.subscribers.csv.file import CsvFile, Progress, Sheet, quoted
 from busylog.subscribers.selection import without_detail
 from busylog.subscribers.view import NamedView
@@ -82,7 +81,7 @@ class Csv(NamedView[_Mark]):
 
     def _append(self, events: Sequence[Any]) -> None:
         self._write_held()  # If the disk is still failing, take nothing new.
-        for row in as_rows(without_detail(self, events)):
+        for row in without_detail(self, events):
             if self._axis is None or self._axis == row.layout.axis:
                 self._held[row.layout.axis].append(row)
         # The rows are held now, so a retry of this batch would double them. The next call raises instead.

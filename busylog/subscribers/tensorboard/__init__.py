@@ -15,7 +15,6 @@ from busylog._base.text import utf8
 from busylog.capture.checks import checked_step
 from busylog.errors import EventError, SubscriberError
 from busylog.events import CHARTED, Event, Status
-from busylog.reading.restore import as_rows
 from busylog.subscribers.tensorboard.description import EventFile, Mark
 from busylog.subscribers.tensorboard.kind import TensorBoardRecord
 from busylog.subscribers.view import View, checked_filename
@@ -82,7 +81,7 @@ class TensorBoard(View[Mark]):
             self.flush()
 
     def _append(self, events: Sequence[Event]) -> None:
-        self._writer.append(as_rows(events), partial(files.append, self._path, self._file.size))
+        self._writer.append(events, partial(files.append, self._path, self._file.size))
 
     def _is_intact(self) -> bool:
         return files.size_of(self._path) == self._file.size
