@@ -39,10 +39,10 @@ from busylog.events import (
     Vector,
     Video,
 )
+from busylog.forks import fork
 from busylog.model.watcher import ModelWatcher
 from busylog.reading import Attempt, MetricSummary, RunReader, Runs, read, read_all
 from busylog.report import Report
-from busylog.runtime.forks import fork
 from busylog.subscribers.base import Run, Subscriber
 from busylog.tracker import Tracker
 

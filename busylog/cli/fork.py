@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from busylog import forks
 from busylog._base.text import printable
-from busylog.runtime import forks
 
 
 @click.command()

@@ -14,7 +14,6 @@ from busylog.journal.history import kept_in_place, own_notes
 from busylog.journal.index import Index
 from busylog.journal.outline import Outline
 from busylog.journal.records import (
-    Data,
     Note,
     Opened,
     Record,
@@ -67,7 +66,7 @@ def _without_false_starts(
     def kept(position: int, record: Record | None) -> Record | None:
         if record is None or record.guest is not None or not any(position in each for each in positions):
             return record
-        is_setting = isinstance(record, Data) and record.kind == "HParams" and not has_results(record)
+        is_setting = record.traits.is_setting and not has_results(record)
         return None if is_setting or (isinstance(record, Row) and courses.repeats(record)) else record
 
     if positions:

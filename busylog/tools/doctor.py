@@ -23,6 +23,7 @@ from busylog._base.files import located
 from busylog._base.text import duration, printable
 from busylog.journal.lock import Lease, is_locked
 from busylog.reduce.ranks import identity
+from busylog.subscribers.wandb.options import variable, variable_with_a_key
 
 _PACKAGES = ("busylog", "torch", "numpy", "msgspec", "anyio", "tensorboard", "wandb")
 PATIENCE_SECONDS = 30.0
@@ -130,17 +131,17 @@ def _wandb_key() -> Finding:
     """Looks for a key in the places that W&B's SDK does, as importing the SDK would take seconds."""
     settings = configparser.ConfigParser(interpolation=None)
     with suppress(configparser.Error, UnicodeError):
-        config = located(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb"))
+        config = located(variable("config_dir") or "~/.config/wandb")
         settings.read([config / "settings", "wandb/settings"])
-    url = os.environ.get("WANDB_BASE_URL") or settings.get("default", "base_url", fallback="//api.wandb.ai")
+    url = variable("base_url") or settings.get("default", "base_url", fallback="//api.wandb.ai")
     host = urlsplit(url).netloc.rpartition("@")[2]
-    source = next(filter(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")), None)
+    source = variable_with_a_key()
     path = os.environ.get("NETRC", "~/.netrc")
     with suppress(OSError, netrc.NetrcParseError):  # Its errors may quote the key.
         if source is None and netrc.netrc(os.path.expanduser(path)).hosts.get(host, ("", "", ""))[2]:
             source = path
     text = f"a key for {host} is in {source}" if source else f"no key for {host}, so W&B would log offline"
-    if mode := os.environ.get("WANDB_MODE"):
+    if mode := variable("mode"):
         text += f"; WANDB_MODE is {mode}"
     return Finding(text, figures={"has_key": source is not None})
 

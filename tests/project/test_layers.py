@@ -1,11 +1,13 @@
 """Imports run one way, and integrations use only the public surface."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import busylog
 import busylog.subscribers
+from busylog.capture.kinds.base import KINDS
 
 ROOT = Path(busylog.__file__).parent
 LAYERS = [
@@ -16,7 +18,7 @@ LAYERS = [
     {"events", "reading", "subscribers"},
     {"delivery"},
     {"runtime"},
-    {"guests", "model", "output"},
+    {"guests", "model", "output", "forks"},
     {"tracker", "bus", "testing"},
     {"__init__"},
     {"integrations", "tools"},
@@ -70,3 +72,38 @@ def test_integrations_use_only_public_names():
         for source, name in used
         if not source.startswith(("integrations", "_base")) and name not in public.get(source, ())
     ] == []
+
+
+CORE = ("capture", "journal", "delivery", "runtime")
+BACKENDS = re.compile(
+    r"wandb|w&b|tensorboard|mlflow|console|text_?log|webhook|(^|\.)(csv|jsonl)$", re.IGNORECASE
+)
+
+
+def words_in_code(module):
+    """Names, and strings of one word. A docstring or a message may well speak of a backend."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        for field in ("id", "attr", "name", "module", "arg", "value"):
+            if isinstance(word := getattr(node, field, None), str) and " " not in word:
+                yield word
+
+
+def test_the_core_names_no_kind_no_backend_and_no_feature():
+    kinds = KINDS.keys() - {"Event", "Metrics", "Rewind"}  # Rows and rewinds are the journal's own.
+    core = [name for name in MODULES if name.startswith(CORE) and not name.startswith("capture.kinds")]
+    named = [
+        (name, word)
+        for name in core
+        for word in words_in_code(name)
+        if word in kinds or BACKENDS.search(word)
+    ]
+    features = ("guests", "model", "output", "forks", "subscribers.wandb", "subscribers.tensorboard")
+    imported = [
+        (name, source) for name in core for source, _ in imports_of(name) if source.startswith(features)
+    ]
+    assert (len(core) > 50, named, imported) == (True, [], [])
+
+
+def test_the_top_holds_only_the_public_surface():
+    expected = {"__init__", "__main__", "bus", "errors", "events", "report", "testing", "tracker"}
+    assert {path.stem for path in ROOT.glob("*.py")} == expected

@@ -35,7 +35,7 @@ def _formatted(event: Log, form: str) -> str:
 
 
 def check_format(form: str) -> None:
-    _formatted(Log("", level=logging.INFO), form)
+    _formatted(Log("", level=logging.INFO, wall_time=0.0), form)
 
 
 def from_guest(guest: str | None) -> str:

@@ -53,6 +53,10 @@ def variable(name: str) -> str | None:
     return os.environ.get(_SOURCES[name][1]) or None
 
 
+def variable_with_a_key() -> str | None:
+    return next(filter(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")), None)
+
+
 def _is_the_agents(name: str) -> bool:
     return name in ("project", "entity", "id") and variable("sweep_id") is not None
 
