@@ -3,10 +3,10 @@
 import itertools
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -186,7 +186,7 @@ class SummaryWriter(theirs.SummaryWriter):
         if log_dir and os.fspath(log_dir).startswith("~"):
             log_dir = os.path.expanduser(log_dir)
         # A notebook's cell that runs again builds its new writer while the old one is still open.
-        frame = next(each for each, _ in traceback.walk_stack(None) if each.f_globals is not globals())
+        frame = sys._getframe(1)
         place = (frame.f_code.co_filename, frame.f_lineno, log_dir and os.path.abspath(log_dir))
         if (earlier := _by_place.get(place)) and earlier.file_writer and earlier._bus._producer().plans.last:
             earlier.close()

@@ -158,13 +158,13 @@ def test_syncing_a_crashed_writer_keeps_the_earlier_ones_points(run_dir):
     source = """
         from busylog.integrations.summary_writer import SummaryWriter
         for steps in (range(5), range(5, 8)):
-            writer = SummaryWriter(run_dir)  # The first is dropped, and closes.
+            writer = SummaryWriter(run_dir)  # The first is closed, and its journal goes on.
             wait_until(lambda: len(busylog.runtime.endings.sessions) == 1)
             for step in steps: writer.add_scalar("loss", step / 2, step)
-        wait_until(lambda: len(read(writer.bus.run_dir).scalars("loss")) == 3)
+        wait_until(lambda: len(read(writer.bus.run_dir).scalars("loss")) == 8)
         os._exit(0)
     """
     scripts.run(source, run_dir)
-    scripts.command("sync", run_dir / ".busylog" / "writer-2", "--to", "tensorboard", "-o", f"dir={run_dir}")
+    scripts.command("sync", run_dir / ".busylog" / "writer", "--to", "tensorboard", "-o", f"dir={run_dir}")
     for loader in LOADERS:
         assert board_scalars(run_dir, loader) == {"loss": scripts.points(range(8))}

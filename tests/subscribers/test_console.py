@@ -98,7 +98,7 @@ def test_a_timed_printing_has_the_newest_values(run_dir):
     console = Console(every=1000, file=(file := io.StringIO()))
     console.write_interval = 1000
     with Bus(run_dir, [console]) as bus:
-        loop, [worker] = bus._live.loop, bus._live.workers
+        loop, [worker, _] = bus._live.loop, bus._live.workers
         log(bus, [0])
         wait_until(lambda: worker.report().delivered == 1)
         log(bus, [1])

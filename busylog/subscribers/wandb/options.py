@@ -50,7 +50,7 @@ def chosen(name: str, options: Mapping[str, Any]) -> Any:
 
 
 def variable(name: str) -> str | None:
-    return os.environ.get(_SOURCES[name][1]) or None
+    return os.environ.get(_SOURCES[name][1] if name in _SOURCES else f"WANDB_{name.upper()}") or None
 
 
 def variable_with_a_key() -> str | None:
