@@ -316,3 +316,13 @@ def test_watch_takes_no_row_that_the_script_is_about_to_repeat(no_sdk):
         model(torch.ones(2)).sum().backward()
     events = busylog.read(run.bus.run_dir).events()
     assert {event.step for event in events if isinstance(event, busylog.Histogram)} == {10}
+
+
+def test_a_sync_knows_a_scripts_run_even_if_a_guest_logged_first(no_sdk):
+    Bus("runs/a", []).close()
+    with Bus.attach("runs/a") as guest:
+        scripts.log(guest, range(20))
+    with wandb.init(id="a", resume="allow") as run:
+        run.log({"own": 1}, step=7)
+    scripts.command("sync", run.bus.run_dir, "--to", "wandb")
+    assert column(wandb_run(run.bus.run_dir).rows, "own") == [(7, 1)]

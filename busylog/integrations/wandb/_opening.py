@@ -8,7 +8,6 @@ import shlex
 import string
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -158,7 +157,7 @@ def _last_unfinished(root: Path) -> str | None:
     newest = max(_journals(root), key=os.path.getmtime, default=None)
     if newest is None or (run := read(newest.parent)).status in ("finished", "running"):
         return None
-    is_ours = any(isinstance(event, WandBCall) for event in islice(run.events(), 10))
+    is_ours = is_a_scripts_run(run)
     return unquote(newest.parent.name.rpartition("@")[2]) if is_ours else None
 
 

@@ -25,7 +25,7 @@ from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.options import INIT_OPTIONS as INIT_OPTIONS
 from busylog.subscribers.wandb.options import chosen, destination, values_of
 from busylog.subscribers.wandb.rows import UNNUMBERED, Rows, Sent, in_rows, is_in_a_row, last_intact
-from busylog.subscribers.wandb.scripted import ScriptedRows
+from busylog.subscribers.wandb.scripted import ScriptedRows, is_a_scripts_run
 from busylog.subscribers.wandb.thinning import ThinnedRows
 
 _SUMMARIES = ("min", "max", "mean", "first", "last", "none")
@@ -113,8 +113,7 @@ class WandB(Subscriber):
 
     @classmethod
     def options_for_sync(cls, run_dir: Path) -> dict[str, Any]:
-        first_events = islice(read(run_dir).events(), 10)  # The drop-in's runs begin with a call.
-        return {"dir": run_dir, "scripted": any(isinstance(event, WandBCall) for event in first_events)}
+        return {"dir": run_dir, "scripted": is_a_scripts_run(read(run_dir))}
 
     def declare_output(self) -> tuple[str, dict[str, Any]] | None:
         # A bus asks this as it takes the subscriber, which may have been built before the trial began.

@@ -10,12 +10,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from busylog._base.failures import Failure
 from busylog.events import CHARTED, HParams, Metrics, Status
 from busylog.journal.layouts import shown_axis
+from busylog.reading import RunReader
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import offline
 from busylog.subscribers.wandb.calls import Calls
@@ -305,3 +306,9 @@ class ScriptedRows(Rows):
         table = wandb.Table(["name", "step", "value"], rows, allow_mixed_types=True)
         self._run.summary.update({key: point.value for key, point in points})
         self._run.summary["busylog/after the last row"] = table
+
+
+def is_a_scripts_run(run: RunReader) -> bool:
+    """The drop-in begins with a call. A guest's events may come even before that."""
+    own = (event for event in run.events() if event.guest is None)
+    return any(isinstance(event, WandBCall) for event in islice(own, 10))
