@@ -134,7 +134,7 @@ def _do(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
-        except Exception as error:
+        except BaseException as error:  # A user's callback may call `sys.exit`.
             future.set_exception(error)
 
 

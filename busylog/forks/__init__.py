@@ -61,8 +61,9 @@ def fork(
     """
     parent, fork = located(source), located(target)
     check_is_a_run(parent)
+    in_use = RunExistsError(f"{fork} is in use: a fork needs a new or empty folder")
     if fork.exists() and (not fork.is_dir() or any(fork.iterdir())):
-        raise RunExistsError(f"{fork} is in use: a fork needs a new or empty folder")
+        raise in_use
     outline, untaken = guests.untaken(parent, Index(parent / FILE_NAME).outline, lambda *span: None)
     if (parent_id := outline.run_id) is None:
         raise JournalError(f"{parent} has no history yet")
@@ -78,12 +79,14 @@ def fork(
         batches = _up_to(batches, checked_step(step), axis, _leading(outline, axis))
         closed = replace(closed, run_status="interrupted")
     origin = StartedFrom(time.time(), parent_id, utf8(str(parent)), last, True)
-    with copying.new_folder(fork) as folder:
+    with copying.scratch_folder(fork) as folder:
         copying.copy_history(parent, folder, batches, own_notes(outline), token_hex(6))
         copying.add_notes(folder, [origin, closed, *local_subscribers(outline)])
         for path in itertools.chain.from_iterable(map(parent.glob, _BESIDE_THE_JOURNAL)):
             if not path.is_symlink():
                 shutil.copyfile(path, folder / path.name)
+        if not copying.moved(folder, fork):
+            raise in_use
     update_files(fork)
     return fork
 

@@ -133,7 +133,8 @@ class BusLogger(_lightning.loggers.Logger):  # type: ignore[misc]
             self._follows_a_fit = self._follows_a_fit and run.is_open
             run.is_training = True
             return
-        if run.has_ended and not trainer.global_step:  # It may start again, so it is an attempt of its own.
+        # A second `fit` that starts again is an attempt of its own.
+        if self._follows_a_fit and run.has_ended and not trainer.global_step:
             run.close()
         run.begin()
         self._follows_a_fit = True

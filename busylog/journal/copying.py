@@ -1,5 +1,6 @@
 """Writes a new run that has another's history, less what was rewound. It appears whole, or not at all."""
 
+import errno
 import os
 import shutil
 from collections import deque
@@ -24,16 +25,26 @@ _MEDIA_STEM = 29
 
 
 @contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """Gives a hidden folder, which becomes `target` if the block succeeds."""
-    scratch = target.with_name(f".{target.name}.{token_hex(4)}.part")
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """Gives a hidden folder, which is removed unless the block moves it."""
+    scratch = beside.with_name(f".{beside.name}.{token_hex(4)}.part")
     try:
         scratch.mkdir(parents=True)
         yield scratch
-        scratch.rename(target)
-        files.sync_folder(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def moved(folder: Path, target: Path) -> bool:
+    """Returns False if the target is in use."""
+    try:
+        folder.rename(target)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            return False
+        raise
+    files.sync_folder(target.parent)
+    return True
 
 
 def copy_history(

@@ -25,9 +25,12 @@ class Limits(NamedTuple):
     """The rewind that undid this span, if any. Only log lines, alerts and what `_survives` are kept."""
     drops_results: bool = False
     drops_all: bool = False
+    drops_guests_before: float = 0.0
 
     def keep(self, record: Record) -> bool:
         if self.drops_all or (self.drops_results and has_results(record)):
+            return False
+        if record.guest is not None and record.time < self.drops_guests_before:
             return False
         if record.traits.outlasts_rewinds:
             return True  # Why the last attempt failed is worth keeping.
@@ -40,6 +43,10 @@ class Limits(NamedTuple):
         def lowered(steps: dict[str, int], step: int) -> dict[str, int]:
             return steps | {counter: min(step, steps.get(counter, step)) for counter in rewind.counters}
 
+        if rewind.restarted_at:  # A fresh start. What guests logged before it belongs to the earlier run.
+            return self._replace(
+                steps=lowered(self.steps, rewind.step), drops_guests_before=rewind.restarted_at
+            )
         of_guests = rewind.guest_steps.get(rewind.axis, rewind.step - 1) + 1
         return self._replace(
             steps=lowered(self.steps, rewind.step), guest_steps=lowered(self.guest_steps, of_guests)
@@ -47,7 +54,9 @@ class Limits(NamedTuple):
 
 
 def _survives(record: Record, rewind: Rewound) -> bool:
-    if record.guest is not None or rewind.additions[0] <= record.time < rewind.additions[1]:
+    if record.guest is not None and record.time >= (rewind.restarted_at or math.inf):
+        return True
+    if record.guest is not None or any(start <= record.time <= end for start, end in rewind.additions):
         # It came at a pace of its own, so only its step counts.
         steps = rewind.steps | rewind.guest_steps
         return record.counter not in steps or (record.step or 0) <= steps[record.counter]

@@ -208,8 +208,10 @@ class Rewound(_Stored, tag="rewound"):
     """From here on the folder holds another run, with this id. It has none of the old run's results."""
     purges_until: int | None = None
     """All before this position is dropped, even lines and guests' events: from `to`, or from the start."""
-    additions: tuple[float, float] = (0, 0)
-    """Between these times, attempts only added to the run. Their events are treated as guests' are."""
+    additions: list[tuple[float, float]] = []
+    """The times of attempts that only added to the run. Their events are treated as guests' are."""
+    restarted_at: float | None = None
+    """For one that was inferred: when its attempt began. What guests have logged since then stays."""
 
     @property
     def counters(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ If the rewind makes way for another experiment, the old run is first copied to a
 import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from secrets import token_hex
 from time import monotonic, time
@@ -21,7 +21,7 @@ from busylog.delivery.live_journal import LiveJournal
 from busylog.journal.courses import Courses
 from busylog.journal.history import NO_LIMITS, Cuts
 from busylog.journal.layouts import Layout, shown_axis
-from busylog.journal.records import Marked, Opened, Record, Rewound, Row, StartedFrom, Status
+from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Row, StartedFrom, Status
 from busylog.reading.run import last_opening, last_status, settings_as_text
 from busylog.runtime.copies import keep_earlier
 from busylog.runtime.judge import Judge, Restart, first_repeated
@@ -37,7 +37,8 @@ class Continuity:
         outline = journal.outline
         self._journal, self._session, self._warn, self._lane = journal, session, warn, lane
         self.judge = Judge(outline.courses if is_owner else Courses())
-        self._start, self._began = journal.end, monotonic()
+        self._start, self._began, self._opened_at = journal.end, monotonic(), time()
+        self.problem: str | None = None
         self.old_status = last_status(outline) if is_owner and last_opening(outline) else None
         self._old_hparams = settings_as_text(Cuts(outline.all(Rewound)).kept(outline.hparams))
         self._rows = 0
@@ -64,10 +65,10 @@ class Continuity:
             return True
         if not judge.is_undecided:
             return False
-        if judge.has_other_hparams:
+        if judge.has_other_hparams or judge.has_gone_back:
             return self._rows < _MOST_ROWS_HELD and (judge.has_gone_back or not self._rows or not is_awaited)
         is_early = self._rows < _ROWS_THAT_ONLY_ADD and monotonic() < self._began + _LONGEST_HOLD_SECONDS
-        return is_early and (judge.has_gone_back or not is_awaited)
+        return is_early and not is_awaited
 
     # What the attempt logs.
 
@@ -107,12 +108,18 @@ class Continuity:
             Rewound(time(), restart.counter, restart.step, is_inferred=True),
             shown_axis(restart.counter),
         )
+        rewind.restarted_at = self._opened_at
         if self._repeats_from:
             rewind.to, rewind.after = self._repeats_from
             rewind.steps = {restart.counter: restart.step - 1}
             rewind.guest_steps = {axis: restart.step}  # A checkpoint is often named after the next step.
-            rewind.additions = self._time_since_training(restart)
-        if (restart.keeps_the_old_run and not self._kept_as) or not (restart.is_fresh or self._repeats_from):
+            rewind.additions = self._additions_since(rewind.to)
+        if restart.keeps_the_old_run and not self._kept_as:
+            self.problem = (
+                "the folder's earlier run was not set apart, so this job's points follow that run's"
+            )
+            return
+        if not (restart.is_fresh or self._repeats_from):
             return
         if restart.keeps_the_old_run:
             self._warn(self._split(rewind, is_fresh=restart.is_fresh))
@@ -124,11 +131,17 @@ class Continuity:
         self._journal.append_note(rewind)
         self._write_again(rewind, append)
 
-    def _time_since_training(self, restart: Restart) -> tuple[float, float]:
-        outline = self._journal.outline
-        ended_at = outline.courses.by_counter[restart.counter][restart.name].ended_at
-        times = [note.time for position, note in outline.all(Opened) if position > ended_at]
-        return times[0], times[-1]
+    def _additions_since(self, position: int) -> list[tuple[float, float]]:
+        ends = [
+            note
+            for at, note in self._journal.outline.notes
+            if at >= position and isinstance(note, Opened | Closed)
+        ]
+        return [
+            (opened.time, closed.time)
+            for opened, closed in pairwise(ends)
+            if isinstance(closed, Closed) and closed.status == "finished" and closed.run_status
+        ]
 
     def _write_again(self, rewind: Rewound, append: Callable[[list[Record]], None]) -> None:
         limits = NO_LIMITS.cut_by(rewind) if rewind.to is None else NO_LIMITS._replace(undone_by=rewind)

@@ -31,10 +31,17 @@ def keep_earlier(run_dir: Path, session: str) -> Path:
     count = next(
         at for at, (_, note) in enumerate(notes) if isinstance(note, Opened) and note.session == session
     )
-    batches: copying.Batches = kept_in_place(run_dir / FILE_NAME, outline, 0, notes[count][0])
+    start, opened = notes[count]
+    batches: copying.Batches = kept_in_place(run_dir / FILE_NAME, outline, 0, start)
     batches, notes = _without_false_starts(batches, notes[: count + 1], outline.courses)
-    target = _place_for_earlier(run_dir, run_id)
-    with copying.new_folder(target) as folder:
+    left_by_guests = (
+        (first, [each if each and each.guest and each.time < opened.time else None for each in records])
+        for first, records in kept_in_place(run_dir / FILE_NAME, outline, start)
+    )
+    batches = itertools.chain(batches, left_by_guests)
+    for unfinished in run_dir.glob(".earlier.*.part"):
+        shutil.rmtree(unfinished, ignore_errors=True)
+    with copying.scratch_folder(run_dir / "earlier") as folder:
         moved = copying.copy_history(run_dir, folder, batches, notes, run_id)
         subscribed = local_subscribers(outline)
         for note in outline.subscribers().values():
@@ -47,9 +54,7 @@ def keep_earlier(run_dir: Path, session: str) -> Path:
                 )
                 subscribed.append(replace(note, first=moved(note.first)))
         copying.add_notes(folder, subscribed)
-        if target.exists():
-            shutil.rmtree(target)
-    return target
+        return _put_in_place(folder, run_dir, run_id)
 
 
 def _without_false_starts(
@@ -74,17 +79,16 @@ def _without_false_starts(
     return batches, [each for index, each in enumerate(notes) if index not in indices]
 
 
-def _place_for_earlier(run_dir: Path, run_id: str) -> Path:
-    """A copy that has this id is from a job that was killed before it had replaced the run, and is redone."""
+def _put_in_place(copy: Path, run_dir: Path, run_id: str) -> Path:
+    """Several writers may share a home, and so race for a number."""
     home = run_dir.parent.parent if run_dir.parent.name == DROP_IN_FOLDER else run_dir
-    for unfinished in run_dir.glob(".earlier-*.part"):
-        shutil.rmtree(unfinished, ignore_errors=True)
-    places = (home / f"earlier-{number}" for number in itertools.count(1))
-    last = None
-    while (place := next(places)).exists():
-        last = place
-    is_redone = last and (last / FILE_NAME).is_file() and Index(last / FILE_NAME).outline().run_id == run_id
-    return last if last and is_redone else place
+    for journal in home.glob(f"earlier-*/{FILE_NAME}"):
+        if Index(journal).outline().run_id == run_id:  # Its job was killed before it had replaced the run.
+            shutil.rmtree(journal.parent)
+    number = 1
+    while not copying.moved(copy, home / f"earlier-{number}"):
+        number += 1
+    return home / f"earlier-{number}"
 
 
 def local_subscribers(outline: Outline) -> list[Note]:

@@ -230,7 +230,6 @@ class Dispatcher:
         self._end_frame()
         self._has_news = any(map(_is_news, records))
         self._append(records, taken)
-        self._continuity.remember(records)
 
     def _append(self, records: list[Any], taken: Taken | None = None) -> None:
         layouts = self._journal.append_records(records, taken, self._has_news).layouts

@@ -16,7 +16,7 @@ from busylog.journal.layouts import Layout, shown_axis
 from busylog.journal.records import Row
 
 _MUCH_OF_A_FINISHED_RUN, _MUCH_OF_ANOTHER_EXPERIMENT = 1 / 10, 1 / 2
-_STEPS_TO_GO_ON = 20
+_STEPS_TO_GO_ON, _ROWS_OF_A_WARM_UP = 20, 2000
 
 Curve = tuple[str, str]
 """A counter and a name."""
@@ -47,6 +47,7 @@ class Judge:
         """The first few rising steps that this attempt has given each of the old curves."""
         self._companions = cache(self._find_companions)
         self._was_finished = courses.is_finished
+        self._rows = 0
         self.first_steps: dict[Layout, int] = {}
         self.is_undecided = bool(self._old)
         self.has_other_hparams = False
@@ -69,6 +70,7 @@ class Judge:
     def restart_shown_by(self, rows: Iterable[Row], of_subscribers: set[Layout]) -> Restart | None:
         """Notes the rows, until they show that the attempt restarts the run or goes on with it."""
         for row in rows:
+            self._rows += 1
             self.first_steps.setdefault(row.layout, row.step)
             risen = [curve for curve in self._curves_in(row) if self._rises(curve, row.step)]
             if row.layout in of_subscribers or not risen:
@@ -111,8 +113,7 @@ class Judge:
 
     def _restart_of(self, curve: Curve, newest: int) -> Restart | None:
         course, steps = self._old[curve], self._steps[curve]
-        is_an_aside = self._main is not None and _has_own_counter(self._main) and not _has_own_counter(curve)
-        if len(steps) < 2 or not self._went_back(curve) or is_an_aside:
+        if len(steps) < 2 or not self._went_back(curve) or self._is_an_aside(curve):
             return None
         start, gap = steps[0], steps[1] - steps[0]
         has_old_pace = gap <= 2 * course.stride
@@ -120,32 +121,58 @@ class Judge:
             return None
         is_from_the_top = start - max(gap, course.stride) < course.first
         is_another = is_from_the_top and self.has_other_hparams
-        if not self._is_training(curve, newest, is_paced=has_old_pace or is_another):
+        is_fresh = self._is_major(course) and (
+            self.is_foreign or (is_from_the_top and self._redid_all_before(course))
+        )
+        # An evaluation's curve is short, or comes after the training. So it must go on past its old end.
+        is_trainings = is_fresh or (self._is_major(course) and course.began_at <= self._main_course.ended_at)
+        if not self._is_training(curve, newest, is_paced=is_trainings and (has_old_pace or is_another)):
             return None
-        is_fresh = self.is_foreign or (is_from_the_top and self._began_the_run(course))
         if course.has_laps and not (is_fresh and (self._was_finished or is_another)):
             return None
-        if is_from_the_top and self._was_finished and not is_fresh:  # Such as the final test, once more.
+        if is_from_the_top and not is_fresh and (self._was_finished or not self._is_major(course)):
             return None
         return Restart(*curve, start, course.last, is_fresh, is_fresh or self._is_much(course, start))
 
+    @property
+    def _main_course(self) -> Course:
+        assert self._main is not None
+        return self._old[self._main]
+
+    def _is_major(self, course: Course) -> bool:
+        return 4 * course.count >= self._main_course.count
+
+    def _is_an_aside(self, curve: Curve) -> bool:
+        """Whether the curve may go back while the training goes on, as a warm-up in each job does."""
+        if self._main is not None and _has_own_counter(self._main):
+            return not _has_own_counter(curve)
+        is_a_prelude = self._old[curve].ended_at < self._main_course.began_at
+        return is_a_prelude and not self.has_other_hparams and self._rows < _ROWS_OF_A_WARM_UP
+
     def _is_training(self, curve: Curve, newest: int, *, is_paced: bool) -> bool:
         """Whether the curves beside this one have gone back too, or it has outrun those that are missing."""
-        course, companions = self._old[curve], self._companions(curve)
-        start = self._steps[curve][0]
-        missing = [self._old[each] for each in companions if each not in self._steps]
-        for each in (each for each in companions if each in self._steps and not self._went_back(each)):
+        course, start, missing = self._old[curve], self._steps[curve][0], []
+        for each in self._companions(curve):
             other = self._old[each]
-            had_points_there = (
-                other.last >= start if each[0] == curve[0] else course.share_from(start) * other.count > 2
-            )
-            if had_points_there:
-                return False
+            if each not in self._steps:
+                missing.append(other)
+            elif not self._went_back(each):
+                is_alike = each[0] == curve[0]
+                had_points_there = (
+                    other.last >= start if is_alike else course.share_from(start) * other.count > 2
+                )
+                if had_points_there:
+                    return False
         has_outrun = newest > max(each.last for each in (course, *missing)) + course.stride
         return has_outrun or (is_paced and not missing)
 
-    def _began_the_run(self, course: Course) -> bool:
-        return not any(other.count > 2 and other.ended_at < course.began_at for other in self._old.values())
+    def _redid_all_before(self, course: Course) -> bool:
+        phases = (
+            each
+            for each, other in self._old.items()
+            if self._is_major(other) and other.ended_at < course.began_at
+        )
+        return all(map(self._went_back, phases))
 
     def _is_much(self, course: Course, step: int) -> bool:
         if self._was_finished:
@@ -180,7 +207,7 @@ def first_repeated(
 ) -> tuple[int, float] | None:
     """The position and time of the first record that the restart does again.
 
-    That is the curve's own point, or one of the same step that came just before it, such as a timer's.
+    That is the curve's own point, or one just before it that the restart has logged too, such as a timer's.
     """
     outline = Index(path).outline()
     stretches = outline.stretches
@@ -195,14 +222,13 @@ def first_repeated(
             if record is None or record.guest is not None or record.step is None:
                 continue
             layout = record.layout if type(record) is Row else None
-            is_on_the_counter = record.counter == restart.counter
-            is_the_curves = is_on_the_counter and layout is not None and restart.name in layout.names
+            is_the_curves = (
+                layout is not None and layout.counter == restart.counter and restart.name in layout.names
+            )
             if is_the_curves and record.step >= restart.step:
                 return found[0] if found else (position, record.time)
             if is_the_curves:  # A reduced point is written late, so this goes by the time.
                 found = [each for each in found if each[1] > record.time]
-            elif (is_on_the_counter and record.step == restart.step) or (
-                layout and first_steps.get(layout) == record.step
-            ):
+            elif layout and first_steps.get(layout) == record.step:
                 found.append((position, record.time))
     return None

@@ -35,6 +35,8 @@ def report(loop: Loop, workers: list[Worker], barrier: Barrier | None) -> Report
 def _bus_problems(loop: Loop, barrier: Barrier | None, shed: int) -> Iterator[str]:
     if loop.journal.displacement:
         yield loop.journal.displacement
+    if loop.continuity.problem:
+        yield loop.continuity.problem
     for feature in loop.features.copy():
         yield from feature.problems()
     if shed:

@@ -100,6 +100,8 @@ class Session:
         endings.close_first_at_exit()
         for feature in self.loop.features.copy():
             self.queue.order(feature.on_subscribed)
+        if self.loop.continuity.judge.is_undecided:  # What is left over from before must precede any rewind.
+            self.loop.wait_for_features()
 
     def _start(self, subscription: Subscription) -> Worker:
         self._producers.append(producer := self.trainer.beside(subscription.name))

@@ -86,8 +86,9 @@ def test_export(small_run, tmp_path):
 def test_sync_finishes_what_close_named_and_then_changes_nothing(run_dir):
     source = """
         Csv.write = TensorBoard.write = lambda self, events: time.sleep(1000)
-        bus = Bus(run_dir, [TensorBoard(), Csv(), WandB(project="late", settings={"init_timeout":
-        "nonsense"})]) log(bus, range(10)) bus.close(1)
+        bus = Bus(run_dir, [TensorBoard(), Csv(), WandB(project="late", settings={"x_nonsense": 1})])
+        log(bus, range(10))
+        bus.close(1)
     """
     assert f"To finish, run: busylog sync {run_dir}" in scripts.run(source, run_dir).stderr
     assert command("sync", run_dir).stdout.count("delivered 10 events") == 3

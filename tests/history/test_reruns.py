@@ -289,3 +289,27 @@ def test_a_cell_that_runs_twice_without_closing_its_summary_writer(run_dir):
             writer.add_scalar("loss", value, step)
     writer.close()
     assert [board_scalars(run_dir / name)["loss"] for name in ("earlier-1", "")] == [flat(1), flat(2)]
+
+
+def test_two_summary_writers_that_are_run_again_each_keep_their_earlier_run(run_dir):
+    for value in (1, 2):
+        with (
+            SummaryWriter(run_dir) as first,
+            SummaryWriter(run_dir) as second,
+        ):
+            for step in range(20):
+                first.add_scalar("loss", value, step)
+                second.add_scalar("val", value, step)
+    assert board_scalars(run_dir / "earlier-1") | board_scalars(run_dir / "earlier-2") == {
+        "loss": flat(1),
+        "val": flat(1),
+    }
+
+
+def test_a_copy_that_fails_is_a_problem_and_costs_no_point(run_dir, monkeypatch):
+    with Bus(run_dir, []) as bus:
+        train(bus, 1)
+    monkeypatch.setattr("busylog.journal.copying._share", lambda *_: 1 / 0)
+    train(bus := Bus(run_dir, []), 2)
+    assert "not set apart" in bus.close().problems[0]
+    assert (busylog.read(run_dir).scalars("loss"), list(run_dir.glob("*earlier*"))) == (flat(1) + flat(2), [])

@@ -321,3 +321,61 @@ def test_a_subscriber_with_a_state_is_told_of_a_rewind_even_if_it_never_flushed(
     cursors.store(cursors.path_of(run_dir, "Anew"), cursors.Cursor(0, state={"sent": 5}))
     Bus(run_dir, [again := Anew()]).close()
     assert [event.step for event in again.events if isinstance(event, busylog.Rewind)] == [3]
+
+
+def interrupted(run_dir):
+    (bus := Bus(run_dir, [], strict=True)).set_status("interrupted")
+    return bus
+
+
+def test_a_warm_up_in_each_job_is_no_rerun(run_dir, warned):
+    for steps in (range(100), range(100, 110)):
+        with interrupted(run_dir) as bus:
+            for batch in range(40):
+                bus.emit(Metrics({"warm": 1}, batch, axis="batch"))
+            log(bus, steps)
+    assert (busylog.read(run_dir).scalars("loss"), warned()) == (points(range(110)), [])
+
+
+def test_an_evaluation_that_is_run_again_drops_no_other_score(run_dir, warned):
+    crash(run_dir, range(150), [])
+    for name in ("acc", "bleu", "acc"):
+        with Bus(run_dir, []) as bus:
+            epochs(bus, range(0, 150, 3), 1, **{name: by_epoch})
+    assert (len(busylog.read(run_dir).scalars("bleu")), warned()) == (50, [])
+
+
+def test_what_was_logged_at_the_checkpoints_own_step_stays(run_dir):
+    for start in (0, 100):
+        with interrupted(run_dir) as bus:
+            for step in range(start, start + 130):
+                log(bus, [step])
+                if step % 50 == 49:
+                    bus.emit(Metrics({"val": 1}, step + 1))
+    assert [step for step, _ in busylog.read(run_dir).scalars("val")] == [50, 100, 150, 200]
+
+
+def test_an_evaluations_scores_outlast_every_restart_after_their_steps(run_dir):
+    crash(run_dir, range(150), [])
+    with Bus(run_dir, []) as bus:
+        epochs(bus, [25, 90], 1, test=by_epoch)
+    for steps in ([100], range(100, 120), range(80, 120)):
+        with interrupted(run_dir) as bus:
+            log(bus, steps)
+    assert busylog.read(run_dir).scalars("test") == [(25, 1)]
+
+
+@pytest.mark.parametrize(("start", "stay"), [(100, [50, 160]), (0, [160])])
+def test_a_guests_points_from_between_two_jobs_belong_to_the_first(run_dir, monkeypatch, start, stay):
+    monkeypatch.setattr("busylog.runtime.continuity._MOST_REMEMBERED", 10)
+    crash(run_dir, range(150), [])
+    with Bus.attach(run_dir) as guest:
+        epochs(guest, [50, 140], 1, score=by_epoch)
+        guest.flush()
+        with Bus(run_dir, []) as bus:
+            epochs(guest, [160] * 20, 2, score=by_epoch)
+            guest.flush(), bus.flush()
+            log(bus, range(start, start + 10))
+    run = busylog.read(run_dir)
+    assert (sorted(dict(run.scalars("score"))), len(run.scalars("loss"))) == (stay, start + 10)
+    assert start or busylog.read(run_dir / "earlier-1").scalars("score") == [(50, 1), (140, 1)]

@@ -80,6 +80,20 @@ BACKENDS = re.compile(
 )
 
 
+def kinds_in_code(module):
+    strings = (
+        node.value
+        for node in ast.walk(ast.parse(MODULES[module].read_text()))
+        if isinstance(node, ast.Constant)
+    )
+    imported = (name for source, name in imports_of(module) if source.startswith(("events", "capture.kinds")))
+    return {*strings, *imported} & KINDS.keys() - {
+        "Event",
+        "Metrics",
+        "Rewind",
+    }  # Those are the journal's own.
+
+
 def words_in_code(module):
     """Names, and strings of one word. A docstring or a message may well speak of a backend."""
     for node in ast.walk(ast.parse(MODULES[module].read_text())):
@@ -89,14 +103,9 @@ def words_in_code(module):
 
 
 def test_the_core_names_no_kind_no_backend_and_no_feature():
-    kinds = KINDS.keys() - {"Event", "Metrics", "Rewind"}  # Rows and rewinds are the journal's own.
     core = [name for name in MODULES if name.startswith(CORE) and not name.startswith("capture.kinds")]
-    named = [
-        (name, word)
-        for name in core
-        for word in words_in_code(name)
-        if word in kinds or BACKENDS.search(word)
-    ]
+    named = [(name, word) for name in core for word in filter(BACKENDS.search, words_in_code(name))]
+    named += [(name, kind) for name in core for kind in kinds_in_code(name)]
     features = ("guests", "model", "output", "forks", "subscribers.wandb", "subscribers.tensorboard")
     imported = [
         (name, source) for name in core for source, _ in imports_of(name) if source.startswith(features)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -241,3 +242,14 @@ def test_no_update_is_lost_while_another_thread_ends_windows(bus):
 def test_no_two_windows_get_one_key_however_few_are_remembered(steps):
     with patch.object(windows, "_MOST_REPEATED_STEPS", 3):
         assert len(set(map(windows.WindowKeys().next, steps))) == len(steps)
+
+
+def test_a_callback_that_exits_holds_up_no_later_future(run_dir):
+    with Bus(run_dir, []) as bus:
+        (tracker := bus.tracker()).update({"loss": 1})
+        gate = threading.Event()
+        bus._live.queue.order(lambda: not gate.is_set())  # So that the callback runs on the bus's side.
+        tracker.emit(0).add_done_callback(sys.exit)
+        gate.set()
+        tracker.update({"loss": 2})
+        assert tracker.emit(1).result(60) == {"loss": 2}

@@ -21,7 +21,7 @@ from busylog.integrations.wandb._run import Run, checked_description
 from busylog.integrations.wandb._uncovered import not_covered
 from busylog.subscribers import Console, WandB, WandBCall
 from busylog.subscribers.wandb.options import DESTINATION, chosen, default_config_files, is_quiet, variable
-from busylog.subscribers.wandb.scripted import is_a_point, is_the_scripts
+from busylog.subscribers.wandb.scripted import is_a_point, is_a_scripts_run, is_the_scripts
 
 logger = logging.getLogger("busylog")
 _MODES = {"dryrun": "offline", "run": "online"}

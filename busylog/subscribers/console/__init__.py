@@ -121,7 +121,7 @@ class Console(Subscriber):
                 self._newest.clear()
                 if not event.is_inferred:  # The bus has said more about that one.
                     self._print("rewound", {"to": f"{event.axis} {event.step:,}"})
-            elif isinstance(event, self.accepts):
+            elif isinstance(event, self.accepts) and hasattr(event, "axis"):
                 self._note(event)
         if time.monotonic() - self._printed_at >= wording.every:
             self._print_newest()
