@@ -1,6 +1,7 @@
 """How each of the owner's curves has run so far. The next attempt's steps are judged against this."""
 
 from collections.abc import Mapping, Sequence
+from operator import ne
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ class Course(msgspec.Struct, array_like=True):
     ended_at: int = 0
     """These two are positions in the journal."""
     count: int = 0
-    """How many different steps it has had."""
+    """How often its step has changed."""
     has_laps: bool = False
     """Whether its steps went back within an attempt, as a counter of each epoch's batches does."""
     newest: int = -1
@@ -71,7 +72,7 @@ class Courses(msgspec.Struct):
         if max(steps) > course.last:
             self._note_change()
         course.first, course.last = min(course.first, *steps), max(course.last, *steps)
-        course.count += len(set(steps) - {course.newest})
+        course.count += sum(map(ne, steps, [course.newest, *steps]))
         course.has_laps |= steps != sorted(steps) or steps[0] < course.newest
         course.newest = steps[-1]
 

@@ -53,7 +53,8 @@ def from_the_start(
 ) -> Subscription:
     """The subscription for `--to`. It continues the run's own for the same place, so nothing doubles."""
     new = replace(_built(run_dir, backend, options), first=0)
-    wanted = new.stored_options(run_dir)
+    derived = new.subscriber.options_for_sync(run_dir)
+    wanted = {name: value for name, value in new.stored_options(run_dir).items() if name not in derived}
     if not new.subscriber.sync_options:  # Its options may be secret, so only a hash is kept.
         for note in known.values():
             if new.backend and note.backend == new.backend and wanted.items() <= note.options.items():

@@ -326,3 +326,23 @@ def test_a_sync_knows_a_scripts_run_even_if_a_guest_logged_first(no_sdk):
         run.log({"own": 1}, step=7)
     scripts.command("sync", run.bus.run_dir, "--to", "wandb")
     assert column(wandb_run(run.bus.run_dir).rows, "own") == [(7, 1)]
+
+
+def test_a_sync_gives_guests_no_rows_of_a_script_that_was_killed_before_its_first(run_dir):
+    bus = Bus(run_dir, [WandB(scripted=True)])
+    bus.set_status("crashed")
+    bus.close()
+    with Bus.attach(run_dir) as guest:
+        scripts.log(guest, range(20))
+    scripts.command("sync", run_dir)
+    assert (wandb_run(run_dir).rows, wandb_run(run_dir).summary["loss"]) == ([], 9.5)
+
+
+def test_an_attempt_that_logs_nothing_uses_up_no_row(monkeypatch, capfd):
+    with serving(monkeypatch) as service:
+        for steps in (range(3), (), range(3, 5)):
+            with wandb.init(id="a", resume="allow") as run:
+                for step in steps:
+                    run.log({"loss": step}, step=step)
+    assert [(row["_step"], row.get("loss")) for row in service.rows] == [(step, step) for step in range(5)]
+    assert "Tried to log" not in capfd.readouterr().err

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -57,7 +57,7 @@ class WandB(Subscriber):
 
     accepts: tuple[type[Event], ...] = (*CHARTED, File, Alert)
     separates_curves = True
-    sync_options = dict.fromkeys(init_options.DESTINATION, str)
+    sync_options: ClassVar = {**dict.fromkeys(init_options.DESTINATION, str), "scripted": bool}
     write_interval = 1.0
     cursor_delay = 10.0  # Offline, `log` returns well before the SDK has written the row to its file.
 
@@ -121,7 +121,9 @@ class WandB(Subscriber):
         if not self._is_given and (live is not None or not self._is_ours):
             self._wandb_run, self.process, self._is_ours = live, live is None, live is None
         self.starts_anew = self.process and not any(map(self._options.get, ("resume_from", "fork_from")))
-        return ("wandb", destination(self._options)) if self._is_ours else None
+        # A job may be killed before any event shows that its rows are a script's.
+        how = {"scripted": True} if self._is_scripted else {}
+        return ("wandb", {**destination(self._options), **how}) if self._is_ours else None
 
     def _namesake(self) -> Any:
         """Gives the script's own `wandb.run` if it has our id, as two writers to one run would lose rows."""
@@ -283,7 +285,7 @@ class WandB(Subscriber):
             )
             has_rows = self._wandb_run.resumed or identity.get("resume_from") or identity.get("fork_from")
             if self._is_confirmable and has_rows:
-                self._wandb_run.log({}, commit=False)  # Until a first call, the SDK's `step` is 0.
+                starting.learn_step(self._wandb_run)
             self._rows_found = self._wandb_run.step if self._is_confirmable else 0
         except Exception as error:
             wandb.teardown()  # Else the SDK holds on to the run's id, and every later try fails.

@@ -118,3 +118,14 @@ def is_not_the_projects(path: str, root: str) -> bool:
         or any((root / folder / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
         for folder in Path(path).relative_to(root).parents[:-1]
     )
+
+
+def learn_step(run: Any) -> None:
+    """Until a first call, a resumed run's `step` is 0. An empty `log` would use up a row if no other came."""
+    from wandb.proto import wandb_internal_pb2
+
+    try:
+        request = vars(wandb_internal_pb2)["PartialHistoryRequest"](action={"flush": False})
+        run._interface._publish_partial_history(request)
+    except (AttributeError, KeyError):
+        run.log({}, step=-1, commit=False)  # The SDK ignores this one, but warns.
