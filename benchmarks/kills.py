@@ -240,7 +240,8 @@ class Job:
             self.compare("the journal", {name: run.scalars(name) for name in run.names}, safe)
             if ranks[0] in victims and (first_lost := emitted[len(run.scalars("plain"))]):
                 self.tally.oldest_loss_seconds = max(self.tally.oldest_loss_seconds, killed_at - first_lost)
-            if is_last or chance.random() < 0.2:
+            # A job that is killed at once leaves no subscriber for a sync to finish.
+            if is_last or (chance.random() < 0.2 and (self.run_dir / "cursors").exists()):
                 self.sync()
 
     def disturb(self) -> None:

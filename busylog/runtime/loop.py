@@ -277,7 +277,13 @@ class Loop:
             return known.first
         if worker.cursor:
             return worker.cursor.position
-        is_fork = any(note.is_fork for _, note in self.journal.outline.all(StartedFrom))
+        outline = self.journal.outline
+        has_never_begun = self.journal.end == self.start and not outline.courses.by_counter
+        if (
+            has_never_begun and subscription.catches_up
+        ):  # Its first job died at once, but guests may have logged.
+            return 0
+        is_fork = any(note.is_fork for _, note in outline.all(StartedFrom))
         return 0 if is_fork and subscription.subscriber.starts_anew else self.journal.end
 
     # Barriers.

@@ -367,3 +367,11 @@ def test_what_a_guest_writes_while_the_owner_closes_is_left_for_later(run_dir, m
         monkeypatch.setattr(guests, "in_order_of_time", noting_steps)
         assert bus.close().subscribers["Slow"].lag == 0
     assert csv_scalars(run_dir / "metrics.csv") == {"score": points([1, 2])}
+
+
+def test_subscribers_get_what_guests_added_after_a_first_job_that_died_at_once(run_dir):
+    Bus(run_dir, []).close()
+    with Bus.attach(run_dir) as guest:
+        log(guest, range(3))
+    Bus(run_dir, [recorder := Recorder()]).close()
+    assert recorder.scalars("loss") == points(range(3))
