@@ -76,7 +76,8 @@ def train(run_dir: Path, epochs: int) -> tuple[Bus, str]:
         bus.emit(Text("confusion", _confusion(logits.argmax(1), held_labels)))
         bus.emit(HParams({"device": device}, name="system", metrics={"accuracy": accuracy}))
     return bus, (
-        f"Trained for {step:,} steps on {device} in {seconds:.1f} s, to {accuracy:.1%} on held-out digits.\n"
+        f"Trained for {step:,} steps on {device} in {seconds:.1f} s, "
+        f"to {accuracy.item():.1%} on held-out digits.\n"
         f"Logging {bus.stats().emitted:,} events cost the loop {median(logging_times) * 1e6:.0f} µs a step, "
         f"beside {median(step_times) * 1e6:,.0f} µs of training (medians)."
     )
