@@ -184,8 +184,10 @@ class Host:
             if isawaitable(result := method(*arguments)):
                 self._wait_for(result)
 
-        is_barred = self._setting.needs_folder and self._setting.is_displaced
-        failure = DISPLACED if is_barred else Failure.of_call(call)
+        setting = self._setting
+        failure = DISPLACED if setting.needs_folder and setting.is_displaced else Failure.of_call(call)
+        if failure and setting.needs_folder and setting.is_displaced:  # The folder went during the call.
+            failure = DISPLACED
         return Outcome(self.position, failure=failure, url=self._run.url)
 
     def _wait_for(self, awaitable: Awaitable[object]) -> None:
