@@ -47,6 +47,7 @@ def stages(scratch: Path, simulated: bool) -> dict[str, Stage]:
         "tests": Stage(
             ["-m", "pytest", *tests, ROOT / "tests/devices", ROOT / "tests/cli/test_doctor.py"], 150
         ),
+        "collectives": Stage([ROOT / "benchmarks/gpu_ranks.py"], 60),
     }
     for name, seconds in BENCHMARKS.items():
         script, out = ROOT / "benchmarks/gpu_steps.py", scratch / f"{name}.json"

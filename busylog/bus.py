@@ -30,7 +30,7 @@ from busylog.guests.invitations import Invitation
 from busylog.guests.visiting import guest_named
 from busylog.journal.writer import claim_new
 from busylog.model.watcher import ModelWatcher
-from busylog.output import python_logging
+from busylog.output import printing, python_logging
 from busylog.reading.run import check_is_a_run
 from busylog.reduce.ranks import tasks
 from busylog.reduce.ranks.identity import Ranks, find, is_local
@@ -74,6 +74,8 @@ class Bus:
         ranks: "local" makes this bus stand alone, and write, whatever job the process is part of.
         max_bytes: The most memory that events on their way may take, by default 256 MiB.
         provenance: Whether to keep each attempt's command, commit, packages and exception in the folder.
+        vitals: Whether to keep each rank's vital signs for `busylog why`, and to alert when the job hangs.
+            They hold lines and exceptions, so `provenance=False` turns them off too.
 
     Raises:
         RunLockedError: Another process owns the run.
@@ -95,6 +97,7 @@ class Bus:
         ranks: Literal["all", "local"] = "all",
         max_bytes: int = DEFAULT_MAX_BYTES,
         provenance: bool = True,
+        vitals: bool = True,
     ) -> None:
         self._set_up(None, Ranks(), strict)
         self._reopen(
@@ -109,6 +112,7 @@ class Bus:
             ranks=ranks,
             max_bytes=max_bytes,
             provenance=provenance,
+            vitals=vitals,
         )
 
     def _reopen(
@@ -125,6 +129,7 @@ class Bus:
         ranks: Literal["all", "local"] = "all",
         max_bytes: int = DEFAULT_MAX_BYTES,
         provenance: bool = True,
+        vitals: bool = True,
     ) -> None:
         """Begins an attempt on a bus that is new or has closed. Its trackers and timers go on working."""
         if if_exists not in get_args(IfExists):
@@ -161,6 +166,10 @@ class Bus:
         (session := self._connect(folder, job, OWNER, terms)).subscribe(*subscriptions)
         if provenance:
             session.record_provenance()
+        if provenance and vitals and (folder or job.world > 1):
+            from busylog.health.live.vitals import Vitals  # A reader has no use for psutil.
+
+            session.loop.add_feature(Vitals(session))
 
     @classmethod
     def attach(cls, run_dir: str | os.PathLike[str], *, name: str | None = None) -> Self:
@@ -401,6 +410,15 @@ class Bus:
         check_format(format)
         if session := self._open("capture_logging"):
             python_logging.capture(session, logger, *levels, format, prints=not self._connection.is_inherited)
+
+    def capture_output(self) -> None:
+        """Keeps what the script prints, in the journal and in `log.txt`, until the bus closes.
+
+        Secrets are masked, and a progress bar's redraws are folded. Of other ranks than the writer, only the
+        last few lines are kept, for `busylog why`.
+        """
+        if session := self._open("capture_output"):
+            printing.capture(session)
 
     def rewind(self, step: int, axis: str = "step") -> None:
         """Drops a step and all later ones from the run, as when restarting from a checkpoint.

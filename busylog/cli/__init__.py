@@ -16,6 +16,7 @@ from busylog.cli.plot import plot
 from busylog.cli.show import show
 from busylog.cli.sync import sync
 from busylog.cli.tail import tail
+from busylog.cli.why import why
 from busylog.errors import BusylogError
 
 
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, show, sync, tail],
+    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, show, sync, tail, why],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")

@@ -124,6 +124,8 @@ def _lead(entries: list[Entry]) -> list[Column]:
     ]
     if any(parents := [entry.parent(entries) for entry in entries]):
         columns.append(Column(["from", *(parent or "-" for parent in parents)], is_flexible=False))
+    if any(entry.trouble for entry in entries):
+        columns.append(Column(["why", *(each.trouble.brief if each.trouble else "-" for each in entries)]))
     return columns
 
 
@@ -173,6 +175,7 @@ def _run_as_data(entry: Entry, keys: list[Key]) -> dict[str, Any]:
         "parent": parent and {"id": parent.run_id, "dir": parent.run_dir, "step": parent.step},
         "hparams": entry.hparams,
         "metrics": {str(key): value for key in keys if (value := entry.value(key)) is not MISSING},
+        "verdict": entry.trouble and entry.trouble.verdict,
         "problem": entry.problem,
     }
 

@@ -11,7 +11,6 @@ import click
 
 from busylog._base.text import did_you_mean, matches, printable
 from busylog._base.warner import Warner
-from busylog.errors import BusylogError
 from busylog.events import Event, Metrics, Progress, Text
 from busylog.guests import journals as guests
 from busylog.journal import format
@@ -60,10 +59,7 @@ Select = Callable[[list[Any]], list[Any]]
 )
 def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None:
     """Follow a live run until it ends."""
-    (_, folder), *others = catalog.folders([run]).items()
-    if others:
-        raise BusylogError(f"{run} holds {len(others) + 1:,} runs: name one, such as {folder}")
-    reader, warn, select = read(folder), Warner(), _selector(patterns)
+    reader, warn, select = read(catalog.one_folder(run)), Warner(), _selector(patterns)
     path, media = reader.run_dir / format.FILE_NAME, reader.run_dir / format.MEDIA_FOLDER
     outline, untaken = guests.untaken(
         reader.run_dir, Index(path).outline, lambda *span: warn(damage_message(*span))

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
@@ -82,8 +82,11 @@ def copy_history(
     finally:
         writer.close()
     sessions = {note.session for _, note in notes if isinstance(note, Opened)}
-    _share(source, target, format.MEDIA_FOLDER, lambda name: name[:_MEDIA_STEM] in media)
-    _share(source, target, provenance.FOLDER, lambda name: name.partition(".")[0] in sessions)
+    # Media never changes, so hard links serve where the file system has them. A live attempt's files do.
+    _copy(source / format.MEDIA_FOLDER, target, lambda name: name[:_MEDIA_STEM] in media, _link_or_copy)
+    _copy(
+        source / provenance.FOLDER, target, lambda name: name.partition(".")[0] in sessions, shutil.copyfile
+    )
     return lambda position: sum(kept[: max(position - first, 0)].count(1) for first, kept in counts)
 
 
@@ -96,15 +99,15 @@ def add_notes(folder: Path, notes: Iterable[Note]) -> None:
         writer.close()
 
 
-def _share(source: Path, target: Path, folder: str, is_wanted: Callable[[str], bool]) -> None:
-    """These files never change, so hard links serve where the file system has them."""
-    for path in (source / folder).glob("[!.]*"):
+def _copy(folder: Path, target: Path, is_wanted: Callable[[str], bool], copy: Callable[..., object]) -> None:
+    for path in folder.glob("[!.]*"):
         if is_wanted(path.name) and not path.is_symlink():
-            (target / folder).mkdir(exist_ok=True)
-            if path.is_dir():
-                shutil.copytree(path, target / folder / path.name, True, copy_function=_link_or_copy)
-            else:
-                _link_or_copy(path, target / folder / path.name)
+            (target / folder.name).mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):  # A live job has removed it meanwhile.
+                if path.is_dir():
+                    shutil.copytree(path, target / folder.name / path.name, True, copy_function=copy)
+                else:
+                    copy(path, target / folder.name / path.name)
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -181,6 +181,13 @@ class RunReader:
         is_running = self.status == "running"
         return attempts_in(self._index.outline(), self.run_dir, is_running)
 
+    def why(self) -> dict[str, Any]:
+        """Says why the job died, hung or slowed, as `busylog why --json` does. The manual lists the keys."""
+        from busylog.health.verdict import diagnosis
+
+        is_running = self.status == "running"
+        return diagnosis(self.run_dir, self._index.outline(), is_running)
+
     def events(self, *, script_rows: bool = False) -> Iterator[Event]:
         """Gives every event, in emit order. Media is left out until its file is written.
 

@@ -1,7 +1,7 @@
 """Turns updates into records, on the bus's thread."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from busylog._base.text import counted
@@ -25,6 +25,17 @@ AddRecord = Callable[[Record | Result], None]
 """Takes a finished record, or a watcher's `Result`, which is not turned into a row here."""
 
 
+class Mail:
+    """Carries a feature's bytes between the ranks, beside their values. Any thread may use it."""
+
+    def __init__(self, world: int) -> None:
+        self.outgoing: deque[bytes] = deque(maxlen=4)
+        self.incoming: deque[bytes] = deque(maxlen=4 * world)
+        """On the rank that combines, what the others have put in `outgoing`."""
+        self.notice = b""
+        """Set on the rank that combines, and then found here by the others."""
+
+
 class Reducer:
     """The reducer for a process with no other ranks, where each part is already a whole value."""
 
@@ -33,7 +44,7 @@ class Reducer:
     ) -> None:
         self.steps: dict[str, StepSums] = defaultdict(lambda: StepSums(self._log_alone, warn))
         self.steps[TRAINER] = StepSums(self._send, warn)
-        self.futures = futures
+        self.futures, self.mail = futures, Mail(ranks.world)
         self.partial = self.shed = 0
         self._ranks, self._timeline, self._log, self._warn = ranks, timeline, log, warn
         self._keys: defaultdict[tuple[str, str, bool, bool], WindowKeys] = defaultdict(WindowKeys)

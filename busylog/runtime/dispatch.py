@@ -206,6 +206,8 @@ class Dispatcher:
             if self._ranks.all_write:
                 for record in batch:
                     record.rank = self._ranks.rank
+            for feature in self._features:
+                feature.on_frame(batch)
             self._append(batch)
             if is_watched:
                 continuity.remember(batch)

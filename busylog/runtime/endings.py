@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,6 +32,8 @@ sessions: dict[Closable, Any] = {}
 requests_to_stop = 0
 """How often Ctrl-C, SIGTERM or SIGHUP has come, whoever handled it."""
 
+last_signal = ("", 0.0)
+"""The name and the time of the last signal that may end a job, whoever handled it."""
 _fatal_signal = ""
 _watcher: SignalWatcher | None = None
 _blocked = threading.local()
@@ -111,10 +114,11 @@ def cause() -> tuple[str, str | None] | tuple[()]:
 
 
 def _on_signal(number: int) -> None:
-    global requests_to_stop
+    global requests_to_stop, last_signal
     requests_to_stop += number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     if number not in FATAL:
         return
+    last_signal = signal.Signals(number).name, time.time()
     for session in list(sessions):
         if number == signal.SIGTERM:
             session.expect_a_kill()
@@ -122,8 +126,9 @@ def _on_signal(number: int) -> None:
 
 
 def _on_fatal_signal(number: int) -> None:
-    global _fatal_signal
+    global _fatal_signal, last_signal
     _fatal_signal = signal.Signals(number).name
+    last_signal = _fatal_signal, time.time()
     terminating.set()
     for session in list(sessions):
         session.expect_a_kill()

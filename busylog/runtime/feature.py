@@ -1,8 +1,8 @@
-"""How something is built on the core. A feature registers in `Loop.feature_makers`."""
+"""How something is built on the core. A feature registers in `Loop.feature_makers`, or by `add_feature`."""
 
 from collections.abc import Callable, Iterable
 
-from busylog.journal.records import Data
+from busylog.journal.records import Data, Record
 from busylog.reduce.parts import Result
 from busylog.runtime.barrier import Barrier
 
@@ -21,6 +21,9 @@ class Feature:
 
     def on_record(self, record: Data) -> None:
         """Called just before any event but metrics is journalled."""
+
+    def on_frame(self, records: list[Record]) -> None:
+        """Called with each batch of this process's own records, metrics included, on every rank."""
 
     def on_result(self, result: Result) -> None:
         """Takes a total over the ranks that the core doesn't turn into a row."""

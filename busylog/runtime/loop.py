@@ -75,7 +75,7 @@ class Loop:
         else:
             writer = JournalWriter(run_dir, warn, is_tidying=role.is_brief) if run_dir else None
         self.runs_journal = own = None if role.own_journal else writer
-        self.pool = Pool("helper", 2)
+        self.pool = Pool("helper", 1)
         self._warnings = self.new_lane()
         self.journal = journal = LiveJournal(writer, max_bytes // 4, warn, self.pool, self._on_change)
         if ranks.keeps_folder and ranks.rank != ranks.combiner:
@@ -130,6 +130,11 @@ class Loop:
         self.queue.order(call, *arguments)
         self.queue.wake()
 
+    def add_feature(self, feature: Feature) -> None:
+        """For one that only some buses have. Its hooks may be called before its task has begun."""
+        self.features.append(feature)
+        self.order(self._start, feature, feature.run)
+
     def wait_for_features(self, barrier: Barrier | None = None) -> None:
         """Makes whatever is queued next come after all that features have yet to add."""
         for feature in self.features.copy():
@@ -175,12 +180,12 @@ class Loop:
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as self._tasks:
+            for feature in self.features:
+                self._start(feature, feature.run)
             self._started.set()
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
             self._tasks.start_soon(self.continuity.prepare_when_asked, self._update_files, self.wakeup.set)
-            for feature in self.features:
-                self._start(feature, feature.run)
             usual = TICK_SECONDS if self._ranks.world == 1 else _LINKED_TICK_SECONDS
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)

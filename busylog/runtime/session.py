@@ -74,9 +74,11 @@ class Session:
         self._hurry: Barrier | None = None
         self._closing: dict[str, Barrier] = {}
         self._surroundings: Surroundings | None = None
+        self._keeps_errors = False
         self.set_status(None)
 
     def record_provenance(self) -> None:
+        self._keeps_errors = True
         if self.run_dir:
             self._surroundings = Surroundings(self.run_dir, self.loop.session, self.loop.pool)
 
@@ -195,7 +197,7 @@ class Session:
 
     def set_status(self, status: Status | None) -> None:
         self._outcome = status, endings.requests_to_stop
-        self._error = endings.cause() if self._surroundings and status not in (None, "finished") else ()
+        self._error = endings.cause() if self._keeps_errors and status not in (None, "finished") else ()
 
     def _status_for(self, ending: Status) -> Status:
         status, requests_to_stop = self._outcome
@@ -214,7 +216,7 @@ class Session:
         patience = None if is_hurried else self.patience
         barrier = self._closing.setdefault("first", Barrier(timeout, status, patience=patience))
         barrier.is_chosen = self._outcome[0] is not None
-        if self._surroundings and barrier.status != "finished" and not barrier.is_sent:
+        if self._keeps_errors and barrier.status != "finished" and not barrier.is_sent:
             barrier.error = endings.cause() or self._error
         self._undo()
         if self.state == "open":

@@ -26,7 +26,7 @@ _THEIRS, _OURS = 128, 192
 """Added to a signal's number, these give the bytes for the pipe that say whose handler it has."""
 
 _exit = os._exit
-_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
@@ -54,7 +54,7 @@ class SignalWatcher:
             _signal.signal, _signal.getsignal = self._set_handler, self._get_handler
         self._is_installed = True
         for number in FATAL:
-            if _native_handler(number) is None:  # Python doesn't know of handlers such as faulthandler's.
+            if native_handler(number) is None:  # Python doesn't know of handlers such as faulthandler's.
                 self._set_handler(number, _signal.SIG_DFL)
 
     def uninstall(self) -> None:
@@ -62,7 +62,7 @@ class SignalWatcher:
             return
         for number in filter(self._is_ours, FATAL):
             self._note(_THEIRS + number)
-            if _native_handler(number) == self._pythons_own:  # Else one such as faulthandler's came since.
+            if native_handler(number) == self._pythons_own:  # Else one such as faulthandler's came since.
                 self._set_unnoted(number, _signal.SIG_DFL)
         self._is_installed = False
         if _signal.signal == self._set_handler:
@@ -91,7 +91,7 @@ class SignalWatcher:
         try:
             previous = self._set_unnoted(number, self._handle if handler == _signal.SIG_DFL else handler)
             if handler == _signal.SIG_DFL:
-                self._pythons_own = _native_handler(number)
+                self._pythons_own = native_handler(number)
         finally:
             if self._is_ours(number):
                 self._note(_OURS + number)

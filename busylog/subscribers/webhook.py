@@ -11,6 +11,7 @@ import msgspec
 
 from busylog._base import masking
 from busylog._base.failures import Failure
+from busylog.capture.kinds.alert import titled
 from busylog.errors import SubscriberError
 from busylog.events import Alert
 from busylog.subscribers.base import Run, Subscriber
@@ -61,7 +62,7 @@ class Webhook(Subscriber):
 
     def _payload(self, alert: Alert) -> dict[str, Any]:
         run = self._run.dir.name if self._run.dir else self._run.id
-        heading = f"[{alert.level.upper()}] {run}: {alert.title}"
+        heading = f"[{alert.level.upper()}] {run}: {titled(alert)}"
         if not re.search(r"/api(/v\d+)?/webhooks/[^/]+/[^/]+/?$", self._url.partition("?")[0]):
             text = f"{heading}\n{alert.text[-_LONGEST_TEXT:]}".rstrip()
             return {"text": html.escape(text, quote=False), "mrkdwn": False}

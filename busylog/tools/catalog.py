@@ -3,11 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from busylog._base.files import located
-from busylog.errors import JournalError
+from busylog.errors import BusylogError, JournalError
+from busylog.health.findings import Finding
+from busylog.health.verdict import main_finding
 from busylog.journal import format
 from busylog.reading import hparams
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
@@ -52,6 +55,14 @@ class Entry:
             return None
         labels = (each.label for each in others if each.found and each.found.outline.run_id == note.run_id)
         return f"{next(labels, Path(note.run_dir or note.run_id).name)}@{note.step:,}"
+
+    @cached_property
+    def trouble(self) -> Finding | None:
+        """What has ended the job or holds it up, if anything is known to."""
+        if self.found is None or self.status == "finished":
+            return None
+        finding = main_finding(self.folder, self.found.outline, self.status == "running")
+        return finding if finding.brief else None
 
     def axes_of(self, name: str) -> list[str]:
         return [axis for other, axis in self.found.series if other == name] if self.found else []
@@ -99,6 +110,13 @@ def folders(paths: Sequence[Path], *, nested: bool = False) -> dict[str, Path]:
     for root in empty:
         layout.note(f"{root} holds no run, and was left out")
     return found
+
+
+def one_folder(path: Path) -> Path:
+    folder, *others = folders([path]).values()
+    if others:
+        raise BusylogError(f"{path} holds {len(others) + 1:,} runs: name one, such as {folder}")
+    return folder
 
 
 def load(by_label: dict[str, Path], *, with_detail: bool, with_course: bool = False) -> list[Entry]:

@@ -34,6 +34,19 @@ class InFolder(Recorder):
         self.path.touch()
 
 
+def test_a_call_that_fails_as_the_folder_goes_gets_no_warning_of_its_own(
+    run_dir, tmp_path, warned, impatient
+):
+    class Mover(InFolder):
+        def write(self, events):
+            run_dir.rename(tmp_path / "moved")
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    with Bus(run_dir, [Mover()]) as bus:
+        log(bus, [0])
+    assert "is now" in warned()[0] and "is failing" not in "".join(warned())
+
+
 @pytest.mark.parametrize("how", ["mv", "rm", "relink"])
 def test_an_old_job_never_writes_into_a_new_one_at_its_path(run_dir, tmp_path, warned, impatient, how):
     old = tmp_path / "old"

@@ -44,6 +44,12 @@ def test_the_speed_benchmarks_run(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_drill_runs():
+    output = subprocess.check_output([sys.executable, FOLDER / "drill.py", "--jobs", "4"], text=True)
+    assert re.search(r"Right in [1-4] of 4", output)
+
+
+@pytest.mark.slow
 def test_the_rank_benchmark_runs():
     command = [sys.executable, FOLDER / "ranks.py", "--ranks", "32", "--seconds", "1"]
     output = subprocess.check_output(command, text=True)
@@ -59,7 +65,7 @@ def test_the_gpu_run_works_on_the_simulated_gpu_and_gives_no_figure(tmp_path):
         json.loads((tmp_path / "gpu.json").read_text())["stages"],
         (tmp_path / "gpu.md").read_text(),
     )
-    assert list(stages) == ["doctor", "demo", *gpu_steps.BENCHMARKS]
+    assert list(stages) == ["doctor", "demo", "collectives", *gpu_steps.BENCHMARKS]
     assert "on cuda" in stages["demo"]["stdout"]
     assert ("no figures" in page, "%" in page, "µs" in page) == (True, False, False)
     real_page = gpu.markdown(stages, simulated=False)

@@ -13,12 +13,12 @@ ROOT = Path(busylog.__file__).parent
 LAYERS = [
     {"_base", "errors", "report", "config"},
     {"journal", "media", "devices", "guests.journals"},
-    {"reduce"},
+    {"reduce", "health"},
     {"capture"},
     {"events", "reading", "subscribers"},
     {"delivery"},
     {"runtime"},
-    {"guests", "model", "output", "forks"},
+    {"guests", "model", "output", "forks", "health.live"},
     {"tracker", "bus", "testing"},
     {"__init__"},
     {"integrations", "tools"},
@@ -44,7 +44,8 @@ def imports_of(module):
 
 def test_no_module_imports_from_a_layer_above_and_there_is_no_cycle():
     def layer(module):
-        return next(at for at, names in enumerate(LAYERS) if names & {module, module.partition(".")[0]})
+        folders = (".".join(module.split(".")[:depth]) for depth in (2, 1))
+        return next(at for folder in folders for at, names in enumerate(LAYERS) if folder in names)
 
     graph = {module: {source for source, _ in imports_of(module)} for module in MODULES}
     assert [
@@ -106,7 +107,15 @@ def test_the_core_names_no_kind_no_backend_and_no_feature():
     core = [name for name in MODULES if name.startswith(CORE) and not name.startswith("capture.kinds")]
     named = [(name, word) for name in core for word in filter(BACKENDS.search, words_in_code(name))]
     named += [(name, kind) for name in core for kind in kinds_in_code(name)]
-    features = ("guests", "model", "output", "forks", "subscribers.wandb", "subscribers.tensorboard")
+    features = (
+        "guests",
+        "model",
+        "output",
+        "forks",
+        "health",
+        "subscribers.wandb",
+        "subscribers.tensorboard",
+    )
     imported = [
         (name, source) for name in core for source, _ in imports_of(name) if source.startswith(features)
     ]

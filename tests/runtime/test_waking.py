@@ -23,7 +23,7 @@ def test_features_that_are_not_in_use_sleep_and_a_first_guest_is_still_found(run
     with Bus(run_dir) as bus:
         bus.flush()
         wait_until(
-            lambda: sum(each.name == "busylog helper" for each in set(threading.enumerate()) - before) == 2
+            lambda: sum(each.name == "busylog helper" for each in set(threading.enumerate()) - before) == 1
         )
         new = set(threading.enumerate()) - before
         unused = [each for each in new if each.name == "busylog helper"]
@@ -36,7 +36,7 @@ def test_features_that_are_not_in_use_sleep_and_a_first_guest_is_still_found(run
                 wait_until(lambda step=step: len(busylog.read(run_dir).scalars("loss")) > step)
             return sleeps(unused) == so_far
 
-        assert len(unused) == 2
+        assert len(unused) == 1
         assert any(none_woke_in_three_ticks() for _ in range(20))  # At first they may still be starting.
         with Bus.attach(run_dir) as guest:
             guest.emit(Metrics({"score": 1.0}, 0))

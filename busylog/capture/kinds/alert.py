@@ -50,7 +50,7 @@ def take(event: Alert, capture: Capture) -> None:
     capture.put_line(_Stored(line_text(title), line_text(str(event.text)), level, step, axis))
 
 
-def alert_record(time: float, title: str, text: str, axis: str, step: int) -> Data:
+def alert_record(time: float, title: str, text: str, axis: str, step: int | None) -> Data:
     """Makes the record of an error that the bus's own thread has found."""
     fields = _Stored(line_text(title), line_text(text), "error", step, axis)
     return Data(time, None, None, Alert.__name__, msgspec.Raw(msgspec.msgpack.encode(fields)))
@@ -60,3 +60,8 @@ def subject_of(alert: Data) -> tuple[str, int] | None:
     """Gives the axis and step that an alert is about, if it has a step."""
     fields = msgspec.msgpack.decode(alert.fields, type=_Stored)
     return None if fields.step is None else (fields.axis, fields.step)
+
+
+def titled(alert: Alert) -> str:
+    """The title, after the rank unless that is 0."""
+    return f"[rank {alert.rank}] {alert.title}" if alert.rank else alert.title

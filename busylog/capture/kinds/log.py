@@ -1,7 +1,15 @@
+from logging import INFO
+
+import msgspec
+
 from busylog._base.text import utf8
 from busylog.capture.checks import checked_level, checked_step
 from busylog.capture.kinds.base import Capture, Event, Fields, declare, line_text
 from busylog.errors import EventError
+from busylog.journal.records import Data
+
+STREAMS = ("stdout", "stderr")
+"""The `logger` of the lines that `Bus.capture_output` keeps."""
 
 
 class _Options(Event, kw_only=True):
@@ -55,3 +63,13 @@ def take(event: Log, capture: Capture) -> None:
         place = (logger, file, checked_step(event.line), function)
         shown = None if event.shown is None else bool(event.shown)
         capture.put_line(_Stored(line_text(event.message), level, *place, shown, utf8(str(event.format))))
+
+
+def printed_record(time: float, stream: str, masked: str, rank: int) -> Data:
+    """Makes the record of lines that the script has printed, and which so need not be shown again."""
+    fields = msgspec.msgpack.encode(_Stored(masked, INFO, stream, shown=False))
+    return Data(time, None, None, Log.__name__, msgspec.Raw(fields), rank=rank)
+
+
+def was_printed(event: Log) -> bool:
+    return event.logger in STREAMS and event.shown is False

@@ -72,6 +72,7 @@ def _as_data(page: Page, entry: Entry) -> dict[str, Any]:
     return {
         "run": entry.label,
         "status": entry.status,
+        "verdict": entry.run.why()["verdict"],
         "hparams": entry.found.hparams,
         "final": entry.results,
         "metrics": metrics,

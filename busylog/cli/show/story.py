@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from busylog._base.text import counted, duration, matches
+from busylog.capture.kinds.alert import titled
 from busylog.events import Alert
 from busylog.reading import Attempt
 from busylog.tools import layout, lookup
@@ -54,22 +55,22 @@ def story(page: Page, entry: Entry) -> list[str]:
     assert entry.run
     ending, origin = [], []
     if attempts := entry.run.attempts:
-        ending = [*_ending(page, attempts[-1])]
+        ending = [*_ending(page, entry.run.why())]
         origin = [("", ""), *_origin(page, entry, attempts)]
     return layout.facts(
         [("run", entry.label), ("status", entry.status), *ending, *_findings(page, entry), *origin]
     )
 
 
-def _ending(page: Page, last: Attempt) -> Facts:
-    if last.status == "crashed":
-        yield "cause", "It never closed. It was killed, perhaps for lack of memory, or its machine went down."
-    if last.error:
-        yield "cause", last.error
-    lines = (last.traceback or "").rstrip().split("\n")
+def _ending(page: Page, why: dict[str, Any]) -> Facts:
+    if why["kind"] in ("finished", "running"):
+        return
+    yield "why", why["verdict"]
+    traceback = dict(why["evidence"]).get("traceback", "")
+    lines = traceback.split("\n")
     frames = [at for at, line in enumerate(lines) if line.lstrip(" |").startswith('File "')]
-    if page.shows_all and last.traceback:
-        yield "", last.traceback.rstrip()
+    if page.shows_all and traceback:
+        yield "", traceback
     elif frames:
         yield "", "\n".join(line.strip() for line in lines[frames[-1] :][:2] if line.startswith(" "))
 
@@ -82,7 +83,7 @@ def _findings(page: Page, entry: Entry) -> Facts:
     alerts = alerts if page.shows_all or len(alerts) <= 4 else [*alerts[:2], *alerts[-2:]]
     for alert in alerts:
         text = alert.text if page.shows_all else alert.text.partition("\n")[0][:300]
-        yield "alert", f"{alert.title}. {text}" if text else alert.title
+        yield "alert", f"{titled(alert)}. {text}" if text else titled(alert)
     if rest := entry.found.alert_count - len(alerts):
         yield "", f"and {rest:,} more between those: see them with --all"
     bad = {key: series for key, series in entry.found.series.items() if series.bad_step is not None}

@@ -32,7 +32,6 @@ def _results(page: Page, entry: Entry) -> Column:
 def _facts(attempt: Attempt) -> Column:
     diff = attempt.diff
     found = {
-        "cause": attempt.error,
         "commit": code_of(attempt),
         "diff's checksum": f"{zlib.crc32(diff.read_bytes()):08x}" if diff and diff.is_file() else None,
         "python": attempt.python,
@@ -73,6 +72,7 @@ def differences(page: Page, entries: Sequence[Entry]) -> list[str]:
     rows = [
         ["run", *(each.label for each in entries)],
         ["status", *(each.status for each in entries)],
+        *_unlike([["why", *(each.trouble.brief if each.trouble else "-" for each in entries)]]),
         *_unlike(_rows([_facts(each) for each in lasts])),
         *hparams,
         *packages,

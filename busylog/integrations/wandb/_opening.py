@@ -76,6 +76,8 @@ def open_run(
         if not is_quiet():
             upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
             print(f"The run's folder is {folder}{upload if run.offline else ''}", file=sys.stderr)
+        if chosen("console", options) != "off":
+            bus.capture_output()
     keeper.commit, keeper.link_saved = run._commit, run._link_saved
     defaults = {key: value for path in default_config_files() for key, value in settings_in(path).items()}
     run.config.update(defaults | config)

@@ -13,17 +13,17 @@ from busylog.reduce.ranks.combiner import Combiner
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Receiver, messages_in
-from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
+from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord, Mail
 from busylog.reduce.timeline import Timeline
 
 
 class _ReceivingLink(Link):
-    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
+    def __init__(self, ranks: Ranks, mail: Mail, on_news: Wake) -> None:
         self.messages: deque[memoryview] = deque()
         self.results: deque[list[Result]] = deque()
         self.read_by_all = self.collections = 0
         self.missed: list[str] = []
-        super().__init__(ranks, on_news)
+        super().__init__(ranks, mail, on_news)
 
     def _serve(self, store: Store) -> None:
         receiver = Receiver(store, self._ranks)
@@ -31,7 +31,7 @@ class _ReceivingLink(Link):
             while self.results:
                 receiver.publish(self.results.popleft())
             receiver.forget_results(self.read_by_all)
-            if collected := receiver.collect(self.missed):
+            if collected := receiver.collect(self.missed, self._mail.notice):
                 self.messages.append(collected)
             self.collections += 1
         receiver.close()
@@ -44,7 +44,7 @@ class CombiningReducer(LinkedReducer):
         self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, futures: Futures, wake: Wake
     ) -> None:
         super().__init__(ranks, timeline, log, warn, futures)
-        self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, wake)
+        self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, self.mail, wake)
         self._state: RankState = "open"
         self._published_at: deque[float] = deque()
         self._published = self._ticks = self._logged_alone = 0
@@ -92,6 +92,7 @@ class CombiningReducer(LinkedReducer):
         try:
             for message in messages_in(collected):
                 if self._combiner.receive(message, now):
+                    self.mail.incoming += message.mail
                     for record in message.lines:
                         self._log(record)
         except UNREADABLE:

@@ -10,7 +10,7 @@ import anyio
 from busylog._base.failures import Failure
 from busylog._base.threads import BusThread
 from busylog.reduce.ranks.identity import Ranks, Store, StoreFinder, has_process_group
-from busylog.reduce.reducer import GRACE_SECONDS, Reducer
+from busylog.reduce.reducer import GRACE_SECONDS, Mail, Reducer
 
 COLLECT_SECONDS, SEND_SECONDS = 0.1, 0.25
 Wake = Callable[[], None]
@@ -19,11 +19,11 @@ Wake = Callable[[], None]
 class Link(ABC):
     """The thread that talks to the store. A frozen store blocks it, so every wait on it has a deadline."""
 
-    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
+    def __init__(self, ranks: Ranks, mail: Mail, on_news: Wake) -> None:
         self.is_connected = False
         self.ended: str | None = None
         """Why the link has ended, or None while it works."""
-        self._ranks, self._on_news = ranks, on_news
+        self._ranks, self._mail, self._on_news = ranks, mail, on_news
         self._nudge = threading.Event()
         self._is_urgent = self._is_stopping = False
         self._thread = BusThread("ranks", self._run, StoreFinder(ranks))

@@ -38,6 +38,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     """How many collectives the rank has begun."""
     blocked_for: float = 0.0
     """For how many seconds the rank has been waiting for a tracker's result."""
+    mail: list[bytes] = []
 
 
 _SEGMENT_SECONDS, _SEGMENT_BYTES = 1.0, 1 << 17
@@ -61,6 +62,7 @@ class _Heartbeat(msgspec.Struct, array_like=True):
     results: int = 0
     missed: list[str] = []
     """The names of values that lack a rank which has closed its bus."""
+    notice: bytes = b""
 
 
 _decode_heartbeat = msgspec.msgpack.Decoder(_Heartbeat).decode
@@ -119,9 +121,9 @@ class Receiver:
             self._store.delete_key(f"{self._token}/results/{self._heartbeat.first_results}")
             self._heartbeat.first_results += 1
 
-    def collect(self, missed: Sequence[str] = ()) -> memoryview:
+    def collect(self, missed: Sequence[str] = (), notice: bytes = b"") -> memoryview:
         """Returns the bytes that have come since the last call, for `messages_in` to decode."""
-        self._heartbeat.missed = list(missed)
+        self._heartbeat.missed, self._heartbeat.notice = list(missed), notice
         number, start = self._heartbeat.segment, self._read
         moves_on = start > _SEGMENT_BYTES or time.monotonic() - self._opened_at > _SEGMENT_SECONDS
         self._heartbeat.segment += moves_on
@@ -190,6 +192,10 @@ class Sender:
                 used.add(token)
                 return True
         return False
+
+    @property
+    def notice(self) -> bytes:
+        return self._heartbeat.notice
 
     def listen(self) -> list[Result]:
         if (heartbeat := _heartbeat(self._store, self._token)) is None:

@@ -17,7 +17,7 @@ from busylog.reduce.parts import Moment, Part, Reached, Result
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
 from busylog.reduce.ranks.protocol import Message, RankState, Sender, WriterClosed
-from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord
+from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord, Mail
 from busylog.reduce.timeline import Timeline
 
 _IDLE_SECONDS = 0.09
@@ -26,7 +26,7 @@ _MOST_VALUES_A_MESSAGE = 20_000  # The store takes 8 MiB at a time.
 
 
 class _SendingLink(Link):
-    def __init__(self, ranks: Ranks, on_news: Wake) -> None:
+    def __init__(self, ranks: Ranks, mail: Mail, on_news: Wake) -> None:
         # The bus's thread writes these.
         self.unsent: deque[Part | Data] = deque()
         self.reached = Reached()
@@ -40,7 +40,7 @@ class _SendingLink(Link):
         self.heard_at = -math.inf
         self.unconfirmed: Message | None = None
         self._confirmed = Message(ranks.rank, 0, bus=secrets.randbits(32))
-        super().__init__(ranks, on_news)
+        super().__init__(ranks, mail, on_news)
 
     @property
     def has_sent_all(self) -> bool:
@@ -75,10 +75,10 @@ class _SendingLink(Link):
         sent_at = -math.inf
         while True:
             now, timeout = time.monotonic(), self._ranks.timeout
-            is_due = not self.has_sent_all or now - sent_at > min(timeout / 4, 2)
+            is_due = not self.has_sent_all or bool(self._mail.outgoing) or now - sent_at > min(timeout / 4, 2)
             if is_due or self.expects_results:
                 self.results.extend(sender.listen())
-                self.heard_at = sender.heard_at
+                self.heard_at, self._mail.notice = sender.heard_at, sender.notice
                 is_due |= sender.results_read != self._confirmed.results_read
             # Messages for a writer that has died would pile up in the store.
             if is_due and now - sender.heard_at < timeout:
@@ -98,6 +98,7 @@ class _SendingLink(Link):
             collectives_begun(),
             self.blocked_for,
         )
+        message.mail = [self._mail.outgoing.popleft() for _ in range(len(self._mail.outgoing))]
         values = 0
         while self.unsent and values < _MOST_VALUES_A_MESSAGE:
             if isinstance(item := self.unsent.popleft(), Part):
@@ -127,7 +128,7 @@ class SendingReducer(LinkedReducer):
         self, ranks: Ranks, timeline: Timeline, log: AddRecord, warn: Warner, futures: Futures, wake: Wake
     ) -> None:
         super().__init__(ranks, timeline, log, warn, futures)
-        self._link = _SendingLink(ranks, wake)
+        self._link = _SendingLink(ranks, self.mail, wake)
         self._moments: dict[str, Moment] = {}
         """When this rank gave its part of each value. It is kept only if every rank writes."""
         self._seen: dict[str, _Seen] = {}

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from busylog._base import files
+from busylog._base.text import printable
+from busylog.capture.kinds.log import was_printed
 from busylog.events import Alert, Log, Metrics, Progress, Rewind, Status
 from busylog.journal.records import Row
 from busylog.reading.restore import as_metrics
@@ -94,6 +96,8 @@ class TextLog(InFolder):
             yield from (
                 stamped(event.wall_time, line) for line in self._wording.progress(event, with_steps=True)
             )
+        elif isinstance(event, Log) and was_printed(event):
+            yield printable(event.message, keep="\n\t")
         elif (text := log_text(event, self._run.rank)) is not None:
             yield text
 

@@ -16,7 +16,7 @@ from busylog._base.files import located
 from busylog._base.masking import masked
 from busylog.config.tree import plain
 from busylog.errors import SubscriberError
-from busylog.events import CHARTED, Alert, Event, File, Metrics, Rewind, Status
+from busylog.events import CHARTED, Alert, Event, File, Log, Metrics, Rewind, Status
 from busylog.reading import read
 from busylog.subscribers.base import Run, Subscriber
 from busylog.subscribers.wandb import options as init_options
@@ -83,7 +83,7 @@ class WandB(Subscriber):
             raise SubscriberError("a script's own rows can't be thinned")
         self._is_scripted = self.takes_script_rows = bool(scripted)
         if scripted:
-            self.accepts, self.tick_interval = (*self.accepts, WandBCall), 1.0
+            self.accepts, self.tick_interval = (*self.accepts, WandBCall, Log), 1.0
         self._thin = thin
         self._code = log_code and located("." if log_code is True else log_code)
         if run is not None and options:

@@ -26,6 +26,7 @@ _SOURCES = {  # For each option, its field in the SDK's `Settings`, and its vari
     "tags": ("run_tags", "WANDB_TAGS"),
     "resume": ("resume", "WANDB_RESUME"),
     "program": ("program", "WANDB_PROGRAM"),
+    "console": ("console", "WANDB_CONSOLE"),
     "sweep_id": ("sweep_id", "WANDB_SWEEP_ID"),
 }
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from busylog._base.text import matches
+from busylog.capture.kinds.alert import titled
+from busylog.capture.kinds.log import Log, was_printed
 from busylog.events import Alert, Audio, Event, File, Histogram, HParams, Image, Metrics, Status, Table, Text
 from busylog.reading import hparams
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
@@ -127,9 +129,18 @@ class Rows:
         if isinstance(event, HParams):
             self._configure(event)
         elif isinstance(event, Alert):
-            self._run.alert(event.title[:64], event.text[-4096:], _ALERT_LEVELS[event.level], wait_duration=0)
+            title = titled(event)[:64]
+            self._run.alert(title, event.text[-4096:], _ALERT_LEVELS[event.level], wait_duration=0)
+        elif isinstance(event, Log):
+            self._write_logs(event)
         else:
             self._keep_file(event)
+
+    def _write_logs(self, event: Log) -> None:
+        if was_printed(event) and hasattr(self._run, "write_logs"):
+            self._run.write_logs(event.message + "\n")
+        elif was_printed(event):  # An older SDK has only the call that its own capture makes.
+            self._run._console_raw_callback(event.logger, event.message + "\n")
 
     def tick(self) -> None:
         """Sends the rows that have been held back for long enough."""
@@ -230,7 +241,7 @@ def to_wandb(event: Any, **options: Any) -> Any:
 def is_in_a_row(event: Event) -> bool:
     if isinstance(event, WandBCall):
         return event.step is not None
-    return not isinstance(event, HParams | File | Alert)
+    return not isinstance(event, HParams | File | Alert | Log)
 
 
 def in_rows(events: Sequence[Event]) -> list[Event]:
