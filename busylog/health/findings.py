@@ -88,18 +88,21 @@ def doing(signs: Signs, silence: float) -> str:
     """What a rank is doing, or how it ended. It has no figure that alike ranks would differ in."""
     if signs.fault:
         return f"died at {signs.place} ({signs.fault})"
-    if signs.echo:
-        return f"lost touch with another rank ({signs.echo})"
-    if signs.error:
-        return f"{'got' if signs.error == signs.signal else 'raised'} {signs.error[:200]}"
+    if signs.echo or (signs.error and signs.error == signs.signal):
+        ending = f"lost touch with another rank ({signs.echo})" if signs.echo else f"got {signs.signal}"
+        return f"{ending}, {_whereabouts(signs)}" if signs.quiet_for >= 2 else ending
     if signs.status:
-        return "closed its bus"
+        return f"raised {signs.error[:200]}" if signs.error else "closed its bus"
     if signs.is_frozen:
         return f"in native code that keeps the GIL, at {signs.place}"
     if signs.silent_for > silence:
         return f"silent, and last seen at {signs.place}"
     if signs.quiet_for < 1:
         return f"going on, and last seen at {signs.place}"
+    return _whereabouts(signs)
+
+
+def _whereabouts(signs: Signs) -> str:
     excuse = f"{signs.place.excuse}, " if signs.place.excuse else ""
     state = "waiting" if signs.place.is_waiting else "busy" if signs.is_busy else "still"
     return f"{excuse}{state} at {signs.place}"

@@ -12,6 +12,7 @@ from busylog.health.findings import Finding, near_step, who
 from busylog.health.signs import Job, Signs
 
 _LOOK_AT_THE_LINE = "Look at what that line waits for, such as a file, a lock or a worker."
+_KEEP_IN_STEP = "Every rank must make the same collectives in the same order. Look for one under an `if`."
 
 
 def stall(job: Job, *, is_live: bool) -> Finding | None:
@@ -40,8 +41,7 @@ def stall(job: Job, *, is_live: bool) -> Finding | None:
             f"{opening}, probably because {who(odd, job.world)} skipped a collective or made another one. "
             f"It is at {odd[0].place.line or odd[0].place}, {near_step(odd[0], job.ranks)}."
         )
-        advice = "Every rank must make the same collectives in the same order. Look for one under an `if`."
-        return _hang(job, verdict, odd, advice, is_clear=all(each.place.is_waiting for each in heard))
+        return _hang(job, verdict, odd, _KEEP_IN_STEP, is_clear=all(each.place.is_waiting for each in heard))
     return _of_all_alike(job, heard, opening, length, is_live)
 
 
@@ -101,7 +101,7 @@ def _of_straggler(job: Job, odd: list[Signs], opening: str, length: str, is_live
     if excuse := first.place.excuse:
         verdict = f"The job {'has waited' if is_live else 'waited'}{length} for {subject}, {excuse}, {where}."
         return Finding("running", verdict, line=first.place.line)
-    verdict = f"{opening}, because {subject} stopped {where}."
+    verdict = f"{opening}, because {subject} hung {where}."
     return _hang(job, verdict, odd, _LOOK_AT_THE_LINE, is_clear=True)
 
 
@@ -118,6 +118,12 @@ def _of_all_alike(job: Job, ranks: list[Signs], opening: str, length: str, is_li
         return _hang(job, verdict, (), advice, first.place.line, is_clear=True)
     if all(each.place.is_waiting for each in ranks):
         verdict = f"{opening} in a collective {where}. Which rank is at fault is unknown."
+        if len({each.place.line for each in ranks}) > 1:
+            verdict = (
+                f"{opening}, with its ranks in different collectives {near_step(first, job.ranks)}. "
+                "One of them probably skipped a collective, and which is unknown."
+            )
+            return _hang(job, verdict, (), _KEEP_IN_STEP, is_clear=True)
         is_whole = len(ranks) == job.world > 1
         advice = "Look at the network, with NCCL_DEBUG=INFO." if is_whole else "Build a Bus on every rank."
         return _hang(job, verdict, (), advice, first.place.line, is_clear=is_whole)

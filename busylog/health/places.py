@@ -26,6 +26,7 @@ _DEBUGGER = re.compile(r"/(bdb|pdb|pydevd\w*)\.py$")
 _LONG_TASK = re.compile(
     r"save|checkpoint|evaluat|(^|_)(eval|test|val)(_|$)|validat|(up|down)load", re.IGNORECASE
 )
+_SIGNAL_HANDLER = "busylog/runtime/signals.py"
 _MOST_FRAMES = 12
 
 
@@ -72,7 +73,7 @@ def _is_the_users(file: str) -> bool:
 @lru_cache(512)
 def place_of(frames: tuple[tuple[str, int, str], ...]) -> Place:
     """`frames` has the fields of `Frame`, innermost first."""
-    stack = [Frame(*each) for each in frames]
+    stack = [Frame(*each) for each in frames if not each[0].endswith(_SIGNAL_HANDLER)]
     depth = next((at for at, frame in enumerate(stack) if _is_the_users(frame.file)), len(stack))
     own = [frame._replace(file=os.path.basename(frame.file)) for frame in stack[depth : depth + 1]]
     called = [frame.file for frame in stack[:depth]]

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import faults, jobs
 from support.backends import board_scalars, csv_scalars
 from test_public_surface import MADE_BY_BUSYLOG, MODULES
 
@@ -124,6 +125,22 @@ def test_the_recipe_for_a_slow_step(tmp_path):
     assert "total += loss.item()" in recipe("Finding a slow step", tmp_path)[0]
     assert dict(busylog.read(tmp_path / "runs/slow").scalars("time/data"))[30] >= 0.3
     assert "time/step" in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_hang(tmp_path):
+    launched, _ = RECIPES.read_text().split("## My job hangs\n")[1].split("```sh")[:2]
+    (tmp_path / "hang.py").write_text(blocks_in(launched, "python")[0])
+    command = [sys.executable, *jobs.launcher(3), "hang.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | jobs.ENV, stdout=subprocess.DEVNULL) as job:
+        try:
+            faults.until(tmp_path / "runs/hang", kind="hang", step=119)
+        finally:
+            job.terminate()
+    words = r"because rank 1 \(on \S+\) hung at hang.py:12 in load,\snear\sstep\s119"
+    assert re.search(words, shell("busylog why runs/hang", tmp_path)) and re.search(
+        words, RECIPES.read_text()
+    )
 
 
 def test_the_recipe_for_actors(tmp_path):

@@ -174,7 +174,9 @@ class Vitals(Feature):
             self._note_ending(self._ending)
         elif not signs.status:
             self._note_signal()
-            if not terminating.is_set():
+            # A handler of the script's would hide where it had been stuck.
+            is_stuck_at_signal = signs.signal == "SIGTERM" and signs.quiet_for >= keeper.QUIET_SECONDS
+            if not terminating.is_set() and (not is_stuck_at_signal or self._sampler.has_moved()):
                 self._sampler.look(seconds, late)
         # The fuller the memory, the sooner a kill may come.
         if now - self._gauged_at >= (_GAUGE_SECONDS if signs.memory.share < _FILLING else _LOOK_SECONDS / 2):
