@@ -4,6 +4,10 @@ import ctypes
 import gc
 import sys
 import traceback
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import NoReturn
 
 from busylog._base.masking import masked_errors
 from busylog._base.text import utf8
@@ -29,6 +33,23 @@ def start_watching() -> None:
         [attributes] = gc.get_referents(vars(SystemExit))
         attributes["code"] = property(_read_code, _CODE.__set__, _CODE.__delete__, _CODE.__doc__)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+        if sys.version_info < (3, 12):
+            _replace_exit(sys.exit)
+
+
+def _replace_exit(original: Callable[..., NoReturn]) -> None:
+    """Python 3.11 makes no `SystemExit` for `sys.exit` unless it is caught, and so reads no `code`."""
+
+    @wraps(original)
+    def exit(*status: object) -> NoReturn:
+        try:
+            original(*status)
+        except SystemExit:
+            raise
+
+    for module in list(sys.modules.values()):  # The script may have imported it by name.
+        if type(module) is ModuleType and vars(module).get("exit") is original:
+            vars(module)["exit"] = exit
 
 
 def _read_code(error: SystemExit) -> object:

@@ -33,6 +33,8 @@ def test_an_error_under_hydra(run_dir):
         ("try: 1 / 0\nexcept Exception: sys.exit(1)", 1, ("failed", "ZeroDivisionError: division by zero")),
         ("try: 1 / 0\nexcept Exception: sys.exit(0)", 0, ("finished", None)),
         ("raise SystemExit(3)", 3, ("failed", "SystemExit: 3")),
+        ("sys.exit(3)", 3, ("failed", "SystemExit: 3")),
+        ("sys.exit()", 0, ("finished", None)),
         ("exit('no data')", 1, ("failed", "SystemExit: no data")),
         ("try: sys.exit(1)\nexcept SystemExit as error: assert error.code == 1", 0, ("finished", None)),
         (
@@ -46,7 +48,7 @@ def test_an_error_under_hydra(run_dir):
             ("interrupted", "KeyboardInterrupt"),
         ),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_an_exit_counts_only_if_it_ends_the_script(run_dir, source, code, ending):
     scripts.run(f"bus = Bus(run_dir, [])\n{source}", run_dir, code=code)
@@ -69,3 +71,8 @@ def test_an_error_in_a_child_that_owns_a_run(run_dir, method):
     """
     scripts.run(source, run_dir, method)
     assert [ending_of(run_dir / name)[0] for name in ("good", "bad")] == ["finished", "failed"]
+
+
+def test_an_exit_that_was_imported_by_name_before_the_bus_counts(run_dir):
+    scripts.run("from sys import exit\nBus(run_dir, [])\nexit('no data')", run_dir, code=1)
+    assert busylog.read(run_dir).attempts[-1].error == "SystemExit: no data"
