@@ -15,7 +15,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 900 -m slow
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --timeout 900 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

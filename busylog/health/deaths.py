@@ -10,6 +10,10 @@ from busylog.health.signs import Job, Signs
 
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+), in (.*)', re.MULTILINE)
+_OF_A_SIGNAL = re.compile(
+    r"^SystemExit|\bsignal|SIG(TERM|USR|HUP)|Interrupt|Terminat|Preempt|exited unexp", re.IGNORECASE
+)
+_DEAD_WORKER = re.compile(r"RuntimeError: DataLoader worker \(pid")
 _FULL = 0.9
 _KILL_COUNTS_FOR_SECONDS, _NEAR_THE_LIMIT_SECONDS = 30.0, 120.0
 _FAULTS = {"Segmentation fault": "a segmentation fault", "Aborted": "an abort"}
@@ -36,20 +40,43 @@ def own_failure(job: Job, *, was_stuck: bool) -> Finding | None:
 
 
 def _has_raised(signs: Signs) -> bool:
-    return signs.status == "failed" and bool(signs.error) and not (signs.echo or signs.was_signalled)
+    is_the_signals = signs.was_signalled and _OF_A_SIGNAL.search(signs.error.partition("\n")[0])
+    return signs.status == "failed" and bool(signs.error) and not (signs.echo or is_the_signals)
+
+
+def _of_dead_worker(job: Job, raised: list[Signs]) -> Finding:
+    """torch raises this at whatever line the script has come to."""
+    first = raised[0]
+    verdict = (
+        f"The job failed because a DataLoader worker of {who(raised, job.world)} died, "
+        f"{near_step(first, job.ranks)}. torch said: {_message_of(first)}"
+    )
+    advice = f"A worker that is killed has most often run out of memory, or of shared memory. {_LESS_MEMORY}"
+    culprits = raised if len(raised) < job.world else []
+    brief = _brief(job, culprits, "a worker died")
+    return Finding("error", verdict, brief, culprits, "", _memory_of(first), advice)
+
+
+def _message_of(signs: Signs) -> str:
+    message = signs.error.partition("\n")[0].partition(": ")[2]
+    if message.startswith("Caught ") and signs.traceback:  # A worker's own error comes last.
+        message = signs.traceback.rstrip().rpartition("\n")[2]
+    return message.strip()[:300]
 
 
 def _of_error(job: Job, raised: list[Signs]) -> Finding:
     first = raised[0]
+    if _DEAD_WORKER.match(first.error):
+        return _of_dead_worker(job, raised[:1])
     name = first.error.partition(":")[0].rpartition(".")[2]
     alike = [each for each in raised if each.error.partition(":")[0] == first.error.partition(":")[0]]
     frames = [(file, int(line), function) for file, line, function in _FRAME.findall(first.traceback)]
     line = place_of(tuple(reversed(frames))).line
     doubt = "" if len(alike) == len(raised) else "probably "
-    message = first.error.partition("\n")[0].partition(": ")[2]
+    message = _message_of(first)
     at = f" at {line}" if line else ""
     verdict = f"The job {doubt}failed because {who(alike, job.world)} raised {name}{at}, "
-    verdict += near_step(first, job.ranks) + (f". It said: {message[:300]}" if message else ".")
+    verdict += near_step(first, job.ranks) + (f". It said: {message}" if message else ".")
     evidence = [("traceback", first.traceback.rstrip())] if first.traceback else []
     advice = ""
     if first.allocator:
@@ -174,6 +201,8 @@ def _of_signal(job: Job, first: Signs, culprits: Sequence[Signs]) -> Finding:
         return _of_time_limit(job, first, "")
     to = f" to {who(culprits, job.world)}" if culprits else ""
     guess = "its terminal was closed" if first.signal == "SIGHUP" else "it was pre-empted or cancelled"
+    if first.signal == "SIGTERM" and len(job.ranks) < max(job.world, job.launched):
+        guess += ", or a rank that doesn't report here failed, and the launcher stopped the rest"
     verdict = f"The job was stopped by {first.signal}{to}, {where}. Probably {guess}."
     left = first.time_limit - first.signal_at
     evidence = [("time limit", f"{duration(left)} was left")] if left > 0 else []
@@ -188,9 +217,9 @@ def _of_kill(job: Job, culprits: Sequence[Signs]) -> Finding:
     if not culprits and _is_at_the_limit(first, first.time):
         return _of_time_limit(job, first, "probably ")
     subject = who(culprits, job.world) if culprits else "it"
-    spare = f", with memory to spare ({fullness(first.memory)})" if first.memory.limit else ""
+    spare = f", with memory to spare ({fullness(first.memory)} was in use)" if first.memory.limit else ""
     verdict = (
-        f"The job ended without a word, probably because {subject} was killed from outside, "
+        f"The job ended with no error, probably because {subject} was killed from outside, "
         f"{near_step(first, job.ranks)}{spare}."
     )
     advice = (
@@ -212,7 +241,8 @@ def _of_echoes(job: Job, first: Signs) -> Finding:
         verdict = f"The job probably failed because {who(early, job.world)} left before the others, {where}."
         advice = "Give every rank the same number of batches, and the same collectives."
         return Finding("error", verdict, _brief(job, early, "left early"), early, advice=advice)
-    verdict = f"The job lost touch with one of its ranks {where}, and which one is unknown."
+    verdict = f"The job lost touch with one of its ranks {where}, and which one is unknown. "
+    verdict += f"It said: {_message_of(first)}"
     evidence = [("traceback", first.traceback.rstrip())] if first.traceback else []
     advice = "Look at the network." if len(job.ranks) == job.world > 1 else "Build a Bus on every rank."
     return Finding("unknown", verdict, "lost a rank", evidence=evidence, advice=advice)

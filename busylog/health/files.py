@@ -23,7 +23,7 @@ PACE, JOB, RANK = ".pace", ".job", ".rank"
 DUMPS_AT = 1 << 17
 _LONGEST_DUMPS = 1 << 20
 _LONG_SECONDS = 7.0
-_FAULT = re.compile(r"^Fatal Python error: (.*)", re.MULTILINE)
+_FAULT = re.compile(r"Fatal Python error: (.*)")
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?: .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Literal
 
 from busylog._base.text import counted, duration
-from busylog.health.signs import Memory, Signs
+from busylog.health.signs import Job, Memory, Signs
 
 Kind = Literal[
     "error",
@@ -84,7 +84,7 @@ def fullness(memory: Memory) -> str:
     return f"{memory.share:.0%} of {whose} {size(memory.limit)}"
 
 
-def doing(signs: Signs, silence: float) -> str:
+def doing(signs: Signs, job: Job) -> str:
     """What a rank is doing, or how it ended. It has no figure that alike ranks would differ in."""
     if signs.fault:
         return f"died at {signs.place} ({signs.fault})"
@@ -92,27 +92,28 @@ def doing(signs: Signs, silence: float) -> str:
         ending = f"lost touch with another rank ({signs.echo})" if signs.echo else f"got {signs.signal}"
         return f"{ending}, {_whereabouts(signs)}" if signs.quiet_for >= 2 else ending
     if signs.status:
-        return f"raised {signs.error[:200]}" if signs.error else "closed its bus"
+        return f"raised {signs.error.splitlines()[0][:200]}" if signs.error else "closed its bus"
     if signs.is_frozen:
         return f"in native code that keeps the GIL, at {signs.place}"
-    if signs.silent_for > silence:
+    if signs.silent_for > job.silence:
         return f"silent, and last seen at {signs.place}"
     if signs.quiet_for < 1:
-        return f"going on, and last seen at {signs.place}"
+        return f"{'gone' if job.is_over else 'running'}, and last seen at {signs.place}"
     return _whereabouts(signs)
 
 
 def _whereabouts(signs: Signs) -> str:
-    excuse = f"{signs.place.excuse}, " if signs.place.excuse else ""
+    is_news = signs.place.excuse and not signs.place.line.endswith(signs.place.excuse)
+    excuse = f"{signs.place.excuse}, " if is_news else ""
     state = "waiting" if signs.place.is_waiting else "busy" if signs.is_busy else "still"
     return f"{excuse}{state} at {signs.place}"
 
 
-def groups(ranks: Sequence[Signs], silence: float) -> Iterator[tuple[str, str]]:
+def groups(ranks: Sequence[Signs], job: Job) -> Iterator[tuple[str, str]]:
     """Gives the ranks that are doing the same, smallest group first."""
     alike: dict[str, list[Signs]] = {}
     for signs in ranks:
-        alike.setdefault(doing(signs, silence), []).append(signs)
+        alike.setdefault(doing(signs, job), []).append(signs)
     found = sorted(alike.items(), key=lambda pair: len(pair[1]))
     left_out = found[_MOST_GROUPS - 1 : -1]
     del found[_MOST_GROUPS - 1 : -1]

@@ -12,10 +12,11 @@ from busylog.health.findings import Finding, near_step, who
 from busylog.health.signs import Job, Signs
 
 _LOOK_AT_THE_LINE = "Look at what that line waits for, such as a file, a lock or a worker."
-_KEEP_IN_STEP = "Every rank must make the same collectives in the same order. Look for one under an `if`."
+_USE_NO_WORKERS = "Run with num_workers=0, so that the dataset's own line shows here."
+_KEEP_IN_STEP = "Check that all ranks have as many batches, and look for a collective under an `if`."
 
 
-def stall(job: Job, *, is_live: bool) -> Finding | None:
+def stall(job: Job) -> Finding | None:
     """Returns None unless the job is quiet. A finding of the kind "running" is a pause, and no hang."""
     left = [each for each in job.ranks if each.status == "finished"]
     silent = [each for each in job.ranks if _is_silent(each, job)]
@@ -28,21 +29,21 @@ def stall(job: Job, *, is_live: bool) -> Finding | None:
         return None
     quiet = quiet or max((each.silent_for for each in silent), default=0)
     length = f" for {duration(quiet)}" if quiet >= job.patience else ""
-    opening = f"The job {'has been' if is_live else 'was'} stuck{length}"
+    opening = f"The job {'was' if job.is_over else 'has been'} stuck{length}"
     if silent:
         return _of_silent(job, silent, opening, is_awaited=bool(heard))
     if odd := _not_waiting(heard):
-        return _of_straggler(job, odd, opening, length, is_live)
+        return _of_straggler(job, odd, opening, length)
     if left and all(each.place.is_waiting for each in heard):
         verdict = f"{opening}, probably because {who(left, job.world)} left while the others had work to do."
         return _hang(job, verdict, left, "Give every rank the same number of batches.")
     if odd := _out_of_step(heard):
         verdict = (
-            f"{opening}, probably because {who(odd, job.world)} skipped a collective or made another one. "
+            f"{opening}, probably because {who(odd, job.world)} skipped a collective or ran out of batches. "
             f"It is at {odd[0].place.line or odd[0].place}, {near_step(odd[0], job.ranks)}."
         )
         return _hang(job, verdict, odd, _KEEP_IN_STEP, is_clear=all(each.place.is_waiting for each in heard))
-    return _of_all_alike(job, heard, opening, length, is_live)
+    return _of_all_alike(job, heard, opening, length)
 
 
 def _is_silent(signs: Signs, job: Job) -> bool:
@@ -91,37 +92,41 @@ def _of_silent(job: Job, silent: list[Signs], opening: str, *, is_awaited: bool)
     return _hang(job, verdict, culprits, advice, is_clear=is_awaited and not first.place.excuse)
 
 
-def _of_straggler(job: Job, odd: list[Signs], opening: str, length: str, is_live: bool) -> Finding:
+def _of_straggler(job: Job, odd: list[Signs], opening: str, length: str) -> Finding:
     first, subject = odd[0], who(odd, job.world)
     where = f"at {first.place}, {near_step(first, job.ranks)}"
     if any(each.is_busy for each in odd):
-        verb = "have been" if is_live else "had been"
+        verb = "had been" if job.is_over else "have been"
         verdict = f"The other ranks {verb} waiting{length} for {subject}, which was busy {where}."
         return Finding("running", verdict, line=first.place.line)
     if excuse := first.place.excuse:
-        verdict = f"The job {'has waited' if is_live else 'waited'}{length} for {subject}, {excuse}, {where}."
+        verdict = (
+            f"The job {'waited' if job.is_over else 'has waited'}{length} for {subject}, {excuse}, {where}."
+        )
         return Finding("running", verdict, line=first.place.line)
+    if first.place.is_loading:
+        verdict = f"{opening}, because {subject} hung waiting for its DataLoader {where}."
+        return _hang(job, verdict, odd, _USE_NO_WORKERS, is_clear=True)
     verdict = f"{opening}, because {subject} hung {where}."
     return _hang(job, verdict, odd, _LOOK_AT_THE_LINE, is_clear=True)
 
 
-def _of_all_alike(job: Job, ranks: list[Signs], opening: str, length: str, is_live: bool) -> Finding:
+def _of_all_alike(job: Job, ranks: list[Signs], opening: str, length: str) -> Finding:
     first = ranks[0]
     where = f"at {first.place}, {near_step(first, job.ranks)}"
     if busy := [each for each in ranks if each.is_busy or each.place.excuse]:
         state, place = busy[0].place.excuse or "busy", busy[0].place
-        verdict = f"The job {'has made' if is_live else 'had made'} no step{length}, and was {state}"
+        verdict = f"The job {'had' if job.is_over else 'has'} logged no new step{length}, and was {state}"
         return Finding("running", verdict + ("." if state == "idle" else f", at {place}."), line=place.line)
     if all(each.place.is_loading for each in ranks):
         verdict = f"{opening}, waiting for a DataLoader {where}."
-        advice = "Run with num_workers=0, so that the dataset's own line shows here."
-        return _hang(job, verdict, (), advice, first.place.line, is_clear=True)
+        return _hang(job, verdict, (), _USE_NO_WORKERS, first.place.line, is_clear=True)
     if all(each.place.is_waiting for each in ranks):
         verdict = f"{opening} in a collective {where}. Which rank is at fault is unknown."
         if len({each.place.line for each in ranks}) > 1:
             verdict = (
                 f"{opening}, with its ranks in different collectives {near_step(first, job.ranks)}. "
-                "One of them probably skipped a collective, and which is unknown."
+                "One of them probably ran out of batches or skipped a collective, and which is unknown."
             )
             return _hang(job, verdict, (), _KEEP_IN_STEP, is_clear=True)
         is_whole = len(ranks) == job.world > 1

@@ -36,16 +36,26 @@ def shared_out(attempts: Iterable[Course]) -> dict[str, float]:
         if attempt.periods is None:
             spend("unknown", attempt.end)
             continue
-        spend("starting", attempt.periods[0].start if attempt.periods else attempt.end)
+        spend("starting", _training_began(attempt.periods[0]) if attempt.periods else attempt.end)
+        if attempt.periods:
+            spend("training", attempt.periods[0].start)
         for period in attempt.periods:
             spend("stalled", period.start + period.stalled)
             again = spend("training", period.end) * _share_below(period, reached.get(period.axis, -1))
             seconds["training"] -= again
             seconds["repeated"] += again
+        if attempt.periods and attempt.end - (last := attempt.periods[-1]).end < max(2 * last.pace, 1):
+            spend("training", attempt.end)
         spend("stalled", attempt.end)
         for period in attempt.periods:
             reached[period.axis] = max(period.last_step, reached.get(period.axis, 0))
     return seconds
+
+
+def _training_began(first: Period) -> float:
+    """A job that logs once an epoch has made two of those by the time that its step first changes."""
+    is_from_the_start = first.first_step <= first.steps
+    return first.start - (first.pace * (first.first_step + 1) if is_from_the_start else 0)
 
 
 def _share_below(period: Period, step: int) -> float:

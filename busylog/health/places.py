@@ -14,6 +14,7 @@ from busylog._base.text import utf8
 COLLECTING, COMPILING = "garbage collection", "compiling"
 WAITING = ", in a collective"
 """Ends the label of a line at which a rank may only be waiting for the others."""
+LOADING = ", in a DataLoader"
 
 _BUSYLOG = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|/torchinductor_|^<(frozen|eval_with_key)")
@@ -26,6 +27,7 @@ _DEBUGGER = re.compile(r"/(bdb|pdb|pydevd\w*)\.py$")
 _LONG_TASK = re.compile(
     r"save|checkpoint|evaluat|(^|_)(eval|test|val)(_|$)|validat|(up|down)load", re.IGNORECASE
 )
+_WHOLE_JOB = re.compile("train|fit", re.IGNORECASE)
 _SIGNAL_HANDLER = "busylog/runtime/signals.py"
 _MOST_FRAMES = 12
 
@@ -62,7 +64,8 @@ class Place(Struct, frozen=True, omit_defaults=True):
         """What a sample's time is charged to."""
         if self.excuse == COMPILING:
             return COMPILING
-        return (self.line or self.inside or "no line") + (WAITING if self.is_waiting else "")
+        ending = WAITING if self.is_waiting else LOADING if self.is_loading else ""
+        return (self.line or self.inside or "no line") + ending
 
 
 @lru_cache(4096)
@@ -71,7 +74,7 @@ def _is_the_users(file: str) -> bool:
 
 
 @lru_cache(512)
-def place_of(frames: tuple[tuple[str, int, str], ...]) -> Place:
+def place_of(frames: tuple[tuple[str, int, str], ...], *, is_alone: bool = False) -> Place:
     """`frames` has the fields of `Frame`, innermost first."""
     stack = [Frame(*each) for each in frames if not each[0].endswith(_SIGNAL_HANDLER)]
     depth = next((at for at, frame in enumerate(stack) if _is_the_users(frame.file)), len(stack))
@@ -81,7 +84,7 @@ def place_of(frames: tuple[tuple[str, int, str], ...]) -> Place:
     return Place(
         line=str(own[0]) if own else "",
         inside=str(stack[0]) if depth else "",
-        is_waiting=is_waiting,
+        is_waiting=is_waiting and not is_alone,
         is_loading=any("torch/utils/data/" in file for file in called),
         excuse=_excuse(stack, depth),
         stack=tuple(map(str, reversed(stack[:_MOST_FRAMES]))),
@@ -105,5 +108,5 @@ def _excuse(stack: Sequence[Frame], depth: int) -> str:
     outermost_own = max(
         (at for at, frame in enumerate(stack) if _is_the_users(frame.file)), default=len(stack)
     )
-    names = (frame.function for frame in stack[: outermost_own + 1] if _LONG_TASK.search(frame.function))
-    return next((utf8(f"in {name}") for name in names), "")
+    names = (frame.function for frame in stack[: outermost_own + 1] if not _WHOLE_JOB.search(frame.function))
+    return next((utf8(f"in {name}") for name in names if _LONG_TASK.search(name)), "")

@@ -6,12 +6,13 @@ from msgspec import Struct
 
 from busylog.health.places import Place
 
-SIGNAL_COUNTS_FOR_SECONDS = 600.0
-"""A script that handles a signal may take this long to end. One that lives on has got over it."""
+_STOPPING_SECONDS, _WARNING_SECONDS = 600.0, 60.0
+"""A script that handles a signal may take this long to end. SIGUSR1 often only asks for a checkpoint."""
 # A data server's socket may be reset too, so gloo's words count only with its name.
 _ECHO = re.compile(
     r"gloo.*?(?P<gloo>Connection (?:closed|reset) by peer|Timed out|Broken pipe|pair closure)"
-    r"|^\S*?(?P<torch>Dist(?:Backend|Network|Store)?Error|ReductionError)"
+    r"|^\S*?Dist\w*Error.*?(?P<store>Connection (?:was likely closed|reset)|Broken pipe|[tT]imed out|timeout)"
+    r"|^\S*?(?P<averages>ReductionError)"
     r"|(?P<nccl>NCCL.{0,40}(?:aborted|remote process|timeout))",
     re.DOTALL,
 )
@@ -76,7 +77,9 @@ class Signs(Struct, omit_defaults=True, gc=False):
 
     @property
     def was_signalled(self) -> bool:
-        return bool(self.signal) and self.time - self.signal_at < SIGNAL_COUNTS_FOR_SECONDS
+        is_a_warning = self.signal.startswith("SIGUSR") and not self.time_limit
+        seconds = _WARNING_SECONDS if is_a_warning else _STOPPING_SECONDS
+        return bool(self.signal) and self.time - self.signal_at < seconds
 
 
 class Report(Struct, array_like=True, gc=False):
@@ -109,6 +112,11 @@ class Period(Struct, omit_defaults=True, gc=False):
     timers: dict[str, tuple[int, float, float]] = {}
     """For each timer: the slowest rank, its mean seconds, and the median of the other ranks' means."""
 
+    @property
+    def pace(self) -> float:
+        """The seconds that a step took, or 0 if that is unknown."""
+        return (self.end - self.start - self.stalled) / self.steps if self.steps else 0.0
+
 
 class Job(Struct, omit_defaults=True):
     """The writer's last word on an attempt."""
@@ -117,6 +125,8 @@ class Job(Struct, omit_defaults=True):
     world: int = 1
     writer: int = 0
     process_began: float = 0.0
+    launched: int = 1
+    """How many ranks the launcher has started, whether or not they report here."""
     patience: float = 0.0
     """A quiet of this many seconds is long, for this job."""
     silence: float = 0.0
@@ -124,3 +134,5 @@ class Job(Struct, omit_defaults=True):
     period: Period | None = None
     """The one that is not over yet."""
     ranks: list[Signs] = []
+    is_over: bool = False
+    """A reader fills this in."""

@@ -8,7 +8,7 @@ from statistics import median, quantiles
 
 from busylog._base.text import duration
 from busylog.health.findings import Finding, size, who
-from busylog.health.places import COLLECTING, COMPILING, WAITING
+from busylog.health.places import COLLECTING, COMPILING, LOADING, WAITING
 from busylog.health.signs import Job, Period, Signs
 
 _LEAST_SLOWDOWN, _LEAST_SLOW_SECONDS = 1.2, 3.0
@@ -18,10 +18,6 @@ _ADVICE = {
     COLLECTING: "Call gc.freeze() once the data is loaded, and look for a list that keeps growing.",
     COMPILING: "Run with TORCH_LOGS=recompiles. A shape or a Python number probably keeps changing.",
 }
-
-
-def _pace(period: Period) -> float:
-    return (period.end - period.start - period.stalled) / period.steps
 
 
 def _length(periods: Sequence[Period]) -> float:
@@ -34,9 +30,9 @@ def slowdown(job: Job, all_periods: Sequence[Period]) -> Finding | None:
     periods = [each for each in periods if each.axis == periods[-1].axis]
     if len(periods) < _FEWEST_BEFORE + _FEWEST_SLOW:
         return None
-    start, stop = _slowest_stretch([math.log(_pace(each)) for each in periods])
+    start, stop = _slowest_stretch([math.log(each.pace) for each in periods])
     before, during = periods[:start], periods[start:stop]
-    usual, paces = median(map(_pace, before)), list(map(_pace, during))
+    usual, paces = median(each.pace for each in before), [each.pace for each in during]
     is_throughout = quantiles(paces)[0] > usual * (1 + _LEAST_SLOWDOWN) / 2
     if median(paces) < usual * _LEAST_SLOWDOWN or not is_throughout or _length(during) < _LEAST_SLOW_SECONDS:
         return None
@@ -44,7 +40,7 @@ def slowdown(job: Job, all_periods: Sequence[Period]) -> Finding | None:
     until = "" if stop >= len(periods) - 1 else f" to {during[-1].last_step:,}"
     news = (
         f"From about {first.axis} {first.first_step:,}{until}, steps took {duration(slow - usual)} longer "
-        f"({duration(slow)}, after {duration(usual)})"
+        f"({duration(slow)}, up from {duration(usual)})"
     )
     finding = _explained(job, news, before, during[1:], usual / slow)
     finding.step, finding.extra_seconds = first.first_step, slow - usual
@@ -111,7 +107,7 @@ def _explained(
         return Finding("slow", f"{news}. No one line has the extra time.", "slowed", advice=advice)
     label = places[0][0]
     whose = "Most of the extra time" if job.world == 1 else "Over all ranks, most of the extra time"
-    advice = _ADVICE.get(label, "Look at that line. With a GPU, it may only be where the host waits.")
+    advice = _ADVICE.get(label, "Look at what that line does, or waits for.")
     return Finding(
         "slow", f"{news}. {whose} went {_at(label)}.", "slowed", (), _line(label), evidence, advice
     )
@@ -145,7 +141,7 @@ def _at(label: str) -> str:
 
 
 def _line(label: str) -> str:
-    return "" if label in _ADVICE else label.removesuffix(WAITING)
+    return "" if label in _ADVICE else label.removesuffix(WAITING).removesuffix(LOADING)
 
 
 def slow_device(job: Job, periods: Sequence[Period]) -> Finding | None:
@@ -170,6 +166,6 @@ def slow_device(job: Job, periods: Sequence[Period]) -> Finding | None:
             brief = f"rank {rank} is slow"
             found.append(Finding("slow", verdict, brief, culprits, advice=advice, extra_seconds=own - usual))
     worst = max(found, key=lambda each: each.extra_seconds or 0, default=None)
-    paces = [_pace(period) for period in timed if period.steps]
+    paces = [period.pace for period in timed if period.steps]
     # A timer that is a small part of a step costs the job nothing.
     return worst if worst and paces and (worst.extra_seconds or 0) > 0.03 * median(paces) else None

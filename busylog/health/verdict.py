@@ -1,5 +1,6 @@
 """Draws the verdict on a run, from nothing but its folder."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ def _job_of(attempt: _Attempt, outline: Outline, is_live: bool) -> Job | None:
         return None
     if is_live and files.has_been_given_up(attempt.stem):
         return None
+    job.is_over = not is_live
     job.ranks = files.with_own_words(job, files.own_files(attempt.stem))
     for signs in job.ranks:
         # The journal can go on where the signs can't, as in a folder that was moved.
@@ -80,7 +82,7 @@ def _without_signs(attempt: _Attempt | None, is_live: bool) -> Finding:
 
 def _trouble(job: Job, attempt: _Attempt, is_live: bool) -> list[Finding]:
     """What has ended the job or holds it up. The first is the cause, and any other tells of the same time."""
-    stall = hangs.stall(job, is_live=is_live)
+    stall = hangs.stall(job)
     failure = deaths.own_failure(job, was_stuck=stall is not None)
     # A live job may well be near its limit of memory.
     if failure and (not is_live or failure.kind != "memory" or failure.culprits):
@@ -130,6 +132,8 @@ def diagnosis(run_dir: Path, outline: Outline, is_live: bool) -> dict[str, Any]:
         main, *others = found or [_all_is_well(job, is_live)]
     else:
         job, main, others = Job(), _without_signs(last, is_live), []
+        if re.fullmatch(r"rank[1-9]\d*", run_dir.name) and (first := run_dir.with_name("rank0")).is_dir():
+            main.advice = f"Ask about {first}, which has the vital signs of all ranks."
     evidence = [*_of_ranks(job, main, is_live), *main.evidence, *(("also", each.verdict) for each in others)]
     subject = next(iter(main.culprits or job.ranks), None)
     if subject and main.kind not in ("finished", "slow") and (words := _last_words(subject)):
@@ -155,14 +159,14 @@ def _of_ranks(job: Job, main: Finding, is_live: bool) -> Evidence:
         return []
     if job.world == 1:
         is_told = main.kind in ("error", "fault", "signal", "hang")
-        return [] if is_told else [("script", text) for _, text in groups(job.ranks, job.silence)]
+        return [] if is_told else [("script", text) for _, text in groups(job.ranks, job)]
     blamed = {each.rank for each in main.culprits}
-    evidence = list(groups([each for each in job.ranks if each.rank in blamed], job.silence))
+    evidence = list(groups([each for each in job.ranks if each.rank in blamed], job))
     has_followed = bool(blamed) and main.kind in ("error", "fault", "memory", "killed")
     ended = [each for each in job.ranks if each.rank not in blamed and has_followed and each.error]
-    evidence += [(heading, f"then {text}") for heading, text in groups(ended, job.silence)]
+    evidence += [(heading, f"then {text}") for heading, text in groups(ended, job)]
     told = blamed | {each.rank for each in ended}
-    evidence += groups([each for each in job.ranks if each.rank not in told], job.silence)
+    evidence += groups([each for each in job.ranks if each.rank not in told], job)
     if missing := set(range(min(job.world, 1 << 20))) - {each.rank for each in job.ranks}:
         evidence.append((ranks_named(missing), "never reported"))
     return evidence
@@ -188,7 +192,7 @@ def _as_data(signs: Signs, job: Job) -> dict[str, Any]:
         "fault",
     )
     return {name: getattr(signs, name) for name in names} | {
-        "doing": doing(signs, job.silence),
+        "doing": doing(signs, job),
         "line": signs.place.line,
         "memory": msgspec.structs.asdict(signs.memory),
         "last_words": list(signs.last_words),
@@ -199,5 +203,7 @@ def _course_of(attempt: _Attempt, known: Job | None, is_live: bool) -> Course:
     closed = attempt.closed.time if attempt.closed else attempt.opened
     if (job := known if known and known.ranks else files.writers_word(attempt.stem)) is None:
         return Course(attempt.opened, attempt.opened, closed, None)
-    end = time.time() if known and is_live else max(closed, job.time, *(each.time for each in job.ranks))
+    end = max(closed, job.time, *(each.time for each in job.ranks))
+    if known and is_live and time.time() - end > job.patience:  # Else the steps since are only unreported.
+        end = time.time()
     return Course(job.process_began, attempt.opened, end, files.periods_of(attempt.stem, job))

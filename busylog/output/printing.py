@@ -16,7 +16,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from busylog._base.masking import masked_text
+from busylog._base.masking import MASK, masked_text
 from busylog._base.text import counted, utf8
 from busylog._base.threads import BusThread
 from busylog.capture.kinds.log import STREAMS, printed_record
@@ -29,6 +29,7 @@ MOST_AT_ONCE, MORE_EACH_SECOND = 1 << 20, 256
 _MOST_PIECES, _MOST_A_TICK, _LONGEST_LINE = 50_000, 1 << 16, 4000
 _MOST_WAITING, _LAST_WORDS = 100, 8
 _TOKEN = re.compile(r"(?P<up>\x1b\[\d{0,3}A)|\x1b\[[0-?]*[ -/]*[@-~]|(?P<text>[^\r\n\x1b]+)|(?P<move>[\r\n])")
+_KEY_BEGINS, _KEYS_LINE = re.compile("-----BEGIN .*PRIVATE KEY"), re.compile(r"\s*[\w+/=*]*\s*")
 
 
 class _Screen:
@@ -65,6 +66,7 @@ class _Printed(Feature):
         self._waiting: deque[tuple[str, str]] = deque()
         self._room, self._room_at = float(MOST_AT_ONCE), time.monotonic()
         self._skipped = 0
+        self._in_a_key: set[str] = set()
 
     def on_change(self) -> None:
         if self.pieces:
@@ -89,12 +91,20 @@ class _Printed(Feature):
                 self._skipped += text.count("\n", 0, cut)
                 text, left = text[cut:], left - cut
             self._take(stream, self._screens[stream].write(text))
-        unfinished = [line for screen in self._screens.values() for line in screen.lines if line.strip()]
+        screens = (screen for stream, screen in self._screens.items() if stream not in self._in_a_key)
+        unfinished = [line for screen in screens for line in screen.lines if line.strip()]
         newest = [*self._recent, *(utf8(masked_text(line)) for line in unfinished)][-_LAST_WORDS:]
         self.last_words = tuple(line[:200] for line in newest)
 
     def _take(self, stream: str, lines: list[str]) -> None:
         for line in utf8(masked_text("\n".join(lines))).split("\n") if lines else ():
+            # A key's lines may come at different ticks.
+            is_of_a_key = stream in self._in_a_key and _KEYS_LINE.fullmatch(line)
+            if _KEY_BEGINS.search(line):
+                self._in_a_key.add(stream)
+            elif not is_of_a_key:
+                self._in_a_key.discard(stream)
+            line = MASK if is_of_a_key else line
             self._waiting.append((stream, line[:_LONGEST_LINE]))
             if line.strip():
                 self._recent.append(line)
@@ -125,7 +135,9 @@ class _Printed(Feature):
 def _wrap(name: str, keep: Callable[[tuple[str, str]], None]) -> Callable[[], None]:
     """Returns the call that undoes it."""
     stream: Any = getattr(sys, name)
-    original, had_its_own, is_on = stream.write, "write" in vars(stream), True
+    # A proxy, such as tqdm's, would pass `setattr` on to the stream inside it.
+    attributes = vars(stream)
+    original, had_its_own, is_on = stream.write, "write" in attributes, True
 
     def write(text: str, /) -> Any:
         count = original(text)
@@ -136,10 +148,14 @@ def _wrap(name: str, keep: Callable[[tuple[str, str]], None]) -> Callable[[], No
     def undo() -> None:
         nonlocal is_on
         is_on = False
-        if vars(stream).get("write") is write:  # Else another has wrapped this one since.
-            setattr(stream, "write", original) if had_its_own else delattr(stream, "write")
+        if attributes.get("write") is not write:  # Another has wrapped this one since.
+            return
+        if had_its_own:
+            attributes["write"] = original
+        else:
+            del attributes["write"]
 
-    stream.write = write
+    attributes["write"] = write
     return undo
 
 

@@ -1,5 +1,6 @@
 import io
 
+import pytest
 from PIL import Image
 from support.backends import LOADERS, board, csv_scalars, float32, wandb_run
 from support.scripts import command
@@ -8,6 +9,7 @@ import busylog
 from busylog import Text, Video
 
 
+@pytest.mark.slow
 def test_every_value_of_the_demo_matches_in_every_backend(run_dir):
     output = command("demo", run_dir, "--epochs", 4).stdout
     assert "µs a step" in output and "tensorboard --logdir" in output

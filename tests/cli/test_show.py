@@ -30,9 +30,9 @@ def test_it_leads_with_the_cause_the_alerts_the_first_nan_and_the_best(run_dir, 
             bus.emit(Alert(f"number {number}"))
         raise KeyError("why")
     lines = words(cli("show", "run"))
-    assert (lines[1], lines[4]) == ("status failed", 'raise KeyError("why")')
+    assert lines[1] == "status failed"
     assert lines[2].startswith("why The job failed because the script raised KeyError at test_show.py:")
-    assert lines[5:13] == [
+    assert lines[3:11] == [
         *(f"alert number {number}" for number in (0, 1, 28, 29)),
         "and 26 more between those: see them with --all",
         "first NaN loss is not finite at step 12",

@@ -11,6 +11,7 @@ from support.scripts import ENVIRONMENT
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_the_cuda_tests_pass_and_none_is_skipped():
     tests = ["-m", "pytest", "-m", "cuda", "tests/devices", "tests/cli/test_doctor.py"]
     result = subprocess.run(

@@ -14,6 +14,7 @@ def assert_in_files(run_dir, expected):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # MLflow's own use of SQLAlchemy.
+@pytest.mark.slow
 def test_two_guests_that_log_one_name_have_a_curve_each_in_every_backend(run_dir, warned):
     from mlflow import MlflowClient
 

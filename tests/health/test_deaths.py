@@ -13,6 +13,7 @@ from support.waiting import wait_until
 import busylog
 from busylog import Bus
 from busylog.health.live import memory
+from busylog.health.signs import Signs
 
 AT_30 = "if rank == 1 and step == 30: "
 OUT_OF_MEMORY = AT_30 + "raise torch.OutOfMemoryError('CUDA out of memory. password=hunter2hunter2')"
@@ -69,6 +70,7 @@ def test_one_ranks_error_is_the_cause_and_the_others_are_what_followed(run_dir):
     ],
     ids=["error", "kill"],
 )
+@pytest.mark.slow
 def test_under_torchrun_the_launchers_sigterm_is_no_preemption(run_dir, body, kind, words):
     jobs.torchrun(faults.source_of(body, before=""), run_dir, 3, code=1)
     found = busylog.read(run_dir).why()
@@ -235,3 +237,73 @@ def test_a_kill_after_a_signal_that_the_script_handles_is_the_signals(run_dir):
     scripts.run(source, run_dir, code=-9)
     found = busylog.read(run_dir).why()
     assert "stopped by SIGTERM" in found["verdict"] and sum(found["seconds"].values()) < time.time() - began
+
+
+def test_an_error_after_a_signal_that_only_asked_for_a_checkpoint_is_the_cause(run_dir):
+    source = """
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        bus = Bus(run_dir, [])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        wait_until(lambda: busylog.read(run_dir).why()["ranks"][0]["signal"])
+        raise ValueError("a bad batch")
+    """
+    scripts.run(source, run_dir, code=1)
+    assert "raised ValueError" in busylog.read(run_dir).why()["verdict"]
+
+
+def test_a_bus_that_sees_no_other_rank_doesnt_rule_out_their_failure(run_dir):
+    source = "bus = Bus(run_dir, [], ranks='local'); os.kill(os.getpid(), signal.SIGTERM); time.sleep(100)"
+    scripts.run(source, run_dir, code=-signal.SIGTERM, env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert "or a rank that doesn't report here failed" in busylog.read(run_dir).why()["verdict"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["torch.distributed.DistNetworkError: EADDRINUSE", "ConnectionResetError: Connection reset by peer"],
+)
+def test_an_error_of_the_ranks_own_is_no_echo(error):
+    assert not Signs(0, "host", error=error).echo
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [("open('no such file')", "no such file"), ("os.kill(os.getpid(), 9)", "worker of the script died")],
+)
+def test_trouble_in_a_loaders_worker(run_dir, call, words):
+    source = f"""
+        import torch
+        class Data:
+            def __len__(self): return 9
+            def __getitem__(self, at): return {call}
+        bus = Bus(run_dir, [])
+        list(torch.utils.data.DataLoader(Data(), num_workers=1))
+    """
+    scripts.run(source, run_dir, code=1)
+    found = busylog.read(run_dir).why()
+    assert words in found["verdict"]
+    assert found["line"] == (line_of(run_dir, call, "__getitem__") if "open" in call else None)
+
+
+@pytest.mark.parametrize("order", ["{theirs}; {bus}", "{bus}; {theirs}"], ids=["before", "after"])
+def test_a_runtimes_own_handler_of_faults_stays(run_dir, order):
+    theirs = "ctypes.CDLL(None).signal(signal.SIGSEGV, ctypes.CDLL(None).getpid)"
+    start = order.format(theirs=theirs, bus="bus = Bus(run_dir, [])")
+    fault = "os.kill(os.getpid(), signal.SIGSEGV)"
+    ended = scripts.run(f"import ctypes; {start}; {fault}; bus.close(); {fault}; say('alive')", run_dir)
+    assert (ended.stdout, busylog.read(run_dir).why()["ranks"][0]["fault"]) == ("alive\n", "")
+
+
+def test_a_look_that_takes_long_dumps_no_stack(run_dir):
+    source = """
+        from busylog.health.live.sampler import Sampler
+        dumped = []
+        def look(*_):
+            until = time.thread_time() + 0.1
+            while time.thread_time() < until: pass
+            dumped.append(b"Thread" in next(run_dir.glob("attempts/*.rank0")).read_bytes())
+        Sampler.look = look
+        with Bus(run_dir, []):
+            wait_until(lambda: len(dumped) >= 2)
+        assert not any(dumped)
+    """
+    scripts.run(source, run_dir)

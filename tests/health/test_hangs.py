@@ -41,6 +41,7 @@ def test_the_rank_that_hangs_is_named_with_one_alert_and_still_after_all_are_kil
     assert others.startswith(f"waiting at {line_of(run_dir, 'all_reduce', '<module>')}")
 
 
+@pytest.mark.slow
 def test_a_writer_that_keeps_the_gil_is_named_from_the_ranks_own_files(run_dir):
     with faults.job(run_dir, f"if rank == 0 and step == 30: {WAYS['GIL']}") as job:
         job.until(kind="hang", rank=0, line=line_of(run_dir, "PyDLL"))
@@ -48,6 +49,7 @@ def test_a_writer_that_keeps_the_gil_is_named_from_the_ranks_own_files(run_dir):
     assert (found["kind"], found["rank"], "keeps the GIL" in found["verdict"]) == ("hang", 0, True)
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_is_named_and_the_job_can_go_on(run_dir):
     with faults.job(run_dir, "if rank == 1 and step == 30: os.kill(os.getpid(), signal.SIGSTOP)") as job:
         found = job.until(kind="hang", rank=1)
@@ -58,6 +60,7 @@ def test_a_stopped_rank_is_named_and_the_job_can_go_on(run_dir):
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.slow
 def test_a_rank_that_skips_a_collective_is_named(run_dir, world):
     body = "if rank == 1 and step == 30: return None\nif step == 31: dist.barrier()"
     with faults.job(run_dir, body, world=world) as job:
@@ -66,6 +69,7 @@ def test_a_rank_that_skips_a_collective_is_named(run_dir, world):
     assert (found["rank"], "skipped a collective" in found["verdict"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_collective_that_times_out_is_the_hangs_echo(run_dir):
     before = IMPATIENT + "import datetime"
     body = """
@@ -111,6 +115,7 @@ def debug():
 
 
 @pytest.mark.parametrize("call", ["score", "save_checkpoint", "in_a_child", "debug"])
+@pytest.mark.slow
 def test_a_job_that_is_only_busy_gets_no_alert(run_dir, call):
     os.mkfifo(commands := run_dir.parent / "commands")
     before = f"{IMPATIENT}\nimport pdb, subprocess\n{PAUSES}"
@@ -126,6 +131,7 @@ def test_a_job_that_is_only_busy_gets_no_alert(run_dir, call):
     assert (job.alerts(), job.errors) == ([], "")
 
 
+@pytest.mark.slow
 def test_a_job_that_was_suspended_gets_no_alert(run_dir):
     with faults.job(run_dir, "if Path('over').exists(): sys.exit()", steps="itertools.count()") as job:
         wait_until(lambda: busylog.read(run_dir).names)
@@ -159,9 +165,9 @@ def test_with_nccl_ranks_wait_at_a_later_line_and_spin_there():
         return Signs(number, "h", step=7, collectives=collectives, place=place, quiet_for=30, is_busy=is_busy)
 
     ranks = [rank(number, 90, 50, True) for number in range(1024)]
-    assert hangs.stall(Job(world=1024, patience=8, ranks=ranks), is_live=True).kind == "running"
+    assert hangs.stall(Job(world=1024, patience=8, ranks=ranks)).kind == "running"
     ranks[700] = rank(700, 89, 40, False)
-    found = hangs.stall(Job(world=1024, patience=8, ranks=ranks), is_live=True)
+    found = hangs.stall(Job(world=1024, patience=8, ranks=ranks))
     assert ([each.rank for each in found.culprits], found.line, found.is_clear) == (
         [700],
         "train.py:40 in main",
@@ -184,3 +190,8 @@ def test_by_default_a_hang_is_on_disk_and_then_alerts_under_torchrun(run_dir):
         process.terminate()
         wait_until(lambda: not psutil.Process(process.pid).children(), 120)
     assert (run.why()["kind"], run.why()["rank"]) == ("hang", 1)
+
+
+@pytest.mark.parametrize(("outer", "excuse"), [("train_and_evaluate", ""), ("evaluate", "in evaluate")])
+def test_a_function_that_does_the_whole_job_is_no_excuse(outer, excuse):
+    assert place_of((("a.py", 1, "load"), ("a.py", 2, outer))).excuse == excuse

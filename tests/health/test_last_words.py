@@ -109,3 +109,20 @@ def test_the_drop_in_sends_them_to_wandbs_logs(run_dir, console):
     scripts.run(source, run_dir)
     [file] = wait_until(lambda: list(run_dir.glob("*/wandb/offline-run-*/*.wandb")))
     assert file.read_bytes().count(b"epoch one is done") == (console == "auto")
+
+
+def test_a_proxy_of_tqdms_and_a_key_that_is_printed_slowly(run_dir, monkeypatch, capsys):
+    from tqdm.contrib import DummyTqdmFile
+
+    monkeypatch.setattr(sys, "stdout", DummyTqdmFile(sys.stdout))
+    with Bus(run_dir, []) as bus:
+        bus.capture_output()
+        for line in (
+            "-----BEGIN RSA PRIVATE KEY-----",
+            "MIIEowIBAAKCAQEA7",
+            "-----END RSA PRIVATE KEY-----",
+            "done",
+        ):
+            print(line)
+            bus.flush()
+    assert [line for _, line in kept(run_dir)][1::2] == ["***", "done"]

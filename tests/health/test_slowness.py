@@ -44,6 +44,7 @@ def test_a_slow_loader_is_named_with_its_rank_and_line(run_dir, world):
         ("time.sleep(0.2)", "in load"),
     ],
 )
+@pytest.mark.slow
 def test_when_all_ranks_slow_down_the_cause_is_named_and_no_rank(run_dir, call, cause):
     before = """
         kept = [[] for _ in range(500_000)]
@@ -143,6 +144,7 @@ def test_the_time_of_three_preemptions_is_shared_out():
     assert found == pytest.approx(expected, rel=0.15)
 
 
+@pytest.mark.slow
 def test_real_preemptions_add_up_to_the_whole(run_dir):
     source = """
         bus, first = Bus(run_dir, []), int(sys.argv[2])
@@ -161,6 +163,7 @@ def test_real_preemptions_add_up_to_the_whole(run_dir):
     assert "repeating steps" in scripts.command("why", run_dir).stdout
 
 
+@pytest.mark.slow
 def test_on_the_simulator_a_rank_whose_kernels_are_slower_is_named(run_dir):
     source = """
         rank, world = join()
@@ -178,3 +181,11 @@ def test_on_the_simulator_a_rank_whose_kernels_are_slower_is_named(run_dir):
             stack.enter_context(scripts.started(jobs.START + textwrap.dedent(source), run_dir, **options))
         found = faults.until(run_dir, lambda found: "GPU" in found["verdict"])
     assert (found["kind"], found["rank"], "'time/forward'" in found["verdict"]) == ("slow", 1, True)
+
+
+def test_a_job_that_logs_once_an_epoch_trains_all_the_time():
+    pace, signs = Pace(0), Signs(0, "host")
+    for signs.step in (1, 2):
+        assert pace.follow(signs, 1 + 15 * (signs.step + 1)) is None
+    found = shared_out([Course(0, 0, 46, [pace.period])])
+    assert (found["starting"], found["training"]) == (1, 45)

@@ -158,7 +158,7 @@ def test_a_journal_that_is_cut_anywhere_in_a_rerun_comes_out_right_at_the_next(r
         assert (old.hparams, old.scalars("loss")) == ({"lr": 1, "first": True}, flat(1)), stop
 
 
-@pytest.mark.parametrize("victim", ["copying._share", "files.sync_folder"])
+@pytest.mark.parametrize("victim", ["copying._copy", "files.sync_folder"])
 def test_a_kill_while_the_old_run_is_being_copied_costs_nothing(run_dir, victim):
     with Bus(run_dir, [TensorBoard(), Csv()]) as bus:
         train(bus, 1)
@@ -166,7 +166,7 @@ def test_a_kill_while_the_old_run_is_being_copied_costs_nothing(run_dir, victim)
         from busylog._base import files
         from busylog.journal import copying
         def kill(path, *others):
-            if "_share" in "{victim}" or (run_dir / "earlier-1").exists():
+            if "_copy" in "{victim}" or (run_dir / "earlier-1").exists():
                 os.kill(os.getpid(), signal.SIGKILL)
         {victim} = kill
         with Bus(run_dir, [TensorBoard(), Csv()]) as bus:
@@ -309,7 +309,7 @@ def test_two_summary_writers_that_are_run_again_each_keep_their_earlier_run(run_
 def test_a_copy_that_fails_is_a_problem_and_costs_no_point(run_dir, monkeypatch):
     with Bus(run_dir, []) as bus:
         train(bus, 1)
-    monkeypatch.setattr("busylog.journal.copying._share", lambda *_: 1 / 0)
+    monkeypatch.setattr("busylog.journal.copying._copy", lambda *_: 1 / 0)
     train(bus := Bus(run_dir, []), 2)
     assert "not set apart" in bus.close().problems[0]
     assert (busylog.read(run_dir).scalars("loss"), list(run_dir.glob("*earlier*"))) == (flat(1) + flat(2), [])

@@ -1,5 +1,6 @@
 """Transformers and Accelerate: one training is one run, with its own status."""
 
+import pytest
 from pytest import approx
 from support import scripts
 from support.backends import board_scalars
@@ -108,6 +109,7 @@ TRAININGS = """
 """
 
 
+@pytest.mark.slow
 def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir):
     result = scripts.run(TRAININGS, run_dir, code=1)
     assert result.stderr.rstrip().endswith("ZeroDivisionError: division by zero"), result.stderr

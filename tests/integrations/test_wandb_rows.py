@@ -243,6 +243,7 @@ def test_a_run_that_was_deleted_in_wandb_is_replayed_into_a_new_one(monkeypatch,
     assert ["was deleted in W&B" in warning for warning in warned()] == [True]
 
 
+@pytest.mark.slow
 def test_an_offline_run_that_is_requeued_goes_on_once_synced(run_dir, monkeypatch):
     for steps in (range(3), range(3, 6)):
         with wandb.init(id="script", resume="allow") as run, Bus(run_dir, [WandB(id="plain")]) as bus:

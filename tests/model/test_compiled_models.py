@@ -32,6 +32,7 @@ def nothing_compiled_yet():
         *(pytest.param(how, marks=pytest.mark.slow) for how in ("blocks", "selective", "autocast")),
     ],
 )
+@pytest.mark.slow
 def test_values_are_right_with_one_more_graph(bus, warned, how, backend):
     if IS_OLD and "blocks" in how and backend != "inductor":
         pytest.skip("older torch needs inductor for several graphs")

@@ -13,11 +13,13 @@ import pytest
 FOLDER = Path(gpu.__file__).parent
 
 
+@pytest.mark.slow
 def test_a_few_faults_take_no_row_from_the_drop_in():
     command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1", "--only", "drop-in"]
     assert re.search(r"drop-in's [1-9][\d,]* safe rows", subprocess.check_output(command, text=True))
 
 
+@pytest.mark.slow
 def test_a_few_faults_lose_and_double_nothing():
     command = [sys.executable, FOLDER / "kills.py", "--faults", "5", "--seed", "1", "--only", "ranks"]
     assert re.search(r"guests' [1-9][\d,]* safe points", subprocess.check_output(command, text=True))

@@ -67,7 +67,7 @@ def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path):
 
 def test_the_tutorial_in_one_process(tmp_path):
     printed = follow(TUTORIAL.read_text().partition("## Several GPUs")[0], tmp_path)
-    assert "RuntimeError: the node went down" in printed[4]
+    assert re.search("raised RuntimeError at resume.py.*the node went down", printed[4])
     assert_each_step_once(tmp_path / "runs/resumed", "train/loss", ["failed", "finished"])
 
 
@@ -93,6 +93,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_recipe_for_slurm(tmp_path):
     recipe("A SLURM job that is pre-empted", tmp_path)
     (tmp_path / "srun.py").write_text(SRUN)
@@ -102,11 +103,13 @@ def test_the_recipe_for_slurm(tmp_path):
     assert_each_step_once(tmp_path / "runs/job-7", "loss", ["interrupted", "finished"])
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_sweep(tmp_path):
     _, *rows = recipe("A sweep", tmp_path)[-1].splitlines()
     assert [row.split()[:3] for row in rows] == [["2", "finished", "0.03"], ["2", "finished", "0.001"]]
 
 
+@pytest.mark.slow
 def test_the_recipe_for_an_evaluator(tmp_path):
     recipe("An evaluator", tmp_path)
     assert [step for step, _ in csv_scalars(tmp_path / "runs/scored/metrics.csv")["eval/loss"]] == [
@@ -116,11 +119,13 @@ def test_the_recipe_for_an_evaluator(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_nan(tmp_path):
     _, shown, plotted = recipe("Finding a NaN", tmp_path)
     assert re.search(r"alert +Not finite at step \d+: the ", shown) and "weight_norm/0.weight" in plotted
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_slow_step(tmp_path):
     assert "total += loss.item()" in recipe("Finding a slow step", tmp_path)[0]
     assert dict(busylog.read(tmp_path / "runs/slow").scalars("time/data"))[30] >= 0.3

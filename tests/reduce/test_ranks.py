@@ -366,6 +366,7 @@ def test_ranks_that_run_far_apart_still_combine_exactly(run_dir):
     assert run.scalars("pipeline") == [(110, 1)]
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_late_gets_the_result_too(run_dir):
     source = """
         rank, world = join()

@@ -11,6 +11,7 @@ SRUN = ("SLURM_PROCID", "SLURM_NTASKS")
 
 
 @pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_saves_for_longer_than_the_timeout_is_waited_for(run_dir, slow):
     source = f"""
         rank, world = join()

@@ -121,6 +121,7 @@ def test_a_file_that_is_in_order_is_not_read_or_written_again(run_dir, monkeypat
     assert closed_file(run_dir, "a0 G0 a1 a1 G2 | a3") == "0,0,1 1,2, 1,3, 2,,4 3,5,"
 
 
+@pytest.mark.slow
 def test_any_number_of_late_rows_are_put_in_order_in_little_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(order, "_BYTES_AT_A_TIME", 20_000)
     count, expected, found = 30_000, 0, 0

@@ -31,6 +31,7 @@ print(json.dumps([run.info.status, series, run.data.params, run.data.tags]))
 """
 
 
+@pytest.mark.slow
 def test_mlflow_on_sqlite(run_dir):
     with Bus(run_dir, [MLflow()], strict=True) as bus:
         bus.emit(HParams({"lr": 0.1, "many": dict.fromkeys(map(str, range(150)), 1)}))

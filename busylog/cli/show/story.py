@@ -66,13 +66,8 @@ def _ending(page: Page, why: dict[str, Any]) -> Facts:
     if why["kind"] in ("finished", "running"):
         return
     yield "why", why["verdict"]
-    traceback = dict(why["evidence"]).get("traceback", "")
-    lines = traceback.split("\n")
-    frames = [at for at, line in enumerate(lines) if line.lstrip(" |").startswith('File "')]
-    if page.shows_all and traceback:
+    if page.shows_all and (traceback := dict(why["evidence"]).get("traceback")):
         yield "", traceback
-    elif frames:
-        yield "", "\n".join(line.strip() for line in lines[frames[-1] :][:2] if line.startswith(" "))
 
 
 def _findings(page: Page, entry: Entry) -> Facts:

@@ -19,7 +19,7 @@ def alerter(session: Session) -> Callable[[Finding, Job], None]:
     def alert(finding: Finding, job: Job) -> None:
         lines = [finding.verdict]
         if job.world > 1:
-            lines += (f"{ranks}: {text.splitlines()[0]}" for ranks, text in groups(job.ranks, job.silence))
+            lines += (f"{ranks}: {text.splitlines()[0]}" for ranks, text in groups(job.ranks, job))
         if session.run_dir:
             lines.append(f"For more, run: busylog why {shlex.quote(str(session.run_dir))}")
         record = alert_record(time.time(), "The job hangs", "\n".join(lines), "step", None)

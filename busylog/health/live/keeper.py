@@ -96,7 +96,7 @@ class Keeper:
             silent = [each.rank for each in job.ranks if each.silent_for > job.silence]
             paths = (files.beside(self._stem, f"{files.RANK}{rank}") for rank in silent)
             job = msgspec.structs.replace(job, ranks=files.with_own_words(job, paths))
-        if (finding := hangs.stall(job, is_live=True)) is None or not finding.is_clear:
+        if (finding := hangs.stall(job)) is None or not finding.is_clear:
             self._clear_since = None
             return
         self._clear_since = self._clock if self._clear_since is None else self._clear_since

@@ -38,14 +38,16 @@ class Pace:
         """Takes the writer's own step, and returns a period if one is over."""
         if signs.step is None or (signs.axis, signs.step) == self._last:
             return None
-        before, self._last = self._last, (signs.axis, signs.step)
+        self._last = (signs.axis, signs.step)
         period = self.period
         if period is None:
-            # The first change may be a checkpoint's being loaded, with more of the start-up to come.
-            if before is not None:
-                self._begin(signs, now)
+            self._begin(signs, now)
             return None
         gap, steps = now - period.end, signs.step - period.last_step
+        if len(self._gaps) == 1 and self._gaps[0] > max(_STALL_SECONDS, _STALL_OVER_USUAL * gap):
+            # The first change was a checkpoint's being loaded, with more of the start-up to come.
+            period.start, period.first_step, period.steps = period.end, period.last_step, 0
+            self._gaps.clear()
         if signs.axis == period.axis and steps > 0:
             period.last_step = signs.step
             period.steps += steps
@@ -55,7 +57,7 @@ class Pace:
         self._gaps.append(gap)
         period.end = now
         length = min(max((now - self._began) / 20, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-        if steps > 0 and signs.axis == period.axis and now - period.start < length:
+        if steps > 0 and signs.axis == period.axis and (now - period.start < length or len(self._gaps) < 2):
             return None
         if steps <= 0 or signs.axis != period.axis:  # Its last gap made an unknown number of steps.
             period.steps = 0

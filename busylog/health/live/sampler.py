@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, compress
 from operator import call
 from types import FrameType
@@ -22,7 +23,7 @@ from busylog.journal.layouts import shown_axis
 LONGEST_GAP_SECONDS = 1.0
 """A longer gap between looks counts as this much, as the whole job may have been suspended."""
 _LATE_SECONDS = 0.008  # A thread that runs Python hands over the GIL within 5 ms.
-_WORK_SECONDS = 3.0
+_WORK_SECONDS = 2.0
 _BUSY_CORES, _BUSY_BYTES_A_SECOND = 0.1, 1 << 20
 
 
@@ -56,6 +57,14 @@ def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
+@dataclass
+class _Work:
+    time: float
+    cpu: float
+    transferred: int
+    childrens_cpu: float | None = None
+
+
 class Sampler:
     def __init__(self, signs: Signs, steps: Mapping[str, int], process: psutil.Process) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -65,12 +74,12 @@ class Sampler:
         self._changes: Counter[str] = Counter()
         self._collections = _full_collections()
         self._quiet_at: deque[Place] = deque(maxlen=20)
-        self._work: tuple[float, float, int] | None = None
+        self._work: _Work | None = None
 
     def look(self, seconds: float, late: float) -> None:
         """`seconds` have passed since the last look, and this one had to wait for `late` of them."""
         signs = self._signs
-        signs.place = place = place_of(_stack_of(signs.thread))
+        signs.place = place = place_of(_stack_of(signs.thread), is_alone=not signs.collectives)
         # A callback of the collector's would cost every collection, and torch.compile would trace it.
         collections, before = _full_collections(), self._collections
         self._collections = collections
@@ -79,7 +88,7 @@ class Sampler:
             return
         signs.quiet_for += min(seconds, LONGEST_GAP_SECONDS)
         self._quiet_at.append(place)
-        is_due = self._work is None or time.monotonic() - self._work[0] >= _WORK_SECONDS
+        is_due = self._work is None or time.monotonic() - self._work.time >= _WORK_SECONDS
         if is_due and signs.quiet_for >= 1 and place.excuse != "idle":
             self._judge_work()
 
@@ -98,21 +107,41 @@ class Sampler:
         return True
 
     def _judge_work(self) -> None:
-        before, self._work = self._work, (time.monotonic(), *self._work_done())
+        before, self._work = (
+            self._work,
+            _Work(time.monotonic(), _cpu_of([self._process]), self._transferred()),
+        )
         if before is None:
             return
-        seconds, cpu, transferred = (now - then for now, then in zip(self._work, before, strict=True))
+        now, signs = self._work, self._signs
+        seconds = now.time - before.time
         is_wandering = Counter(self._quiet_at).most_common(1)[0][1] < 0.7 * len(self._quiet_at)
-        is_working = cpu > _BUSY_CORES * seconds or transferred > _BUSY_BYTES_A_SECOND * seconds
-        self._signs.is_busy = is_wandering or is_working
+        is_computing = now.cpu - before.cpu > _BUSY_CORES * seconds
+        if (
+            is_wandering
+            or is_computing
+            or now.transferred - before.transferred > _BUSY_BYTES_A_SECOND * seconds
+        ):
+            signs.is_busy = True
+            return
+        with suppress(psutil.Error, OSError):  # This reads of every process on the machine, so it comes last.
+            now.childrens_cpu = _cpu_of(self._process.children(recursive=True))
+        # Until there are two readings, it has the benefit of the doubt.
+        signs.is_busy = before.childrens_cpu is None or (
+            (now.childrens_cpu or 0) - before.childrens_cpu > _BUSY_CORES * seconds
+        )
 
-    def _work_done(self) -> tuple[float, int]:
-        """The CPU seconds of the process and its descendants, and the bytes that it has read and written."""
-        cpu, transferred = 0.0, 0
+    def _transferred(self) -> int:
         with suppress(psutil.Error, OSError, AttributeError):  # macOS counts no bytes.
-            for process in (self._process, *self._process.children(recursive=True)):
-                with suppress(psutil.Error):
-                    cpu += sum(process.cpu_times()[:4])
             counters = self._process.io_counters()
-            transferred = counters.read_chars + counters.write_chars
-        return cpu, transferred
+            return int(counters.read_chars + counters.write_chars)
+        return 0
+
+
+def _cpu_of(processes: list[psutil.Process]) -> float:
+    """With that of their children that have ended."""
+    seconds = 0.0
+    for process in processes:
+        with suppress(psutil.Error, OSError):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds

@@ -23,6 +23,7 @@ from busylog.health.files import DUMPS_AT
 from busylog.runtime.signals import native_handler
 
 _SIGNAL = signal.SIGURG  # Its default is to be ignored, so one that comes late is harmless.
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _TO_ONE_THREAD = 4  # SIGEV_THREAD_ID
 _open: "weakref.WeakSet[OwnFile]" = weakref.WeakSet()
 
@@ -47,6 +48,7 @@ class OwnFile:
         os.lseek(self._descriptor, DUMPS_AT, os.SEEK_SET)
         self._for_faults: weakref.ref[_Loan] | None = None
         self._for_freezes: weakref.ref[_Loan] | None = None
+        self._handlers: list[object] = []
         _open.add(self)
 
     @property
@@ -59,9 +61,11 @@ class OwnFile:
 
     def set_traps(self) -> None:
         """Takes only those that are free, as the process has one of each."""
-        if not faulthandler.is_enabled():
-            faulthandler.enable(loan := _Loan(self._descriptor))  # type: ignore[call-overload, unused-ignore]
-            self._for_faults = weakref.ref(loan)
+        # A runtime such as Julia's handles faults of its own, and lives on.
+        is_free = not (faulthandler.is_enabled() or any(map(native_handler, _FAULTS)))
+        if is_free and self._for_faults is None:  # The script may have turned it off since.
+            faulthandler.enable(loan := _Loan(self._descriptor))
+            self._for_faults, self._handlers = weakref.ref(loan), list(map(native_handler, _FAULTS))
         if native_handler(_SIGNAL) is None:
             faulthandler.register(_SIGNAL, loan := _Loan(self._descriptor))
             self._for_freezes = weakref.ref(loan)
@@ -78,13 +82,17 @@ class OwnFile:
                 os.lseek(self._descriptor, DUMPS_AT, os.SEEK_SET)
 
     def close(self) -> None:
-        if self.sees_faults:
-            faulthandler.disable()
+        _open.discard(self)
         if self.sees_freezes:
             faulthandler.unregister(_SIGNAL)
-        _open.discard(self)
+        if self.sees_faults and self._handlers == list(map(native_handler, _FAULTS)):
+            faulthandler.disable()
         with suppress(OSError):
-            os.close(self._descriptor)
+            if self.sees_faults:  # To turn it off would remove a later handler, so it keeps a descriptor.
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._descriptor, inheritable=False)
+            else:
+                os.close(self._descriptor)
 
 
 def _let_go_in_child() -> None:

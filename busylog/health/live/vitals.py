@@ -31,6 +31,7 @@ from busylog.journal.format import UNREADABLE
 from busylog.journal.provenance import path_of
 from busylog.journal.records import Record, Row
 from busylog.output.printing import last_words
+from busylog.reduce.ranks import identity
 from busylog.runtime import endings
 from busylog.runtime.barrier import Barrier
 from busylog.runtime.feature import Feature
@@ -74,6 +75,7 @@ class Vitals(Feature):
         if not self._sends or (ranks.may_be_alone and ranks.writes):
             stem = session.run_dir and path_of(session.run_dir, self._loop.session, "")
             job = Job(signs.time, ranks.world, ranks.rank, process.create_time())
+            job.launched = identity.find(None, 0, 30).world
             job.silence = 2 * self._report_seconds + 1.5
             self._keeper = Keeper(job, signs, stem, alerter(session))
             if not ranks.is_task and not ranks.may_be_alone:
@@ -155,13 +157,13 @@ class Vitals(Feature):
         usual = _LOOK_SECONDS if self._world == 1 else _LINKED_LOOK_SECONDS
         chance, looked_at, is_last = random.Random(), time.monotonic(), False
         while not is_last:
-            sees_freezes = bool(self._file and self._file.sees_freezes)
-            timer.set(_FROZEN_CPU_SECONDS * sees_freezes)
+            if self._file and self._file.sees_freezes:
+                timer.set(_FROZEN_CPU_SECONDS)
             # At a fixed pace, the looks could keep time with the steps.
             due = time.monotonic() + (pause := usual * chance.uniform(0.5, 1.5))
             self._nudge.wait(pause)
             self._nudge.clear()
-            timer.set(_FROZEN_CPU_SECONDS * sees_freezes * (5 + self._world / 50))  # A look takes some too.
+            timer.set(0)  # A look takes CPU time too, and some of it while the script runs.
             now = time.monotonic()
             is_last = self._is_stopping or self._session.state == "closed"
             self._look(now, now - looked_at, now - due, is_last)
