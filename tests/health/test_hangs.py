@@ -33,6 +33,7 @@ def test_the_rank_that_hangs_is_named_with_one_alert_and_still_after_all_are_kil
         quiet = job.why()["ranks"][2]["quiet_for"]
         job.until(lambda found: found["ranks"][2]["quiet_for"] > quiet + 1)
         found = job.killed()
+    assert ("[rank 1] The job hangs" in scripts.command("show", run_dir).stdout) == (rank == 1)
     assert (alert.rank, len(job.alerts()), job.errors.count("stuck")) == (rank, 1, 1)
     assert "has been stuck" in live["verdict"] and "was stuck" in found["verdict"]
     assert (found["kind"], found["rank"], found["step"], found["line"]) == ("hang", rank, 29, line)
@@ -109,12 +110,17 @@ def save_checkpoint():
     while not is_over(): time.sleep(0.5)
 def in_a_child():
     subprocess.run([sys.executable, "-c", f"import os\\nwhile not os.path.exists('over{step}'): pass"])
+def slow_backend(graph, inputs):
+    while not is_over(): time.sleep(0.5)
+    return graph
+def build():
+    torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1))
 def debug():
     pdb.Pdb(stdin=open("commands"), stdout=open(os.devnull, "w"), nosigint=True).set_trace()
 """
 
 
-@pytest.mark.parametrize("call", ["score", "save_checkpoint", "in_a_child", "debug"])
+@pytest.mark.parametrize("call", ["score", "save_checkpoint", "in_a_child", "build", "debug"])
 @pytest.mark.slow
 def test_a_job_that_is_only_busy_gets_no_alert(run_dir, call):
     os.mkfifo(commands := run_dir.parent / "commands")
