@@ -104,6 +104,8 @@ class Service:
             self.rewinds.append(given["metricValue"])
             rows = self.runs[given["runName"]].rows
             rows[:] = [row for row in rows if row["_step"] <= given["metricValue"]]
+            # W&B works the summary out again, and the SDK resumes from its `_step`.
+            self.runs[given["runName"]].summary = {key: value for row in rows for key, value in row.items()}
             run = {
                 "id": "r",
                 "name": given["runName"],
