@@ -30,7 +30,7 @@ from busylog.guests.invitations import Invitation
 from busylog.guests.visiting import guest_named
 from busylog.journal.writer import claim_new
 from busylog.model.watcher import ModelWatcher
-from busylog.output import printing, python_logging
+from busylog.output import parent, printing, python_logging
 from busylog.reading.run import check_is_a_run
 from busylog.reduce.ranks import tasks
 from busylog.reduce.ranks.identity import Ranks, find, is_local
@@ -141,14 +141,14 @@ class Bus:
                 "run_dir must be a local folder, and not a URL, as the journal is locked and appended to. To "
                 'reach S3 or another store, pass a local folder and subscribers=[TensorBoard("s3://bucket/run")]'
             )
-        job = Ranks() if is_local(ranks) else find(rank, writer, rank_timeout)
+        job = self._alone() if is_local(ranks) else find(rank, writer, rank_timeout)
         self._run_dir, self._ranks, self._strict = None if run_dir is None else located(run_dir), job, strict
-        if not enabled or _is_switched_off():
+        if not enabled or is_switched_off():
             self._set_up(self._run_dir, job, strict)
             return
         given = registry.defaults(self._run_dir) if subscribers is None else subscribers
         subscriptions = checked_subscriptions(given, self._run_dir)  # Before anything is written.
-        job, folder = job._replace(folder=str(self._run_dir or "")), None
+        job, folder = job._replace(folder=job.folder or str(self._run_dir or "")), None
         if self._run_dir is not None and job.is_task:
             job, folder = tasks.settled(job, self._run_dir)
         if folder:
@@ -166,6 +166,7 @@ class Bus:
         (session := self._connect(folder, job, OWNER, terms)).subscribe(*subscriptions)
         if provenance:
             session.record_provenance()
+            parent.announce(session)
         if provenance and vitals and (folder or job.world > 1):
             from busylog.health.live.vitals import Vitals  # A reader has no use for psutil.
 
@@ -187,7 +188,7 @@ class Bus:
         name = invitations.free_name(folder) if name is None else invitations.checked_name(name)
         bus = cls.__new__(cls)
         bus._set_up(folder, Ranks(), strict=False)
-        if not _is_switched_off():
+        if not is_switched_off():
             check_is_a_run(folder)
             bus._connect(
                 folder, Ranks(), guest_named(name), Invitation(str(folder), f"{name}/", DEFAULT_MAX_BYTES)
@@ -530,6 +531,9 @@ class Bus:
         invitation = self._connection.invitation
         return _unpickled, (invitation and tuple(invitation), dict(self._producer().steps))
 
+    def _alone(self) -> Ranks:
+        return Ranks()
+
     def _set_up(
         self, run_dir: Path | None, ranks: Ranks, strict: bool, invitation: Invitation | None = None
     ) -> None:
@@ -623,7 +627,7 @@ def _invited_by(invitation: Invitation) -> Bus:
     return _by_session.setdefault(invitation.session, bus)
 
 
-def _is_switched_off() -> bool:
+def is_switched_off() -> bool:
     return os.environ.get("BUSYLOG_DISABLED", "").lower() not in ("", "0", "false", "no")
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path, PosixPath
 from typing import IO, Any
 
+from busylog._base.startup.sitecustomize import VARIABLE
 from busylog.errors import BusylogError
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -35,6 +36,10 @@ def start(
     call = f"from {main.__module__} import {main.__name__} as main; main(sys.argv[1])"
     code = f"import sys; sys.path[:] = sys.argv[2:]; {call}"
     command = [sys.executable, "-X", "utf8", "-c", code, argument, *path]
+    # An SDK in there is the real one.
+    options["env"] = {
+        name: value for name, value in options.get("env", os.environ).items() if name != VARIABLE
+    }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # The child inherits this thread's mask.
     try:  # In its own process session, the child gets neither Ctrl-C nor signals to the job's group.
         return subprocess.Popen(command, start_new_session=True, **options)

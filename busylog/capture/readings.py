@@ -41,6 +41,7 @@ class Reading(Struct, gc=False):
     weights: Reading | None = None
     awaited: tuple[Any, ...] = ()
     """Each launch's slot, and then any others."""
+    script_row: int | None = None
 
     def start(self) -> None:
         """Starts the copies, and lets go of the tensors."""
@@ -81,8 +82,13 @@ class Reading(Struct, gc=False):
         except struct.error:  # A value was lost, or an integer has 64 bits or more.
             pairs = zip(plan.names, values, strict=True)
             kept = {name: host_number(name, value) for name, value in pairs if value is not None}
-            return row_of(self.time, plan.axis, self.step, kept) if kept else None
-        return Row(self.time, layout, self.step, data)
+            if not kept:
+                return None
+            row = row_of(self.time, plan.axis, self.step, kept)
+        else:
+            row = Row(self.time, layout, self.step, data)
+        row.script_row = self.script_row
+        return row
 
 
 def read(

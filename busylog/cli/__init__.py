@@ -13,6 +13,7 @@ from busylog.cli.fork import fork
 from busylog.cli.importing import import_
 from busylog.cli.ls import ls
 from busylog.cli.plot import plot
+from busylog.cli.run import run
 from busylog.cli.show import show
 from busylog.cli.sync import sync
 from busylog.cli.tail import tail
@@ -32,9 +33,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, show, sync, tail, why],
+    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, run, show, sync, tail, why],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Compare, plot, fork, import, export and repair runs, check a machine, and find what waits for a GPU."""
+    """Run a script as it is. Compare, plot, fork, import, export and repair runs, and check a machine."""

@@ -35,7 +35,6 @@ def find_syncs(script: Path, arguments: tuple[str, ...], as_json: bool) -> None:
         os.dup2(2, 1)
     process = os.getpid()
     hook = SpyOnceTorchIsImported()
-    sys.meta_path.insert(0, hook)
     try:
         run_as_main(script, arguments)
     finally:

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from secrets import token_hex
@@ -19,7 +20,7 @@ from busylog.journal import copying
 from busylog.journal.format import FILE_NAME
 from busylog.journal.history import kept_in_place, own_notes
 from busylog.journal.index import Index
-from busylog.journal.layouts import counters_of, shown_axis
+from busylog.journal.layouts import ECHO_AXIS, shown_axis, source_of
 from busylog.journal.outline import Outline
 from busylog.journal.records import (
     Closed,
@@ -50,7 +51,7 @@ def fork(
         target: A new or empty folder.
         step: The last step to keep. Other axes are kept as far as they had got by then, and the parent's
             results are left out. By default everything is kept.
-        axis: The counter that `step` is on.
+        axis: The counter that `step` is on. In a run that goes by a `step_metric`, that is the default.
 
     Returns:
         The fork's folder, as an absolute path.
@@ -70,7 +71,8 @@ def fork(
     batches: copying.Batches = itertools.chain(
         kept_in_place(parent / FILE_NAME, outline), [(outline.end, untaken)]
     )
-    last = _last_step(outline, checked_name(axis, "an axis"), must_exist=step is not None)
+    axis = _in_use(outline, checked_name(axis, "an axis"))
+    last = _last_step(outline, axis, must_exist=step is not None)
     closed = (
         ending if isinstance(ending := last_opening(outline), Closed) else Closed(time.time(), "interrupted")
     )
@@ -91,9 +93,24 @@ def fork(
     return fork
 
 
+def _points_by_counter(outline: Outline) -> Counter[str]:
+    curves = outline.courses.by_counter.items()
+    return +Counter({counter: sum(each.count for each in by_name.values()) for counter, by_name in curves})
+
+
+def _in_use(outline: Outline, axis: str) -> str:
+    """ "step" stands for the run's main axis if it has no curve of its own."""
+    axes = [
+        shown_axis(counter) for counter, _ in _points_by_counter(outline).most_common() if source_of(counter)
+    ]
+    has_own = any(shown_axis(counter) == axis for counter in _points_by_counter(outline))
+    return axis if axis != "step" or has_own else next((each for each in axes if each != ECHO_AXIS), axis)
+
+
 def _leading(outline: Outline, axis: str) -> str:
-    """The counter that the axis's steps mostly come from."""
-    return next((each for each in counters_of(axis) if outline.courses.by_counter.get(each)), axis)
+    """The counter that the axis's steps mostly come from. A script's own comes before the bus's."""
+    counters = (counter for counter, _ in _points_by_counter(outline).most_common() if counter != axis)
+    return next((counter for counter in counters if shown_axis(counter) == axis), axis)
 
 
 def _last_step(outline: Outline, axis: str, *, must_exist: bool) -> int:

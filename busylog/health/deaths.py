@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from busylog._base.text import duration
 from busylog.health.findings import Evidence, Finding, fullness, near_step, size, who
 from busylog.health.places import place_of
-from busylog.health.signs import Job, Signs
+from busylog.health.signs import Exit, Job, Signs
 
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+), in (.*)', re.MULTILINE)
@@ -17,6 +18,7 @@ _DEAD_WORKER = re.compile(r"RuntimeError: DataLoader worker \(pid")
 _FULL = 0.9
 _KILL_COUNTS_FOR_SECONDS, _NEAR_THE_LIMIT_SECONDS = 30.0, 120.0
 _FAULTS = {"Segmentation fault": "a segmentation fault", "Aborted": "an abort"}
+_NATIVE_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 _LESS_MEMORY = (
     "Ask for more memory, or use fewer loader workers. Each worker may come to copy the whole dataset."
 )
@@ -133,6 +135,8 @@ def _vanished(job: Job) -> list[Signs]:
 
 
 def _of_memory(job: Job) -> Finding | None:
+    if job.exit and job.exit.is_own and job.exit.signal != "SIGKILL":
+        return None
     vanished = _vanished(job)
     dead = vanished or _unaccounted(job)
     seen_on = {each.host for each in job.ranks if _saw_a_kill(each)}
@@ -214,6 +218,9 @@ def _of_signal(job: Job, first: Signs, culprits: Sequence[Signs]) -> Finding:
 
 def _of_kill(job: Job, culprits: Sequence[Signs]) -> Finding:
     first = (culprits or job.ranks)[0]
+    exit = job.exit if job.exit and job.exit.is_own and not culprits else None
+    if exit and exit.signal != "SIGKILL":
+        return _of_exit(job, exit)
     if not culprits and _is_at_the_limit(first, first.time):
         return _of_time_limit(job, first, "probably ")
     subject = who(culprits, job.world) if culprits else "it"
@@ -226,13 +233,28 @@ def _of_kill(job: Job, culprits: Sequence[Signs]) -> Finding:
         f"Ask the scheduler why, and read `dmesg` on {first.host}. `os._exit`, a machine that went down and "
         "one sudden allocation all look the same."
     )
-    if not first.sees_faults:
+    if exit:
+        verdict = f"The job was killed with SIGKILL, {near_step(first, job.ranks)}{spare}."
+        advice = f"Ask the scheduler why, and read `dmesg` on {first.host}."
+    elif not first.sees_faults:
         advice += (
             " So does a native fault, as faulthandler was in other use: look at the job's standard error."
         )
     return Finding(
         "killed", verdict, _brief(job, culprits, "killed"), culprits, "", _memory_of(first), advice
     )
+
+
+def _of_exit(job: Job, exit: Exit) -> Finding:
+    """The process went without Python's own ending."""
+    where = near_step(job.ranks[0], job.ranks)
+    if exit.signal:
+        kind: Any = "fault" if exit.signal in _NATIVE_SIGNALS else "signal"
+        return Finding(kind, f"The job died of {exit.signal}, {where}.", exit.signal)
+    if not exit.code:
+        return Finding("finished", f"The job finished with os._exit(0) or the like, {where}.")
+    verdict = f"The job left with {exit} and no exception, {where}. That is os._exit, or native code's exit."
+    return Finding("error", verdict, str(exit))
 
 
 def _of_echoes(job: Job, first: Signs) -> Finding:

@@ -15,11 +15,11 @@ from typing import TypeVar
 import msgspec
 
 from busylog.health.places import place_of
-from busylog.health.signs import Job, Period, Signs
+from busylog.health.signs import Exit, Job, Period, Signs
 from busylog.journal.format import FILE_NAME, UNREADABLE
 
 T = TypeVar("T")
-PACE, JOB, RANK = ".pace", ".job", ".rank"
+PACE, JOB, RANK, EXIT = ".pace", ".job", ".rank", ".exit"
 DUMPS_AT = 1 << 17
 _LONGEST_DUMPS = 1 << 20
 _LONG_SECONDS = 7.0
@@ -48,6 +48,10 @@ def _lines(path: Path) -> list[bytes]:
 
 def writers_word(stem: Path) -> Job | None:
     return next(_decoded(_lines(beside(stem, JOB)), Job), None)
+
+
+def exit_of(stem: Path) -> Exit | None:
+    return next(_decoded(_lines(beside(stem, EXIT)), Exit), None)
 
 
 def has_been_given_up(stem: Path) -> bool:

@@ -118,6 +118,19 @@ class Period(Struct, omit_defaults=True, gc=False):
         return (self.end - self.start - self.stalled) / self.steps if self.steps else 0.0
 
 
+class Exit(Struct, omit_defaults=True):
+    """How `busylog run` saw its command end."""
+
+    code: int = 0
+    signal: str = ""
+    is_own: bool = False
+    """Whether the command was the run's own process, and not a launcher or a shell around it."""
+    last_words: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.signal or f"exit code {self.code}"
+
+
 class Job(Struct, omit_defaults=True):
     """The writer's last word on an attempt."""
 
@@ -134,5 +147,6 @@ class Job(Struct, omit_defaults=True):
     period: Period | None = None
     """The one that is not over yet."""
     ranks: list[Signs] = []
+    # A reader fills these in.
     is_over: bool = False
-    """A reader fills this in."""
+    exit: Exit | None = None

@@ -12,8 +12,9 @@ import msgspec
 from busylog.health import deaths, files, hangs, slowness
 from busylog.health.findings import Evidence, Finding, doing, groups, near_step, ranks_named, step_of
 from busylog.health.lost_time import Course, shared_out
-from busylog.health.signs import Job, Period, Signs
+from busylog.health.signs import Exit, Job, Period, Signs
 from busylog.journal.history import own_notes
+from busylog.journal.layouts import shown_axis
 from busylog.journal.outline import Outline
 from busylog.journal.provenance import path_of
 from busylog.journal.records import Closed, Opened
@@ -44,24 +45,34 @@ def _job_of(attempt: _Attempt, outline: Outline, is_live: bool) -> Job | None:
         return None
     if is_live and files.has_been_given_up(attempt.stem):
         return None
-    job.is_over = not is_live
+    job.is_over, job.exit = not is_live, files.exit_of(attempt.stem)
     job.ranks = files.with_own_words(job, files.own_files(attempt.stem))
     for signs in job.ranks:
         # The journal can go on where the signs can't, as in a folder that was moved.
-        if signs.rank == job.writer and not signs.status and (closed := attempt.closed):
+        if (
+            signs.rank == job.writer
+            and not signs.status
+            and (closed := attempt.closed)
+            and not closed.is_settled
+        ):
             signs.status, signs.ended_at = closed.status, closed.time
             signs.error, signs.traceback = closed.error or "", closed.traceback or ""
     last_word = time.time() if is_live else max((each.time for each in job.ranks), default=0)
     if last_word - job.time > job.silence + _CLOCKS_MAY_DIFFER_BY_SECONDS:  # The writer itself fell silent.
         for signs in job.ranks:
             signs.silent_for = max(last_word - signs.time, 0)
-    for signs in job.ranks if job.world == 1 and not is_live else ():
-        # The journal is fresher than the signs of a process that was killed.
-        logged = outline.courses.by_counter.get(signs.axis, {}).values()
-        steps = [each.newest for each in logged if each.newest >= 0]
-        if steps and not signs.status:
-            signs.step = max(*steps, signs.step or 0)
+    if job.world == 1 and not is_live:
+        for signs in job.ranks:
+            _catch_up(signs, outline)
     return job if job.ranks else None
+
+
+def _catch_up(signs: Signs, outline: Outline) -> None:
+    """The journal is fresher than the signs of a process that was killed."""
+    counters = [each for each in outline.courses.by_counter if shown_axis(each) == signs.axis]
+    curves = (curve for each in counters for curve in outline.courses.by_counter[each].values())
+    if (steps := [curve.newest for curve in curves if curve.newest >= 0]) and not signs.status:
+        signs.step = max(*steps, signs.step or 0)
 
 
 def _without_signs(attempt: _Attempt | None, is_live: bool) -> Finding:
@@ -92,6 +103,10 @@ def _trouble(job: Job, attempt: _Attempt, is_live: bool) -> list[Finding]:
     ending = deaths.ending(job)
     if ending is None and attempt.closed and attempt.closed.status != "finished":
         ending = Finding("unknown", f"The job ended as {attempt.closed.status}, and why is unknown.")
+        if job.exit and attempt.closed.is_settled:
+            ending = Finding(
+                "error", f"The script came to its end, but the job then had {job.exit}.", str(job.exit)
+            )
     if stall and ending and deaths.has_timed_out(job):
         stall.kind, stall.brief = "hang", stall.brief or "timed out"
         stall.advice = stall.advice or "Give init_process_group a longer timeout, or share that work out."
@@ -136,8 +151,11 @@ def diagnosis(run_dir: Path, outline: Outline, is_live: bool) -> dict[str, Any]:
             main.advice = f"Ask about {first}, which has the vital signs of all ranks."
     evidence = [*_of_ranks(job, main, is_live), *main.evidence, *(("also", each.verdict) for each in others)]
     subject = next(iter(main.culprits or job.ranks), None)
-    if subject and main.kind not in ("finished", "slow") and (words := _last_words(subject)):
-        evidence.append(("last words", words))
+    if subject and main.kind not in ("finished", "slow"):
+        if job.exit:
+            evidence.append(("ended with", str(job.exit)))
+        if words := _last_words(subject, job.exit):
+            evidence.append(("last words", words))
     culprit = main.culprits[0] if main.culprits and job.world > 1 else None
     return {
         "verdict": main.verdict,
@@ -172,9 +190,11 @@ def _of_ranks(job: Job, main: Finding, is_live: bool) -> Evidence:
     return evidence
 
 
-def _last_words(signs: Signs) -> str:
+def _last_words(signs: Signs, exit: Exit | None) -> str:
     """Without the traceback, which torch prints with the rank before each line."""
-    lines = (line.removeprefix(f"[rank{signs.rank}]: ") for line in signs.last_words)
+    # The parent has heard native code too. But after an error, a launcher's report is all that it heard last.
+    words = exit.last_words if exit and (exit.is_own or not signs.error) else signs.last_words
+    lines = (line.removeprefix(f"[rank{signs.rank}]: ") for line in words)
     return "\n".join(line for line in lines if line not in signs.traceback)
 
 

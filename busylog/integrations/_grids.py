@@ -13,3 +13,8 @@ def side_by_side(clips: torch.Tensor) -> torch.Tensor:
     """Tiles a batch of clips (N, T, C, H, W) into one clip, in a grid whose sides are powers of two."""
     rows = 2 ** ((len(clips).bit_length() - 1) // 2)
     return tiled(clips, rows, 2 ** (len(clips) - 1).bit_length() // rows)
+
+
+def in_rows_of_eight(batch: torch.Tensor) -> torch.Tensor:
+    columns = min(len(batch), 8)
+    return tiled(batch, -(-len(batch) // columns), columns)

@@ -36,7 +36,8 @@ from busylog import (
     Video,
     read,
 )
-from busylog.integrations._grids import side_by_side, tiled
+from busylog.integrations._grids import in_rows_of_eight, side_by_side
+from busylog.integrations.boards._syncing import bus_to_join, sync_with_the_sdk
 from busylog.subscribers import TensorBoard, TensorBoardRecord
 
 _GROUPED = "grouped"
@@ -169,6 +170,13 @@ class SummaryWriter(theirs.SummaryWriter):
     file_writer: Any
     all_writers: Any
 
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is SummaryWriter and not options.pop("subscribers", ()) and (bus := bus_to_join()):
+            writer: Any = theirs.SummaryWriter(*arguments, **options)  # It has been patched to log there.
+            writer.bus = bus
+            return writer
+        return super().__new__(cls)
+
     def __init__(
         self,
         log_dir: str | os.PathLike[str] | None = None,
@@ -209,6 +217,7 @@ class SummaryWriter(theirs.SummaryWriter):
                 board.accepts = tuple(kind for kind in board.accepts if kind is not HParams)
             home = Path(tempfile.mkdtemp(prefix="busylog-") if "://" in folder else folder)
             self._bus = self._open_bus(home / ".busylog", [board, *self._subscribers])
+            sync_with_the_sdk(self._bus, folder, f"{Path(folder).name}/" if isinstance(self, _Trial) else "")
             if self.purge_step is not None:
                 self._bus.rewind(self.purge_step)
                 self._bus.set_step(0)
@@ -286,8 +295,7 @@ class SummaryWriter(theirs.SummaryWriter):
             return
         if len(layout) == 4:
             batch = _tensor(img_tensor).permute([layout.index(letter) for letter in "NCHW"])
-            columns = min(len(batch), 8)
-            img_tensor, layout = tiled(batch, -(-len(batch) // columns), columns), "CHW"
+            img_tensor, layout = in_rows_of_eight(batch), "CHW"
         self._emit(
             Image, tag, img_tensor, global_step, walltime, layout=layout, value_range=_range_of(img_tensor)
         )

@@ -1,7 +1,6 @@
 """Writes a new run that has another's history, less what was rewound. It appears whole, or not at all."""
 
 import errno
-import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -83,7 +82,8 @@ def copy_history(
         writer.close()
     sessions = {note.session for _, note in notes if isinstance(note, Opened)}
     # Media never changes, so hard links serve where the file system has them. A live attempt's files do.
-    _copy(source / format.MEDIA_FOLDER, target, lambda name: name[:_MEDIA_STEM] in media, _link_or_copy)
+    _copy(source / format.MEDIA_FOLDER, target, lambda name: name[:_MEDIA_STEM] in media, files.link_or_copy)
+    _copy(source / format.FILES_FOLDER, target, lambda name: name == format.MEDIA_FOLDER, files.link_or_copy)
     _copy(
         source / provenance.FOLDER, target, lambda name: name.partition(".")[0] in sessions, shutil.copyfile
     )
@@ -108,10 +108,3 @@ def _copy(folder: Path, target: Path, is_wanted: Callable[[str], bool], copy: Ca
                     shutil.copytree(path, target / folder.name / path.name, True, copy_function=copy)
                 else:
                     copy(path, target / folder.name / path.name)
-
-
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 SHOWN_AS: dict[str, str] = {}
 """Features' counters, which are apart from the bus's steps, each with the axis that it is shown as."""
+ECHO_AXIS = "tensorboard step"
+"""The axis of a second library that logs to the run. What it only repeats of the first is left unlisted."""
+_ARROW = "\u2192"
 
 DTYPES = {"f": "<f4", "d": "<f8", "q": "<i8", "Q": "<u8"}
 _decode = msgspec.msgpack.Decoder(
@@ -27,13 +30,25 @@ _alive: WeakValueDictionary[int, Layout] = WeakValueDictionary()
 _recent: Memo[tuple[str, tuple[str, ...], str], Layout] = Memo()
 
 
+def own_counter(source: str, axis: str) -> str:
+    """Names a counter that only `source` moves, and that readers show as `axis`."""
+    return f"{source}{_ARROW}{axis}"
+
+
+def source_of(counter: str) -> str | None:
+    """None unless `own_counter` has named it."""
+    source, arrow, _ = counter.partition(_ARROW)
+    return source if arrow else None
+
+
 def shown_axis(counter: str) -> str:
-    return SHOWN_AS.get(counter, counter)
+    return SHOWN_AS.get(counter) or counter.partition(_ARROW)[2] or counter
 
 
 def counters_of(axis: str) -> tuple[str, ...]:
-    """The counters that are shown as this axis. The axis's own comes last."""
-    return (*(counter for counter, shown in SHOWN_AS.items() if shown == axis), axis)
+    """The counters that a rewind of this axis cuts. The axis's own comes last."""
+    plain = (counter for counter, shown in SHOWN_AS.items() if shown == axis)
+    return (*plain, *(own_counter(source, axis) for source in SHOWN_AS), axis)
 
 
 class Layout:

@@ -67,6 +67,8 @@ class Row(_Stored, tag=2):
     guest: str | None = None
     detail: bool = False
     """Whether the row holds a watcher's statistics."""
+    script_row: int | None = None
+    """The number that a script's tracker gives the row, where that is not its step."""
     traits: ClassVar[Traits] = _PLAIN
 
     @property
@@ -128,6 +130,7 @@ class Data(_Stored, tag=1):
     file: str | None = None
     rank: int = 0
     guest: str | None = None
+    script_row: int | None = None
 
     @property
     def counter(self) -> str | None:
@@ -158,6 +161,8 @@ class Closed(_Stored, tag="closed"):
     traceback: str | None = None
     run_status: Status | None = None
     """The status that the run keeps, if the attempt only added to it."""
+    is_settled: bool = False
+    """Whether the job's parent has written this, from its exit code."""
 
 
 class StartedFrom(_Stored, tag="started from"):

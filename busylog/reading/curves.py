@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from busylog.journal.layouts import source_of
 from busylog.journal.records import by_layout, partials_apart
 from busylog.reading.run import RunReader, has_guests
 
@@ -50,5 +51,7 @@ def _parts_of(
             steps = np.array([row.step for row in rows], float)
             times = np.array([row.time for row in rows]) if with_times else steps
             values = layout.floats(b"".join([row.data for row in rows]))
+            if source_of(layout.counter) and layout.axis in layout.names:  # It may have fractions.
+                steps = values[:, layout.names.index(layout.axis)].astype(float)
             for key in keys:
                 yield key, [order, steps, times, values[:, layout.names.index(key[0])].copy()]

@@ -68,7 +68,7 @@ def is_whole(event: Any) -> bool:
 def show_script_rows(record: Record | Rewound, event: object) -> None:
     """Gives an event the axis that it was emitted on, for whoever tells a W&B script's rows from steps."""
     if isinstance(event, Named | Metrics) and not isinstance(record, Rewound) and record.counter:
-        event.axis = record.counter
+        event.axis, event.script_row = record.counter, record.script_row
 
 
 def records_in(frame: Frame) -> list[Record] | list[Rewound] | None:

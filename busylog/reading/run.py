@@ -20,6 +20,7 @@ from busylog.guests import journals as guests
 from busylog.journal import format
 from busylog.journal.history import Cuts, kept_in_place, kept_records, own_notes
 from busylog.journal.index import Index
+from busylog.journal.layouts import ECHO_AXIS
 from busylog.journal.lock import holder
 from busylog.journal.outline import Outline
 from busylog.journal.reader import damage_message, scan
@@ -192,7 +193,9 @@ class RunReader:
         """Gives every event, in emit order. Media is left out until its file is written.
 
         Args:
-            script_rows: Gives what came from the drop-in's `wandb.log` the axis "wandb.log", and not "step".
+            script_rows: Gives what came from the drop-in's `wandb.log` the counter that it is stored on as
+                its
+                axis, such as "wandb.log", and its `script_row`.
         """
         for records in self._batches():
             for record in records:
@@ -362,6 +365,8 @@ def overview(run: RunReader, *, with_detail: bool = True, with_course: bool = Tr
     for first, records in () if summary else kept_in_place(run._path, outline, on_damage=run._on_damage):
         add_rows(found, first, records, with_detail)
     add_rows(found, outline.end, untaken, with_detail)
+    said_first = {name for name, axis in found if axis != ECHO_AXIS}
+    found = {key: each for key, each in found.items() if key[1] != ECHO_AXIS or key[0] not in said_first}
     late = [record for record in untaken if type(record) is Data and record.traits.is_alarm]
     alerts = [event for event in map(run._event, outline.alerts + late) if isinstance(event, Alert)]
     return Overview(

@@ -37,6 +37,8 @@ class Barrier:
         self.is_chosen = False
         """Whether the script has set the status, which then holds for the run whatever the attempt did."""
         self.to_subscribers = to_subscribers
+        self.only: str | None = None
+        """The name of the one subscriber to wait for, if not for all."""
         self.is_sent = self.has_left_queue = self.is_done = False
         self.unfinished: set[str] = set()
         # Not an Event, which could deadlock if a signal handler interrupted one wait with another.

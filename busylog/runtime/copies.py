@@ -96,5 +96,6 @@ def local_subscribers(outline: Outline) -> list[Note]:
     found: dict[object, Note] = {}
     for note in filter(is_local, outline.subscribers().values()):
         options = {name: value for name, value in note.options.items() if name != "dir"}
-        found.setdefault((note.backend, options.get("filename")), replace(note, first=0, options=options))
+        key = (note.backend, options.get("filename"), options.get("counter"))
+        found.setdefault(key, replace(note, first=0, options=options))
     return list(found.values())

@@ -48,7 +48,7 @@ def add(session: Closable, bus: object, *, on_signals: bool = True, on_os_exit: 
     exit_error.start_watching()
     close_first_at_exit()
     if on_os_exit:  # Child processes often end with `os._exit`, which runs no exit handler.
-        os._exit = _close_and_exit  # type: ignore[assignment]
+        close_at_os_exit()
     elif "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
         # A process forked by multiprocessing ends without `atexit`.
         sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=100)
@@ -77,6 +77,10 @@ def close_first_at_exit() -> None:
     """Exit handlers run newest first, and the last drain has to come before an SDK's own handler."""
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
+
+
+def close_at_os_exit() -> None:
+    os._exit = _close_and_exit  # type: ignore[assignment]
 
 
 def _close_and_exit(status: int) -> None:

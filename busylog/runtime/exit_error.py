@@ -86,7 +86,7 @@ def status_after(error: BaseException | None) -> Status:
         return "finished"
     error = behind(error)
     is_ctrl_c = isinstance(error, KeyboardInterrupt) or isinstance(error.__cause__, KeyboardInterrupt)
-    is_cancelled = type(error).__name__ in ("CancelledError", "Cancelled")
+    is_cancelled = type(error).__name__ in ("CancelledError", "Cancelled", "TrialPruned")
     return "interrupted" if is_ctrl_c or is_cancelled else "failed"
 
 

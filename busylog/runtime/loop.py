@@ -369,6 +369,7 @@ class Loop:
 
         position, emitted = self.journal.end, self.dispatcher.from_subscribers
         workers = self._workers if barrier.to_subscribers else []
+        workers = [worker for worker in workers if barrier.only in (None, worker.name)]
         barrier.unfinished = {JOURNAL, MEDIA, *(worker.name for worker in workers)}
         with anyio.move_on_after(until - time.monotonic()):
             async with anyio.create_task_group() as parts:

@@ -177,8 +177,9 @@ class Session:
 
     # Flushing and closing.
 
-    def flush(self, timeout: Timeout = 60, *, to_subscribers: bool = True) -> Report:
+    def flush(self, timeout: Timeout = 60, *, to_subscribers: bool = True, only: str | None = None) -> Report:
         barrier = Barrier(timeout, to_subscribers=to_subscribers)
+        barrier.only = only
         if self.state != "open":
             return self.report()
         self._pause("flush", barrier)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from busylog._base.memo import Memo
 from busylog.capture.kinds.base import Named
 from busylog.events import File
-from busylog.journal.layouts import SHOWN_AS, Layout, layout_of
+from busylog.journal.layouts import Layout, layout_of, shown_axis
 from busylog.journal.records import Row, partial_name
 
 _OWNER = ""
@@ -40,7 +40,7 @@ class Curves:
         except msgspec.ValidationError:
             stored = {}
         state["curves"] = self._axes = defaultdict(_Axis, stored)
-        self._skipped = set(SHOWN_AS if skips_script_rows else ())
+        self._skips_script_rows = skips_script_rows
         self._layouts: Memo[tuple[Layout, str | None, bool, bool], Layout] = Memo()
         self._to_come: set[str | None] = set()
         """The guests that have more in the present batch."""
@@ -65,7 +65,8 @@ class Curves:
         is_row = type(event) is Row
         if not (is_row or isinstance(event, Named)) or isinstance(event, File):
             return event
-        if (event.counter if is_row else event.axis) in self._skipped:
+        counter = event.counter if is_row else event.axis
+        if self._skips_script_rows and shown_axis(counter) != counter:
             return event
         axis, guest = self._axes[event.axis], event.guest
         if guest:

@@ -28,8 +28,13 @@ def sync_command(run_dir: Path | None, backend: str | None) -> str | None:
     return shlex.join(["busylog", "sync", str(run_dir), *map(str, to)]) if run_dir and backend else None
 
 
-def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscription], dict[str, str]]:
-    """Returns the subscribers that are safe to build from the notes, and why each other one is skipped."""
+def unfinished(
+    run_dir: Path, known: dict[str, Subscribed], *, is_trusted: bool = False
+) -> tuple[list[Subscription], dict[str, str]]:
+    """Returns the subscribers that are safe to build from the notes, and why each other one is skipped.
+
+    The notes of a job that this process has started are trusted, and may name any local folder.
+    """
     found, skipped = [], {}
     for note in known.values():
         if note.backend not in REPLAYABLE:
@@ -40,7 +45,7 @@ def unfinished(run_dir: Path, known: dict[str, Subscribed]) -> tuple[list[Subscr
         if "dir" in options:
             if "://" not in options["dir"]:
                 options["dir"] = os.path.normpath(run_dir / options["dir"])
-            if not Path(options["dir"]).is_relative_to(run_dir):
+            if not Path(options["dir"]).is_relative_to("/" if is_trusted else run_dir):
                 advice = f"--to {note.backend} -o dir={options['dir']}"
                 skipped[note.name] = f"it writes outside the folder. Ask for it with {advice}"
                 continue

@@ -14,12 +14,14 @@ from busylog.subscribers.jsonl import Jsonl
 from busylog.subscribers.mlflow import MLflow
 from busylog.subscribers.system import SystemMetrics
 from busylog.subscribers.tensorboard import TensorBoard
+from busylog.subscribers.tensorboard.board import Board
 from busylog.subscribers.wandb import INIT_OPTIONS, WandB
 from busylog.subscribers.watch import Watch
 from busylog.subscribers.webhook import Webhook
 
 BUILT_IN: dict[str, type[Subscriber]] = {
     "tensorboard": TensorBoard,
+    "board": Board,
     "wandb": WandB,
     "csv": Csv,
     "jsonl": Jsonl,

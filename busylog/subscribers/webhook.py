@@ -16,6 +16,7 @@ from busylog.errors import SubscriberError
 from busylog.events import Alert
 from busylog.subscribers.base import Run, Subscriber
 
+VARIABLE = "BUSYLOG_WEBHOOK_URL"
 _LONGEST_TEXT = 3000
 _BAD_REDIRECT = "the webhook redirects to an insecure place, in a loop or to nowhere: give its new URL"
 
@@ -39,7 +40,7 @@ class Webhook(Subscriber):
         # Import this now: a fork during an import on the subscriber's thread could hang the child.
         import urllib.request  # noqa: F401
 
-        url = (url or os.environ.get("BUSYLOG_WEBHOOK_URL") or "").strip()
+        url = (url or os.environ.get(VARIABLE) or "").strip()
         if not url.startswith(("https://", "http://")):
             raise SubscriberError("Webhook needs an http or https URL: pass it, or set BUSYLOG_WEBHOOK_URL")
         masking.add_secret(url)

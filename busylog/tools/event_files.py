@@ -1,11 +1,10 @@
 """Logs what TensorBoard's event files hold to a bus, as TensorBoard's own reader gives it."""
 
 import itertools
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,13 @@ from tensorboard import data_compat
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.types_pb2 import DT_STRING
-from tensorboard.plugins.hparams import metadata as hparams_metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 from busylog import Bus, HParams, Image, Metrics, Text, Video
 from busylog.media import image
+from busylog.subscribers.tensorboard.values import hparams_in, hparams_in_text, plugin_of
 
 _RECORD_OVERHEAD_BYTES = 16
-_OLD_STYLES = {"simple_value": "scalars", "image": "images", "histo": "histograms", "audio": "audio"}
-"""The plugin for each field that holds a value with no metadata."""
 
 
 class Importer:
@@ -70,9 +67,7 @@ class Importer:
             self.left_out["graphs"] += 1
 
     def _plugin_of(self, value: Any) -> str:
-        if old_style := _OLD_STYLES.get(value.WhichOneof("value")):
-            return old_style
-        if named := value.metadata.plugin_data.plugin_name:
+        if named := plugin_of(value):
             self._plugins[value.tag] = named
         return self._plugins.get(value.tag, "other summaries")
 
@@ -113,9 +108,8 @@ class Importer:
         text = "\n\n".join(each.decode(errors="backslashreplace") for each in _strings(value))
         name = value.tag.removesuffix("/text_summary")
         self._emit("text", Text(name, text, event.step, markdown=True, wall_time=event.wall_time))
-        if name in ("args", "model_config") and text.startswith("{"):  # The Transformers Trainer's settings.
-            with suppress(ValueError, RecursionError):
-                self._emit("hparam", HParams(json.loads(text), name=None if name == "args" else "model"))
+        if settings := hparams_in_text(name, text):
+            self._emit("hparam", settings)
 
     def _image(self, value: Any, event: Any) -> None:
         _width, _height, *pictures = _strings(data_compat.migrate_value(value))
@@ -128,10 +122,9 @@ class Importer:
             self._emit(noun, kind(value.tag, path, event.step, wall_time=event.wall_time))
 
     def _hparams(self, value: Any, event: Any) -> None:
-        if value.tag == hparams_metadata.SESSION_START_INFO_TAG:
-            start = hparams_metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
-            settings = {name: _setting(start.hparams[name]) for name in sorted(start.hparams)}
-            self._emit("hparam", HParams(settings, wall_time=event.wall_time))
+        if settings := hparams_in(value):
+            settings.wall_time = event.wall_time
+            self._emit("hparam", settings)
 
 
 def _strings(value: Any) -> list[bytes]:
@@ -146,10 +139,3 @@ def _check_picture(data: bytes) -> None:
         image.opened(data)
     except OSError:
         raise ValueError("its picture can't be decoded") from None
-
-
-def _setting(value: Any) -> Any:
-    """TensorBoard keeps every number as a float."""
-    kind = value.WhichOneof("kind")
-    found = getattr(value, kind) if kind in ("number_value", "string_value", "bool_value") else None
-    return int(found) if isinstance(found, float) and found.is_integer() and abs(found) < 2**53 else found

@@ -1,6 +1,5 @@
 """Runs a script as Python would, with a spy on its calls of torch."""
 
-import importlib.util
 import sys
 import traceback
 import types
@@ -8,36 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from busylog._base.startup.sitecustomize import when_imported
+
 
 class SpyOnceTorchIsImported:
     """Waits for the script to import torch, as the script may first set `CUDA_VISIBLE_DEVICES`."""
 
     def __init__(self) -> None:
         self.spy: Any = None
-        self._is_looking = False
-        if "torch" in sys.modules:  # A site's start-up file may have imported it.
-            self._start()
+        when_imported("torch", self._start)
 
-    def _start(self) -> None:
+    def _start(self, torch: object) -> None:
         from busylog.tools.sync_spy import Spy
 
         self.spy = Spy()
         self.spy.install()
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != "torch" or self._is_looking:
-            return None
-        self._is_looking = True
-        spec: Any = importlib.util.find_spec(name)
-        self._is_looking = False
-        execute = spec.loader.exec_module
-
-        def execute_and_spy(module: types.ModuleType) -> None:
-            execute(module)
-            self._start()
-
-        spec.loader.exec_module = execute_and_spy
-        return spec
 
 
 def run_as_main(script: Path, arguments: Sequence[str]) -> None:

@@ -1,16 +1,13 @@
 """The same scripts, on the real SDK and on the drop-in, give the same W&B run."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import PIL.Image
 import pytest
-from support.backends import records, wandb_run
 from support.scripts import command
+from support.wandb_runs import described, flat
 from support.wandb_server import serving
 
 import busylog
@@ -41,75 +38,6 @@ def train(root, side, names):
     )
     assert result.returncode == 0, result.stderr
     return result.stderr
-
-
-def as_seen(value, files):
-    """Media goes by its contents, and not by its file's name or checksum."""
-    kind = value.get("_type") if isinstance(value, dict) else None
-    if kind == "histogram":
-        return value["values"], np.round(value["bins"], 3).tolist()
-    if kind in ("image-file", "images/separated"):
-        paths = value.get("filenames") or [value["path"]]
-        pixels = [np.asarray(PIL.Image.open(files / path)).tolist() for path in paths]
-        return kind, pixels, value.get("captions") or value.get("caption")
-    return (kind, (files / value["path"]).read_bytes(), value.get("caption")) if kind else value
-
-
-def flat(values, files):
-    """W&B shows nested keys joined by a dot. Its own times differ from run to run."""
-    found = {}
-    for key, value in values.items():
-        if key in ("_timestamp", "_runtime", "_wandb"):
-            continue
-        if isinstance(value, dict) and "_type" not in value:
-            found |= {f"{key}.{inner}": each for inner, each in flat(value, files).items()}
-        else:
-            found[key] = as_seen(value, files)
-    return found
-
-
-def described(folder):
-    run, found = wandb_run(folder), records(folder)
-    artifacts = [each.artifact for each in found if each.HasField("artifact")]
-    return {
-        "history": [flat(row, run.files) for row in run.rows],
-        "config": run.config,
-        "summary": flat(run.summary, run.files),
-        "exit code": run.exit_code,
-        "run": [
-            getattr(run.info, name) for name in ("project", "display_name", "run_group", "job_type", "notes")
-        ],
-        "tags": list(run.info.tags),
-        "definitions": [str(each.metric).partition("_info")[0] for each in found if each.HasField("metric")],
-        "alerts": [
-            (each.alert.title, each.alert.text, each.alert.level) for each in found if each.HasField("alert")
-        ],
-        "artifacts": [
-            (
-                each.name,
-                each.type,
-                each.description,
-                json.loads(each.metadata or "{}"),
-                each.digest,
-                {*each.aliases},
-            )
-            for each in artifacts
-            if each.type != "run_table"
-        ],
-        "pictures in tables": [
-            sorted(
-                np.asarray(PIL.Image.open(file.local_path)).tolist()
-                for file in each.manifest.contents
-                if file.path.endswith(".png")
-            )
-            for each in artifacts
-        ],
-        "files": {
-            name: (run.files / name).read_text()
-            for name in ("output/summary.csv", "args.txt")
-            if (run.files / name).exists()
-        },
-    }
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import msgspec
 
 from busylog._base import files, masking
 from busylog._base.text import utf8
-from busylog.capture.checks import checked_name, checked_prefix
+from busylog.capture.checks import checked_name, checked_prefix, checked_step
 from busylog.capture.copies import Copies
 from busylog.capture.entries import Destination, Item, LateItem, Line, Media
 from busylog.capture.file_snapshot import FileSnapshot
@@ -47,6 +47,8 @@ class Event(msgspec.Struct, kw_only=True):
 class OnAxis(Event, kw_only=True):
     axis: str = "step"
     prefix: str | None = None
+    script_row: int | None = None
+    """The number of the W&B row that it belongs to, where the drop-in logs by a `step_metric`."""
 
 
 class Named(OnAxis):
@@ -138,6 +140,7 @@ class Capture(msgspec.Struct, gc=False):
         record = Data(self.time, None, None, kind_of(type(event := self.event)).event.__name__, msgspec.Raw())
         if isinstance(self.event, Named):
             record.axis, record.step = event.axis, self.producer.step_for(event.step, event.axis)
+            record.script_row = None if event.script_row is None else checked_step(event.script_row)
         return _filled(record, fields, _encode_early)
 
     def _put(self, item: Item | LateItem, record: Data, size: int, what: str) -> bool:

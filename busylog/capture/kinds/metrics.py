@@ -82,6 +82,8 @@ def put_metrics(producer: Producer, event: Metrics) -> None:
     else:
         reading = read(producer.plans, producer.name, event.values, event.prefix, axis)
         reading.time, reading.step = now, step
+        if event.script_row is not None:
+            reading.script_row = checked_step(event.script_row)
         producer.queue.add(reading)
     if step < last:
         producer.move_to(step, axis)

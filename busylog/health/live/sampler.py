@@ -18,7 +18,7 @@ import psutil
 from busylog.devices.torch_internals import collectives_begun
 from busylog.health.places import COLLECTING, Place, place_of
 from busylog.health.signs import Signs
-from busylog.journal.layouts import shown_axis
+from busylog.journal.layouts import ECHO_AXIS, shown_axis, source_of
 
 LONGEST_GAP_SECONDS = 1.0
 """A longer gap between looks counts as this much, as the whole job may have been suspended."""
@@ -99,7 +99,9 @@ class Sampler:
             return False
         if moved:
             self._changes.update(moved)
-            counter = max(self._changes, key=self._changes.__getitem__)
+            named = [each for each in self._changes if source_of(each)]  # The script's own steps.
+            named = [each for each in named if shown_axis(each) != ECHO_AXIS] or named
+            counter = max(named or self._changes, key=self._changes.__getitem__)
             signs.axis, signs.step = shown_axis(counter), steps[counter]
         self._seen, signs.collectives = steps, collectives or signs.collectives
         signs.quiet_for, signs.is_busy, self._work = 0.0, False, None

@@ -78,7 +78,7 @@ class Vitals(Feature):
             job.launched = identity.find(None, 0, 30).world
             job.silence = 2 * self._report_seconds + 1.5
             self._keeper = Keeper(job, signs, stem, alerter(session))
-            if not ranks.is_task and not ranks.may_be_alone:
+            if not (ranks.is_task or ranks.may_be_alone or ranks.is_loose):
                 self._keeper.expect_all()
             if stem:
                 self._begin_files(stem, self._keeper)

@@ -1,30 +1,33 @@
 """A drop-in for `import wandb`, whose `log` never waits and whose runs have a journal.
 
 `log`, `define_metric`, `watch`, `unwatch`, `alert`, `save` and `log_artifact` are those of the current `Run`.
-`login`, `sweep`, `Api`, `Settings`, `AlertLevel` and the like need no run, and come from the real SDK.
+Every other name, such as `Artifact`, `plot`, `login` and `Api`, is the real SDK's.
 """
 
 import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from busylog import BusylogError, Subscriber
-from busylog.integrations.wandb._files import Artifact
+from busylog._base import intercepting
+from busylog.integrations import boards
+from busylog.integrations.wandb import _globals, _gym
+from busylog.integrations.wandb._errors import NotCoveredError, also_the_sdks, as_the_sdks
 from busylog.integrations.wandb._mappings import Config, Summary, settings_in
-from busylog.integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
+from busylog.integrations.wandb._media import Audio, Histogram, Image, Video
 from busylog.integrations.wandb._opening import logger, open_run
 from busylog.integrations.wandb._run import Run
-from busylog.integrations.wandb._uncovered import NotCoveredError, not_covered, refuse_any
-from busylog.subscribers.wandb.options import INIT_OPTIONS
+from busylog.subscribers.wandb.options import INIT_OPTIONS, chosen, variable
+
+if TYPE_CHECKING:
+    from busylog.integrations.wandb._table import Table
 
 __all__ = [
-    "Artifact",
     "Audio",
     "Config",
     "Histogram",
-    "Html",
     "Image",
     "NotCoveredError",
     "Run",
@@ -36,11 +39,6 @@ __all__ = [
     "init",
 ]
 
-_OF_THE_SDK = (
-    "login", "sweep", "Api", "Settings", "AlertLevel", "Error", "errors", "util", "require", "termlog",
-    "termwarn", "termerror", "__version__",
-)  # fmt: skip
-
 _PASSED_ON = set(INIT_OPTIONS) - {"config", "config_exclude_keys", "config_include_keys", "allow_val_change"}
 """The arguments of `init` that go to the SDK. The config reaches it through the journal."""
 
@@ -48,6 +46,7 @@ run: Run | None = None
 """The current run, or None before `init` and after `finish`."""
 
 
+@as_the_sdks()
 def init(
     entity: str | None = None,
     project: str | None = None,
@@ -70,6 +69,8 @@ def init(
     resume_from: str | None = None,
     fork_from: str | None = None,
     save_code: bool | None = None,
+    sync_tensorboard: bool | None = None,
+    monitor_gym: bool | None = None,
     settings: Any = None,
     subscribers: Iterable[Subscriber] = (),
     **others: Any,
@@ -91,7 +92,8 @@ def init(
         allow_val_change: Has no effect, as a change is always allowed.
         group: Groups runs in W&B.
         job_type: Tells a group's runs apart in W&B.
-        mode: "online" or "offline". "disabled" writes nothing at all.
+        mode: "online" or "offline". "local" writes TensorBoard's files in W&B's place, and "disabled"
+            nothing.
         force: Passed to the SDK.
         reinit: While a run is open: True or "finish_previous" ends it, and "create_new" starts another
             beside it. By default that run is returned, or in a notebook finished.
@@ -100,16 +102,22 @@ def init(
         resume_from: "ID?_step=200" continues that run after step 200, and drops its later steps.
         fork_from: "ID?_step=200" starts a new run that has that run's history up to step 200.
         save_code: Sends the script to W&B.
+        sync_tensorboard: Makes the writers of torch and tensorboardX that are built from now on log to this
+            run.
+        monitor_gym: Logs the videos that Gymnasium records.
         settings: The SDK's `Settings`, or a dict of them.
         subscribers: Other backends, such as `[TensorBoard(), Console()]`.
-        **others: The SDK's other arguments raise `NotCoveredError`, unless they are None or False.
+        **others: Arguments that older SDKs had. Any but `tensorboard` and `anonymous` raises
+            `NotCoveredError`, unless it is None or False.
 
     Returns:
         The run, which is also `wandb.run`.
     """
     global run
     options = {key: each for key, each in locals().items() if key in _PASSED_ON and each is not None}
-    refuse_any(others, "init's ")
+    asked = {"sync_tensorboard": sync_tensorboard or others.pop("tensorboard", None), "settings": settings}
+    for unknown in (key for key, each in others.items() if each and key not in ("anonymous", "tensorboard")):
+        raise NotCoveredError(f"init's {unknown} needs the real SDK")
     if run is not None and run._pid == os.getpid() and reinit != "create_new":
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         is_in_a_notebook = hasattr(shell, "kernel") and reinit in (None, "default")
@@ -123,14 +131,21 @@ def init(
         if key not in (config_exclude_keys or ()) and key in (config_include_keys or [key])
     }
     new = open_run(options, values, subscribers, _forget)
+    is_patched = getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard")
+    new._syncs_boards = bool(is_patched) or str(chosen("sync_tensorboard", asked)).lower() in ("true", "1")
     if reinit != "create_new":
         run = new
+        _globals.show(new)
+        boards.follow(new)
+        if monitor_gym:
+            _gym.monitor()
         globals().update(config=new.config, summary=new.summary, log=new.log)  # `log` is spared a call.
     return new
 
 
 def _forget(finished: Run) -> None:
     global run
+    _globals.hide(finished)
     if run is finished:
         run = None
         del globals()["config"], globals()["summary"]
@@ -172,7 +187,7 @@ def agent(sweep_id: str, function: Callable[[], object] | None = None, *args: An
 
 def _current(wanted: str) -> Run:
     if run is None:
-        raise _NoRunError(f"call wandb.init() before wandb.{wanted}")
+        raise also_the_sdks(_NoRunError)(f"call wandb.init() before wandb.{wanted}")
     return run
 
 
@@ -185,13 +200,20 @@ def _forwarder(method: str) -> Callable[..., Any]:
     return lambda *args, **options: getattr(_current(method), method)(*args, **options)
 
 
-define_metric, log_artifact, save = map(_forwarder, ["define_metric", "log_artifact", "save"])
-log, watch, unwatch, alert = map(_forwarder, ["log", "watch", "unwatch", "alert"])
+def login(*args: Any, **options: Any) -> bool:
+    """Logs in as the SDK does, unless runs are local and so need no account."""
+    is_local = variable("mode") == "local" or getattr(intercepting.terms(), "is_local", False)
+    return is_local or bool(importlib.import_module("wandb").sdk.login(*args, **options))
+
+
+globals().update({name: _forwarder(name) for name in _globals.METHODS}, join=finish)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("config", "summary"):
         _current(name)
-    if name in _OF_THE_SDK:
-        return getattr(importlib.import_module("wandb"), name)
-    raise not_covered(name, "wandb.")
+    if name == "Table":
+        return importlib.import_module(f"{__name__}._table").Table
+    if name.startswith("_") and name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("wandb"), name)

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 import busylog
+from busylog.journal.records import Data
+from busylog.runtime.feature import Feature
 
 _TICKS_BETWEEN_LINKS = 10
 
@@ -32,3 +36,16 @@ class Housekeeper(busylog.Subscriber):
 
     def flush(self) -> None:
         self.link_saved()
+
+
+class Listener(Feature):
+    """Hears W&B's subscriber say what the run is called, and where it is."""
+
+    def __init__(self, on_start: Callable[[dict[str, Any]], None]) -> None:
+        self._on_start = on_start
+
+    def on_record(self, record: Data) -> None:
+        if record.kind == "WandBCall" and record.step is None:
+            call = msgspec.msgpack.decode(record.fields)
+            if call["method"] == "started":
+                self._on_start(call["arguments"])

@@ -1,18 +1,20 @@
 """`wandb.config` and `wandb.summary`: dicts that also take attributes, and log what they are given."""
 
 import copy
+import json
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import Any
 
-from busylog import Bus, Event, HParams, Metrics, Text, read
+from busylog import Bus, Event, HParams, Metrics, MetricSummary, RunReader, Text, read
 from busylog.integrations.wandb._copies import copied
-from busylog.integrations.wandb._media import Media
-from busylog.integrations.wandb._uncovered import not_covered
-from busylog.integrations.wandb._values import as_plain, by_dotted_name, is_number
-from busylog.subscribers import WandB, WandBCall
+from busylog.integrations.wandb._step_metrics import pattern_for
+from busylog.integrations.wandb._values import as_plain, by_dotted_name, is_array, is_number, is_plain
+from busylog.subscribers import WandBCall
+from busylog.subscribers.wandb.options import snapshot, sweep_values, values_of
 
 
 class _WithAttributes(MutableMapping[str, Any]):
@@ -31,9 +33,6 @@ class _WithAttributes(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
 
-    def __delitem__(self, key: str) -> None:
-        raise not_covered(f"deleting from the {type(self).__name__.lower()}")
-
     def __len__(self) -> int:
         return len(list(iter(self)))
 
@@ -47,9 +46,15 @@ class _WithAttributes(MutableMapping[str, Any]):
 def settings_in(given: Any) -> dict[str, Any]:
     """Of a dict, a Namespace, a dataclass, a YAML file in W&B's form or the like, under a sweep's values."""
     found = (
-        dict(given or {}) | WandB().config if isinstance(given, dict | None) else WandB(config=given).config
+        dict(given or {})
+        if isinstance(given, dict | None)
+        else values_of(snapshot({"config": given})["config"])
     )
-    return {str(key).strip("-"): value for key, value in found.items()}
+    return {str(key).strip("-"): value for key, value in (found | sweep_values()).items()}
+
+
+_ONLY_A_DICTS = {"clear", "pop", "popitem", "setdefault", "values"}
+"""The SDK's config lacks these methods, so a setting of that name comes first."""
 
 
 class Config(_WithAttributes):
@@ -72,6 +77,9 @@ class Config(_WithAttributes):
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
 
+    def __delitem__(self, key: str) -> None:
+        raise TypeError("W&B can't delete a setting: set it to None")
+
     def update(self, d: Any, allow_val_change: bool | None = None) -> None:  # type: ignore[override]
         """Sets several values.
 
@@ -86,13 +94,14 @@ class Config(_WithAttributes):
         if values:
             self._bus.emit(HParams(values))
         self._items |= copied(values)
-        self._chosen.update(WandB().config)
+        self._chosen.update(sweep_values())
+        vars(self).update({key: self._items[key] for key in values.keys() & _ONLY_A_DICTS})
         self._as_logged |= {
             key: repr(self._items[key]) for key in values if isinstance(values[key], dict | list)
         }
 
-    def _log_changes_in_place(self) -> None:
-        """Such as `config.optimizer["lr"] = 1`, which nothing hears of when it happens."""
+    def persist(self) -> None:
+        """Logs changes such as `config.optimizer["lr"] = 1`. The end of the run does that too."""
         nested = {key: each for key, each in self._items.items() if isinstance(each, dict | list)}
         self.update(
             {key: each for key, each in nested.items() if repr(each) != self._as_logged.get(key, repr(each))}
@@ -133,12 +142,14 @@ class Summary(_WithAttributes):
     Reading a logged number waits for the journal.
     """
 
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+    def __init__(self, run: Any) -> None:
+        self._run, self._bus = run, run.bus
         self._curves: set[str] = set()
         """The names whose newest value is a logged number. Those are read from the journal."""
         self._others: dict[str, Any] = {}
         self._reductions: dict[str, list[str]] = {}
+        self._read: tuple[RunReader, dict[str, MetricSummary]] | None = None
+        """What the journal had when it was last read. Each `log` drops it."""
 
     def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
         """Sets several results.
@@ -148,17 +159,32 @@ class Summary(_WithAttributes):
             **more: Further ones.
         """
         values = dict(by_dotted_name(dict(d, **more)))
-        if any(isinstance(value, Media) for value in values.values()):
-            raise not_covered("media in the summary")
-        is_simple = {name: isinstance(value, str) or is_number(value) for name, value in values.items()}
+        if rich := {name: value for name, value in values.items() if not is_plain(value)}:
+            values |= self._run._stand_in.as_json(rich, "summary")
+        simple = {name: each for name, each in values.items() if isinstance(each, str) or is_number(each)}
         exact = {
-            name: as_plain(each) for name, each in values.items() if not is_simple[name] or type(each) is bool
+            name: as_plain(each) for name, each in values.items() if name not in simple or type(each) is bool
         }
-        results = {name: value if is_simple[name] else str(value) for name, value in values.items()}
+        results = {
+            name: each if name in simple else str(each) for name, each in values.items() if name not in rich
+        }
         self._bus.emit(HParams({}, metrics=results))
         if exact:
             self._bus.emit(WandBCall("summary", exact))
         self._remember(values)
+
+    def __delitem__(self, key: str) -> None:
+        self._run._commit()
+        self._run._call_between_rows(call := WandBCall("forget", {"name": key}))
+        self._note(call)
+
+    def _define(self, pattern: str, kept: list[str], *, overwrite: bool) -> None:
+        """A name that has been logged under a star has that definition for its own."""
+        before = pattern_for(pattern, self._reductions) if pattern in self._curves else pattern
+        self._reductions[pattern] = [*([] if overwrite else self._reductions.get(before or "", [])), *kept]
+
+    def _kept_of(self, name: str) -> list[str]:
+        return self._reductions.get(pattern_for(name, self._reductions) or "", [])
 
     def _remember(self, values: Mapping[str, Any]) -> None:
         self._curves.difference_update(values)
@@ -168,18 +194,33 @@ class Summary(_WithAttributes):
         """Keeps track of which value is the newest under each name."""
         if isinstance(event, Metrics):
             self._curves.update(event.values)
+            self._read = None
         elif isinstance(event, Text):
             self._remember({event.name: event.data})
         elif isinstance(event, HParams):
             self._remember(event.metrics or {})
         elif isinstance(event, WandBCall) and event.method in ("log", "summary"):
             self._remember(event.arguments)
+        elif isinstance(event, WandBCall) and event.method == "json":
+            self._remember(json.loads(event.arguments["text"]))
+        elif isinstance(event, WandBCall) and event.method == "forget":
+            self._curves.discard(event.arguments["name"])
+            self._others.pop(event.arguments["name"], None)
+
+    def _of_the_rows(self) -> dict[str, float]:
+        if not (self._run.step or self._curves):
+            return {}
+        now = time.time()
+        step = self._run.step - 1
+        return {"_step": max(step, 0), "_timestamp": now, "_runtime": now - self._run.start_time}
 
     def __getitem__(self, key: str) -> Any:
-        if key in self._curves:
-            return self._of_a_curve(key)
+        if key in self._curves and self._kept_of(key) != ["none"]:
+            return self._of_a_curve(key, *self._flushed())
         if key in self._others:
-            return self._others[key]
+            return value.tolist() if is_array(value := self._others[key]) else value
+        if key in (of_the_rows := self._of_the_rows()):
+            return of_the_rows[key]
         inner = dict.fromkeys(
             name[len(key) + 1 :].partition(".")[0] for name in self if name.startswith(f"{key}.")
         )
@@ -190,14 +231,27 @@ class Summary(_WithAttributes):
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted({*self._curves, *self._others}))
+        curves = (name for name in self._curves.copy() if self._kept_of(name) != ["none"])
+        return iter(sorted({*curves, *self._others, *self._of_the_rows()}))
 
-    def _of_a_curve(self, name: str) -> Any:
-        self._bus.flush(subscribers=False)
-        run = read(self._bus.run_dir or "")
-        kept = next((how for pattern, how in self._reductions.items() if fnmatchcase(name, pattern)), [])
-        last, values = run.summary[name].last, [value for _, value in run.scalars(name)] if kept else []
-        return {how: _REDUCTIONS[how](values) for how in kept if how in _REDUCTIONS} or last
+    def _flushed(self) -> tuple[RunReader, dict[str, MetricSummary]]:
+        """`dict(summary)` asks for each name in turn, and must not wait each time."""
+        if (found := self._read) is None:
+            self._bus.flush(subscribers=False)
+            found = self._read = (run := read(self._bus.run_dir or ""), run.summary)
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_read": None}
+
+    def _of_a_curve(self, name: str, run: RunReader, summary: dict[str, MetricSummary]) -> Any:
+        kept = [how for how in self._kept_of(name) if how in _REDUCTIONS]
+        values = [value for _, value in run.scalars(name)] if kept else []
+        is_spoilt = any(map(math.isnan, values))
+        found = {
+            how: math.nan if is_spoilt and how in ("min", "max") else _REDUCTIONS[how](values) for how in kept
+        }
+        return found or summary[name].last
 
 
 class _Section(dict[str, Any]):

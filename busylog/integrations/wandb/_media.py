@@ -1,4 +1,4 @@
-"""W&B's media classes. As in the SDK, each keeps its data as it was when it was built."""
+"""The media classes that may be given a device's tensor, and so must not read it as the SDK's do."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,19 +21,30 @@ import busylog
 from busylog import Event, EventError
 from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._files import SMALL_BYTES
-from busylog.integrations.wandb._uncovered import not_covered, refuse_any
+from busylog.integrations.wandb._passing import PassesForTheSdks
 from busylog.subscribers import WandBCall
 
 if TYPE_CHECKING:
     import torch
 
 
-class Media:
+class Media(PassesForTheSdks):
+    """Each keeps its data as it was when it was built. Any other member is that of the SDK's own object."""
+
     def _events(self, name: str, step: int) -> list[Event]:
         raise NotImplementedError
 
+    def _for(self, sdk: Any) -> Any:
+        raise NotImplementedError
+
+    @cached_property
+    def _sdks(self) -> Any:
+        return self._for(import_module("wandb"))
+
     def __getattr__(self, name: str) -> Any:
-        raise not_covered(name, f"{type(self).__name__}.")
+        if name.startswith("__") or name == "_sdks" or "_data" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._sdks, name)
 
 
 def _options(name: str, step: int, **options: Any) -> list[Event]:
@@ -92,8 +105,22 @@ class Image(Media):
         caption: Shown under it.
         file_type: Has no effect. It is stored as PNG.
         normalize: If False, values always go from 0 to 255.
-        **others: Boxes, masks and classes raise `NotCoveredError`.
+        **others: Boxes, masks and the like. With any of those, the SDK's own `Image` is made.
     """
+
+    _sdks_class = "Image"
+    _boxes = _masks = _classes = None  # A table asks for these.
+
+    def __new__(cls, data_or_path: Any = None, mode: Any = None, caption: Any = None, **others: Any) -> Any:
+        is_rich = any(others[name] is not None for name in others.keys() - {"file_type", "normalize"})
+        is_elsewhere = isinstance(data_or_path, str) and "://" in data_or_path
+        is_the_sdks = hasattr(type(data_or_path), "bind_to_run")
+        if not (is_rich or is_elsewhere or is_the_sdks):
+            return super().__new__(cls)
+        if not (is_elsewhere or is_the_sdks):
+            data_or_path = cls(data_or_path, normalize=others.get("normalize", True))._pil()
+        others.pop("normalize", None)
+        return import_module("wandb").Image(data_or_path, mode, caption, **others)
 
     def __init__(
         self,
@@ -105,14 +132,18 @@ class Image(Media):
         normalize: bool = True,
         **others: Any,
     ) -> None:
-        refuse_any(others, "an Image's ")
-        data, self._caption, self._layout = data_or_path, copied(caption), None
-        if data is sys.modules.get("matplotlib.pyplot") or hasattr(data, "get_figure"):
+        data, self._caption = data_or_path, copied(caption)
+        self._layout: str | None = None
+        if data is sys.modules.get("matplotlib.pyplot") or hasattr(type(data), "get_figure"):
             (data.figure.figure if hasattr(data, "get_figure") else data).savefig(drawn := io.BytesIO())
             data = drawn
-        if isinstance(data, str | os.PathLike | io.BytesIO):
+        if isinstance(data, Image):
+            self._data: Any = data._data
+            self._layout = data._layout
+            self._caption = data._caption if caption is None else self._caption
+        elif isinstance(data, str | os.PathLike | io.BytesIO):
             with PIL.Image.open(data) as picture:
-                self._data: Any = PIL.ImageOps.exif_transpose(picture)
+                self._data = PIL.ImageOps.exif_transpose(picture)
         elif isinstance(data, PIL.Image.Image):
             self._data = data.copy()
         else:
@@ -131,9 +162,19 @@ class Image(Media):
         if isinstance(self._data, PIL.Image.Image):
             return self._data
         if self._data.ndim == 4:
-            raise EventError("each wandb.Image in a list must be one picture, and not a batch")
+            from busylog.integrations._grids import in_rows_of_eight
+
+            return in_rows_of_eight(self._data.movedim(-1, 1) if self._layout == "NHWC" else self._data)
         is_last = self._layout == "HWC" or (self._layout is None and self._data.shape[-1] in (1, 3, 4))
         return self._data[None] if self._data.ndim == 2 else self._data.movedim(-1 if is_last else 0, 0)
+
+    def _pil(self) -> PIL.Image.Image:
+        if isinstance(picture := self._picture(), PIL.Image.Image):
+            return picture
+        return PIL.Image.fromarray(picture.movedim(0, -1).squeeze(-1).cpu().numpy())
+
+    def _for(self, sdk: Any) -> Any:
+        return sdk.Image(self._pil(), caption=None if self._caption is None else str(self._caption))
 
 
 def gallery(name: str, images: Sequence[Image], step: int) -> list[Event]:
@@ -153,7 +194,14 @@ class Video(Media):
         caption: Shown under it in W&B.
         fps: Frames a second, by default 4. A file keeps its own.
         format: The format of a `BytesIO`. Frames are stored as MP4 with the `video` extra, and else as GIF.
+        **others: With any of the SDK's other options, its own `Video` is made.
     """
+
+    _sdks_class = "Video"
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        is_rich = options.keys() - {"data_or_path", "caption", "fps", "format"}
+        return import_module("wandb").Video(*arguments, **options) if is_rich else super().__new__(cls)
 
     def __init__(
         self,
@@ -161,6 +209,7 @@ class Video(Media):
         caption: str | None = None,
         fps: float | None = None,
         format: str | None = None,
+        **others: Any,
     ) -> None:
         from busylog.integrations._grids import side_by_side
 
@@ -182,6 +231,11 @@ class Video(Media):
             event = busylog.Video(name, self._data, step, fps=self._fps, layout=layout)
         return [*_options(name, step, caption=self._caption), event]
 
+    def _for(self, sdk: Any) -> Any:
+        is_a_file = isinstance(self._data, bytes | Path)
+        data = str(_as_file(self._data, self._suffix, self)) if is_a_file else self._data.cpu().numpy()
+        return sdk.Video(data, self._caption, None if is_a_file else self._fps, self._suffix[1:])
+
 
 class Audio(Media):
     """A sound.
@@ -191,6 +245,8 @@ class Audio(Media):
         sample_rate: Samples a second. A file keeps its own.
         caption: Shown under it in W&B.
     """
+
+    _sdks_class = "Audio"
 
     def __init__(self, data_or_path: Any, sample_rate: int | None = None, caption: str | None = None) -> None:
         is_a_file = isinstance(data_or_path, str | os.PathLike)
@@ -203,6 +259,14 @@ class Audio(Media):
         event = busylog.Audio(name, data, step, sample_rate=self._sample_rate)
         return [*_options(name, step, caption=self._caption), event]
 
+    def _for(self, sdk: Any) -> Any:
+        data = (
+            self._data.cpu().numpy()
+            if self._suffix is None
+            else str(_as_file(self._data, self._suffix, self))
+        )
+        return sdk.Audio(data, self._sample_rate, self._caption)
+
 
 class Histogram(Media):
     """A distribution.
@@ -212,6 +276,8 @@ class Histogram(Media):
         np_histogram: Counts and edges, as `numpy.histogram` gives them, in place of `sequence`.
         num_bins: How many equal bins to make of `sequence`, up to 512.
     """
+
+    _sdks_class = "Histogram"
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
         self._bins = num_bins
@@ -230,100 +296,7 @@ class Histogram(Media):
     def _events(self, name: str, step: int) -> list[Event]:
         return [busylog.Histogram(name, self._data, step, bins=self._bins)]
 
-
-class Html(Media):
-    """A page. W&B draws it, and the other backends show its source.
-
-    Args:
-        data: The source, the path of a `.html` file, or an open file.
-        inject: Whether W&B adds its stylesheet.
-        data_is_not_path: Takes `data` as source even if a file has that name.
-    """
-
-    def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
-        if hasattr(data, "read"):
-            data.seek(0)
-            data = data.read()
-        elif not data_is_not_path and str(data).endswith(".html") and os.path.isfile(data):
-            data = Path(data).read_text("utf-8")
-        self.html, self._inject = data, inject
-
-    def _events(self, name: str, step: int) -> list[Event]:
-        return [*_options(name, step, inject=self._inject), busylog.Text(name, self.html, step)]
-
-
-class Table(Media):
-    """Rows of text, numbers and pictures. Each `log` of it logs all the rows that it has by then.
-
-    Outside W&B, its pictures are logged beside it, as `NAME/pictures`.
-
-    Args:
-        columns: Their names, by default W&B's "Input", "Output" and "Expected".
-        data: A list of rows, an array or a data frame.
-        rows: The same as `data`.
-        dataframe: The same as `data`. As in W&B, its index is left out.
-        **others: W&B's options for types and modes, which have no effect.
-
-    Attributes:
-        columns: The columns' names.
-        data: The rows.
-    """
-
-    def __init__(
-        self, columns: Any = None, data: Any = None, rows: Any = None, dataframe: Any = None, **others: Any
-    ) -> None:
-        given: Any = next((each for each in (data, rows, dataframe) if each is not None), [])
-        if hasattr(given, "itertuples"):
-            columns, given = given.columns, given.itertuples(index=False)
-        self.columns: list[Any] = list(["Input", "Output", "Expected"] if columns is None else columns)
-        self.data: list[list[Any]] = []
-        for row in given:
-            self.add_data(*row)
-
-    def add_data(self, *data: Any) -> None:
-        """Adds a row.
-
-        Args:
-            *data: A cell for each column.
-        """
-        if len(data) != len(self.columns):
-            raise EventError(f"the table has {len(self.columns)} columns, but the row has {len(data)} cells")
-        self.data.append(list(map(_cell, data)))
-
-    def add_column(self, name: str, data: Any, optional: bool = False) -> None:
-        """Adds a column.
-
-        Args:
-            name: Its name.
-            data: A cell for each row.
-            optional: Has no effect.
-        """
-        cells = list(map(_cell, data))
-        if self.columns and len(cells) != len(self.data):
-            raise EventError(f"the table has {len(self.data)} rows, but {name!r} has {len(cells)} cells")
-        self.data = [[*row, cell] for row, cell in zip(self.data or [[]] * len(cells), cells, strict=True)]
-        self.columns.append(name)
-
-    def iterrows(self) -> Iterator[tuple[int, list[Any]]]:
-        """Gives each row with its number."""
-        return enumerate(self.data)
-
-    def _events(self, name: str, step: int) -> list[Event]:
-        rows, album = [list(row) for row in self.data], f"{name}/pictures"
-        cells = [
-            (y, x) for y, row in enumerate(rows) for x, cell in enumerate(row) if isinstance(cell, Image)
-        ]
-        table = busylog.Table(name, rows, step, columns=self.columns)
-        if not cells:
-            return [table]
-        pictures = gallery(album, [rows[y][x] for y, x in cells], step)[-1]
-        for number, (y, x) in enumerate(cells):
-            rows[y][x] = f"{album}/{number}"
-        return [WandBCall("options", {album: {"table": name}, name: {"cells": cells}}, step), pictures, table]
-
-
-def _cell(value: Any) -> Any:
-    inside = value if isinstance(value, list | tuple) else [] if isinstance(value, Image) else [value]
-    if any(isinstance(each, Media) for each in inside):
-        raise not_covered("this media in a table")
-    return copied(value)
+    def _for(self, sdk: Any) -> Any:
+        if isinstance(self._data, busylog.Bins):
+            return sdk.Histogram(np_histogram=(self._data.counts, self._data.edges))
+        return sdk.Histogram(self._data.double().cpu().numpy(), num_bins=self._bins)

@@ -7,24 +7,32 @@ import secrets
 import shlex
 import string
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-import busylog
-from busylog import Bus, ConfigError, JournalError, RunExistsError, RunLockedError, Subscriber, fork, read
-from busylog.integrations.wandb._counter import OPEN, ROWS
-from busylog.integrations.wandb._housekeeper import Housekeeper
+from busylog import Bus, ConfigError, JournalError, RunExistsError, RunLockedError, Subscriber, read
+from busylog._base import intercepting
+from busylog._base.text import printable
+from busylog.integrations import _jobs
+from busylog.integrations.boards import _training
+from busylog.integrations.wandb._counter import ROWS
+from busylog.integrations.wandb._errors import NotCoveredError
+from busylog.integrations.wandb._housekeeper import Housekeeper, Listener
 from busylog.integrations.wandb._mappings import settings_in
+from busylog.integrations.wandb._resuming import fork_at, pick_up
 from busylog.integrations.wandb._run import Run, checked_description
-from busylog.integrations.wandb._uncovered import not_covered
-from busylog.subscribers import Console, WandB, WandBCall
+from busylog.subscribers import TensorBoard, WandB, WandBCall
 from busylog.subscribers.wandb.options import DESTINATION, chosen, default_config_files, is_quiet, variable
-from busylog.subscribers.wandb.scripted import is_a_point, is_a_scripts_run, is_the_scripts
+from busylog.subscribers.wandb.scripted import is_a_scripts_run
 
 logger = logging.getLogger("busylog")
 _MODES = {"dryrun": "offline", "run": "online"}
+_RANK_0_SECONDS = 10.0
 
 
 def open_run(
@@ -33,61 +41,109 @@ def open_run(
     others: Iterable[Subscriber],
     on_finish: Callable[[Run], None],
 ) -> Run:
-    known, back_to = _in_effect(options), _moment(options, "resume_from")[1]
+    known = _in_effect(options)
     root = Path(options.get("dir") or Path(variable("dir") or "", "runs")).expanduser().absolute()
-    is_expected = known["id"] is not None and known["resume"] not in (None, "never")
-    if known["id"] is None and known["resume"] == "auto":
-        known["id"] = _last_unfinished(root)
-    earlier = _earlier_folder(root, known) if known["id"] and known["mode"] != "disabled" else None
-    known["id"] = known["id"] or _new_id()
-    if back_to is not None and not earlier and known["mode"] != "disabled":
-        raise not_covered("resume_from", "this ")
-    folder = earlier or root / _folder_name(known["name"], known["id"])
-
-    for_the_sdk = {name: each for name, each in options.items() if name != "resume_from"}
-    parent_id, last_row = _moment(options, "fork_from")
-    if parent_id and known["mode"] != "disabled" and (parent := _folder_of(root, parent_id)):
-        del for_the_sdk["fork_from"]  # W&B is sent the fork's history, so it needs no preview feature.
-        earlier = earlier or fork(parent, folder, step=last_row)
-    for_the_sdk |= {"id": known["id"], "dir": folder, "mode": known["mode"], "tags": known["tags"]}
-    for_the_sdk["resume"] = known["resume"] if known["resume"] in ("must", "never") and not earlier else None
-    subscribers = [WandB(scripted=True, **for_the_sdk), keeper := Housekeeper(), *others]
-    if not any(isinstance(each, Console) for each in subscribers):
-        subscribers.append(console := Console())
-        console.accepts = (busylog.Alert, busylog.Log, busylog.Progress)  # The script prints its metrics.
-    try:
-        bus = Bus(folder, subscribers, enabled=known["mode"] != "disabled", ranks="local")
-    except RunLockedError:
-        raise RunLockedError(
-            f"another process is writing to {folder}. In a job of many ranks, call init on rank 0 alone, or "
-            "give each rank an id of its own. Any other process can add to the run with busylog.Bus.attach"
-        ) from None
-    facts = known | {"name": known["name"] or known["id"], "resumed": bool(earlier)}
-    facts |= {"offline": known["mode"] == "offline", "disabled": not bus.enabled}
-    run = Run(bus, facts, on_finish)
-    if session := bus._live:
-        if earlier and known["resume"] == "auto":
-            session.loop.order(session.loop.continuity.note_restart)
-        # W&B may have more of the run than this folder, as when the job has moved to another machine.
-        asks = not run.offline and bool(earlier or is_expected or parent_id)
-        _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
-        if earlier or asks:
-            _pick_up(run, folder, back_to)
-        if not is_quiet():
-            upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
-            print(f"The run's folder is {folder}{upload if run.offline else ''}", file=sys.stderr)
-        if chosen("console", options) != "off":
-            bus.capture_output()
-    keeper.commit, keeper.link_saved = run._commit, run._link_saved
+    is_enabled, is_named = known["mode"] != "disabled", known["id"] is not None
+    facts = known | {"offline": known["mode"] in ("offline", "local"), "disabled": not is_enabled}
+    rank = _jobs.rank() if is_named and is_enabled else None
+    if rank is not None and (folder := _of_another_rank(root, known["id"], _RANK_0_SECONDS if rank else 0)):
+        run = Run(Bus.attach(folder, name=f"rank{rank}"), facts | {"resumed": False}, on_finish, rank)
+    else:
+        run = _own_run(root, options, facts, list(others), on_finish)
     defaults = {key: value for path in default_config_files() for key, value in settings_in(path).items()}
     run.config.update(defaults | config)
     return run
 
 
+def _of_another_rank(root: Path, run_id: str, seconds: float) -> Path | None:
+    """Every rank may have the same id, or each its own. So the others give rank 0 some time to take it."""
+    until = time.monotonic() + seconds
+    while True:
+        if folder := _folder_of(root, run_id):
+            with suppress(JournalError):  # It is just being made.
+                if read(folder).status == "running" and not _jobs.is_open_here(folder):
+                    return folder
+        if time.monotonic() >= until:
+            return None
+        time.sleep(0.1)
+
+
+def _own_run(
+    root: Path,
+    options: dict[str, Any],
+    facts: dict[str, Any],
+    others: list[Subscriber],
+    on_finish: Callable[[Run], None],
+) -> Run:
+    is_enabled, back_to = not facts["disabled"], _moment(options, "resume_from")[1]
+    is_expected = facts["id"] is not None and facts["resume"] not in (None, "never")
+    if facts["id"] is None and facts["resume"] == "auto":
+        facts["id"] = _last_unfinished(root)
+    earlier = _earlier_folder(root, facts) if facts["id"] and is_enabled else None
+    facts["id"] = facts["id"] or _new_id()
+    if back_to is not None and not earlier and is_enabled:
+        raise NotCoveredError("resume_from needs the run's folder, in `runs` or the `dir` that you pass")
+    folder = earlier or root / _folder_name(facts["name"], facts["id"])
+
+    for_the_sdk = {name: each for name, each in options.items() if name != "resume_from"}
+    parent_id, last_row = _moment(options, "fork_from")
+    if parent_id and last_row is not None and is_enabled and (parent := _folder_of(root, parent_id)):
+        del for_the_sdk["fork_from"]  # W&B is sent the fork's history, so it needs no preview feature.
+        earlier = earlier or fork_at(parent, folder, last_row)
+    shared = _training.bus_to_share() if is_enabled and not earlier else None
+    folder = shared.run_dir or folder if shared else folder
+    for_the_sdk |= {"id": facts["id"], "dir": folder, "mode": facts["mode"], "tags": facts["tags"]}
+    for_the_sdk["resume"] = facts["resume"] if facts["resume"] in ("must", "never") and not earlier else None
+    if facts["mode"] != "local":
+        others.insert(0, WandB(scripted=True, **for_the_sdk))
+    elif not any(isinstance(each, TensorBoard) for each in others):
+        others.insert(0, TensorBoard(folder / "wandb" if shared else None))
+    bus = _bus_for(folder, [*others, keeper := Housekeeper()], shared, is_enabled)
+    run = Run(bus, facts | {"resumed": bool(earlier), "disabled": not bus.enabled}, on_finish)
+    if session := bus._live:
+        if earlier and facts["resume"] == "auto":
+            session.loop.order(session.loop.continuity.note_restart)
+        session.loop.add_feature(Listener(partial(_note_start, run, session.queue.warn.aside)))
+        # W&B may have more of the run than this folder, as when the job has moved to another machine.
+        asks = not run.offline and bool(earlier or is_expected or parent_id)
+        _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
+        if earlier or asks:
+            pick_up(run, folder, back_to)
+        upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
+        _say(f"The run's folder is {folder}{upload if facts['mode'] == 'offline' else ''}")
+        if chosen("console", options) != "off":
+            bus.capture_output()
+    keeper.commit, keeper.link_saved = run._commit, run._link_saved
+    return run
+
+
+def _bus_for(folder: Path, subscribers: list[Subscriber], shared: Bus | None, is_enabled: bool) -> Bus:
+    if shared:
+        for subscriber in subscribers:
+            shared.subscribe(subscriber)
+        return shared
+    try:
+        return _jobs.open_bus(folder, subscribers, enabled=is_enabled)
+    except RunLockedError:
+        raise RunLockedError(
+            f"another process is writing to {folder}. It can add to the run with busylog.Bus.attach"
+        ) from None
+
+
+def _say(text: str) -> None:
+    if not is_quiet():
+        print(printable(text), file=sys.stderr)
+
+
+def _note_start(run: Run, aside: Callable[..., object], answers: dict[str, Any]) -> None:
+    run._answers |= answers
+    aside(_say, f"W&B has the run as {answers['name']}, at {answers['url']}")
+
+
 def _announce(run: Run, asks: bool, must_exist: bool) -> None:
     """Tells the subscriber that a script numbers the rows. If it `asks`, it waits for the answer."""
     run.bus.emit(WandBCall("init", {"asks": asks, "counter": ROWS}))
-    if described := {name: getattr(run, name) for name in ("notes", "tags") if getattr(run, name)}:
+    if described := {name: vars(run)[name] for name in ("notes", "tags") if vars(run)[name]}:
         run.bus.emit(WandBCall("describe", described))  # For `busylog sync`, which doesn't get the options.
     if asks and (error := run.bus.flush().subscribers["WandB"].error) and must_exist:
         run.finish(1)
@@ -107,6 +163,8 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
     """Checks the options now, as the SDK would refuse them only in the background."""
     known = {name: chosen(name, options) for name in (*DESTINATION, "notes", "tags", "resume", "sweep_id")}
     known["mode"] = _MODES.get(known["mode"], known["mode"])
+    if (terms := intercepting.terms()) and terms.is_local and known["mode"] != "disabled":
+        known["mode"] = "local"
     known |= {name: checked_description(name, known[name]) for name in ("name", "notes", "tags")}
     if "resume_from" in options:
         known |= {"id": options["resume_from"].partition("?")[0], "resume": "must"}
@@ -114,9 +172,9 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
     if resume not in (None, "allow", "must", "never", "auto") or (resume == "must" and known["id"] is None):
         raise ConfigError(f'resume must be "allow", "never", "auto", or "must" with an id, not {resume!r}')
     if known["mode"] == "shared":
-        raise not_covered("shared", "the mode ")
-    if known["mode"] not in (None, "online", "offline", "disabled"):
-        raise ConfigError(f'mode must be "online", "offline" or "disabled", not {known["mode"]!r}')
+        raise NotCoveredError("the mode shared needs the real SDK. Other processes can use Bus.attach")
+    if known["mode"] not in (None, "online", "offline", "local", "disabled"):
+        raise ConfigError(f'mode must be "online", "offline", "local" or "disabled", not {known["mode"]!r}')
     for name, forbidden in (("id", r"[:;,#?/'\\]|^\s|\s$"), ("project", r"[/\\#?%:]")):
         if known[name] is not None and (found := re.search(forbidden, known[name])):
             raise ConfigError(f"W&B takes no {found[0]!r} in the {name} {known[name]!r}")
@@ -161,50 +219,3 @@ def _last_unfinished(root: Path) -> str | None:
         return None
     is_ours = is_a_scripts_run(run)
     return unquote(newest.parent.name.rpartition("@")[2]) if is_ours else None
-
-
-def _with_rows(folder: Path) -> Iterator[tuple[Any, int | None]]:
-    """Gives each of the run's events, with the number of the script's row that it is in, if any."""
-    has_counter = False
-    event: Any
-    for event in read(folder).events(script_rows=True):
-        if isinstance(event, WandBCall):
-            has_counter |= event.method == "init" and "counter" in event.arguments
-            is_in_a_row = event.method == "log"
-        else:
-            has_counter |= getattr(event, "axis", None) == ROWS
-            is_in_a_row = is_a_point(event) and is_the_scripts(event, has_counter=has_counter)
-        yield event, event.step if is_in_a_row else None
-
-
-def _go_back(bus: Bus, folder: Path, last_row: int) -> None:
-    """Drops the later rows. The bus's own steps go back to where they were when that row was logged."""
-    highest = kept = last_row
-    for event, row in _with_rows(folder):
-        if row is not None and row > last_row:
-            break
-        if row is not None:
-            kept = highest if getattr(event, "axis", ROWS) == ROWS else last_row
-        elif is_a_point(event) and event.axis == "step" and event.guest is None:
-            highest = max(highest, event.step or 0)
-    if kept > last_row:
-        bus.rewind(last_row + 1, ROWS)
-    bus.rewind(kept + 1)
-    bus.set_step(last_row + 1, ROWS)
-
-
-def _pick_up(run: Run, folder: Path, back_to: int | None) -> None:
-    if back_to is not None:
-        _go_back(run.bus, folder, back_to)
-    run.bus.flush(subscribers=False)
-    earlier, step, found_step, config = read(folder), 0, 0, {}
-    for event, row in _with_rows(folder):
-        if isinstance(event, WandBCall) and event.method == "found":
-            found_step, config = event.arguments["step"], event.arguments["config"]
-        elif row is not None or not is_a_point(event):
-            step = step if row is None else max(step, row + 1)
-            run.summary._note(event)
-    run._counter.cells[OPEN] = max(step, found_step) if back_to is None else back_to + 1
-    run.resumed |= run.step > 0
-    # A secret was stored masked, and the script must not take the mask for its value.
-    run.config._items |= {key: each for key, each in (config | earlier.hparams).items() if each != "***"}

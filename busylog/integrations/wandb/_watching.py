@@ -3,16 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from busylog.integrations.wandb._uncovered import not_covered
-
 Emit = Callable[[str, Any], None]
 
 
 def hook_parameters(model: Any, prefix: str, log: str, period: int, emit: Emit) -> list[Any]:
     """Returns the hooks' handles. `emit` gets a histogram's name and its tensor."""
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    if any(hasattr(each, "placements") for each in trained.values()):
-        raise not_covered("a sharded model", "watching ")
     return [
         each.register_hook(_hook(prefix + name, each, log, period, emit)) for name, each in trained.items()
     ]
@@ -26,6 +22,7 @@ def _hook(name: str, parameter: Any, log: str, period: int, emit: Emit) -> Calla
         if (passes := passes + 1) % period == 0:
             for kind, values in (("parameters", parameter), ("gradients", gradient)):
                 if log in (kind, "all") and values is not None:
-                    emit(f"{kind}/{name}", values)
+                    # Of a sharded one, the SDK too sees only this rank's part.
+                    emit(f"{kind}/{name}", values.to_local() if hasattr(values, "placements") else values)
 
     return hook

@@ -51,7 +51,9 @@ class CombiningReducer(LinkedReducer):
         self._began = time.monotonic()
 
     def _send(self, part: Part) -> None:
-        if self._is_alone:
+        if self._ranks.is_loose:
+            self._log_alone(part)
+        elif self._is_alone:
             self._logged_alone += bool(part.sums)
             self._log_alone(part)
         else:
@@ -118,10 +120,12 @@ class CombiningReducer(LinkedReducer):
             has_looked = link.collections >= fresh or not link.is_connected or link.ended is not None
             return has_looked and not link.messages and not self._combiner.owed
 
-        await self._wait(until, has_all)
+        await self._wait(until, lambda: self._ranks.is_loose or has_all())
 
     async def leave(self, has_failed: bool, until: float, leave_by: float) -> None:
         self._state = "failed" if has_failed else "finished"
+        if self._ranks.is_loose:
+            return
         combiner, latecomers_until = self._combiner, time.monotonic() + GRACE_SECONDS
 
         def present() -> list[Message]:

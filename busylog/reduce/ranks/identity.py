@@ -40,6 +40,8 @@ class Ranks(NamedTuple):
     """Whether only a scheduler's variables say that this is a rank."""
     keeps_folder: threading.Event | None = None
     """For a task that found itself alone in its folder. It is cleared if the writer comes after all."""
+    is_loose: bool = False
+    """Whether the other ranks only send their vital signs. Then no rank waits for another."""
 
     @property
     def longest_block(self) -> float:

@@ -202,7 +202,8 @@ class SendingReducer(LinkedReducer):
 
         def is_over() -> bool:
             is_pointless = not link.has_writer and not (link.unsent and link.is_connected)
-            return link.ended is not None or (is_pointless and time.monotonic() > strangers_until)
+            has_waited = self._ranks.is_loose or time.monotonic() > strangers_until
+            return link.ended is not None or (is_pointless and has_waited)
 
         await self._wait(until, lambda: is_over() or not (self._awaiting or self._ranks.all_write))
         link.is_leaving = True
@@ -210,7 +211,8 @@ class SendingReducer(LinkedReducer):
 
     def problems(self, after_barrier: bool) -> list[str]:
         found = super().problems(after_barrier)
-        if self._link.is_leaving and not self._link.is_connected and not self._ranks.writes:
+        is_cut_off = self._link.is_leaving and not self._link.is_connected
+        if is_cut_off and not (self._ranks.writes or self._ranks.is_loose):
             found.append(
                 f"this process wrote nothing, as it is rank {self._ranks.rank} of {self._ranks.world} by its "
                 "environment, and no process group was made. If it is a job of its own, give it a folder of "

@@ -45,7 +45,7 @@ class TensorBoard(View[Mark]):
     accepts: tuple[type[Event], ...] = (*CHARTED, TensorBoardRecord)
     _backend, _mark_type = "tensorboard", Mark
     sync_options: ClassVar = {"dir": str, "purge_step": int, "suffix": str}
-    takes_rows = separates_curves = wants_gifs = _may_be_remote = True
+    takes_rows = separates_curves = wants_gifs = _may_be_remote = _warns_of_repeats = True
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class TensorBoard(View[Mark]):
         from busylog.subscribers.tensorboard.event_file import EventFileWriter
 
         self._path = path
-        self._writer = EventFileWriter(self._file, self._trial, self._run.warn)
+        self._writer = EventFileWriter(self._file, self._trial, self._run.warn, self._warns_of_repeats)
 
     # A running TensorBoard freezes if its current file is cut, replaced or deleted. So history is rewritten
     # by adding a file whose name sorts later, and then leaving only a header in the old one.
@@ -114,7 +114,8 @@ class TensorBoard(View[Mark]):
 
         # The nanoseconds put writers that share a folder in order, even within a second.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        seconds = max([seconds, *(int(path.name.split(".")[3]) + 1 for path in self._own_files())])
+        stamps = (name.split(".")[3] for name in self._files_to_follow())
+        seconds = max([seconds, *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
         old, file = self._file, self._file.as_at(mark) if mark else EventFile()
         file.name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self._owner}{self._suffix}"
         with files.replacing(self._folder / file.name) as scratch:
@@ -154,6 +155,9 @@ class TensorBoard(View[Mark]):
     @property
     def _owner(self) -> str:
         return f"busylog-{crc32(self._run.id.encode()):08x}"
+
+    def _files_to_follow(self) -> list[str]:
+        return [path.name for path in self._own_files()]
 
     def _own_files(self) -> list[Path]:
         pattern = re.compile(rf"events\.out\.tfevents\.[0-9]+\.[0-9]+\.{self._owner}.*", re.DOTALL)

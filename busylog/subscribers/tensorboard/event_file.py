@@ -23,11 +23,13 @@ _step_of, _layout_and_step_of = attrgetter("step"), attrgetter("layout", "step")
 
 
 class EventFileWriter:
-    def __init__(self, file: EventFile, trial: str, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, file: EventFile, trial: str, warn: Callable[[str], None], warns_of_repeats: bool
+    ) -> None:
         self._file, self._trial, self._warn = file, trial, warn
         self._labels = Labels(file.labels)
         self._templates: Memo[Layout, ScalarTemplate] = Memo()
-        self._at_step: dict[str, tuple[int, list[Layout]]] | None = {}
+        self._at_step: dict[str, tuple[int, list[Layout]]] | None = {} if warns_of_repeats else None
         """For each axis, the newest step and its rows' layouts. It is None once a repeat was warned of."""
         self._without_repeats: Memo[frozenset[Layout], bool] = Memo()
 

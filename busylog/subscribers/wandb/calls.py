@@ -1,16 +1,31 @@
 """Carries out what a script asked of W&B alone: its media's options, its files, and its other calls."""
 
 import io
+import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from busylog.events import Image, Metrics, Table, Text
+from busylog.journal.format import FILES_FOLDER, MEDIA_FOLDER
 from busylog.subscribers.base import Run
-from busylog.subscribers.wandb import receipts
+from busylog.subscribers.tensorboard import board
+from busylog.subscribers.wandb import artifacts, receipts
 from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.rows import Sent, to_wandb
+from busylog.subscribers.wandb.synced import synced_cells
+
+PASSED_ON = (
+    "_add_singleton",
+    "_config_callback",
+    "_label",
+    "mark_preempting",
+    "pin_config_keys",
+    "write_logs",
+)
+"""The methods of the SDK's run that a journal may ask for by name."""
 
 
 class Calls:
@@ -27,11 +42,15 @@ class Calls:
         """What an event adds to its row, as the SDK takes it."""
         import wandb
 
+        if getattr(event, "axis", "").startswith(board.SOURCE) and event.script_row is not None:
+            return synced_cells(event)
         if isinstance(event, Metrics):
             return event.values
         if isinstance(event, WandBCall):
             if event.method == "options":
                 self._options.update(event.arguments)
+            if event.method == "json":
+                return dict(json.loads(event.arguments["text"]))
             return event.arguments if event.method == "log" else {}
         options = self._options.pop(event.name, {})
         if isinstance(event, Image) and "table" in options:
@@ -43,6 +62,7 @@ class Calls:
             for (row, column), path, caption in zip(*pictures, strict=False):
                 file = self._in_media(path)
                 event.data[row][column] = wandb.Image(file, caption=caption or None)
+            return {event.name: _table(event, options)}
         if isinstance(event, Text) and "inject" in options:
             return {event.name: wandb.Html(io.StringIO(event.data), inject=bool(options["inject"]))}
         if isinstance(event, Text):
@@ -61,6 +81,12 @@ class Calls:
             self._run.define_metric(**arguments)
             if arguments not in self._sent.definitions:
                 self._sent.definitions.append(arguments)
+        elif event.method == "sdk" and arguments["name"] in PASSED_ON:
+            self._pass_on(arguments["name"], json.loads(arguments["text"]))
+        elif event.method == "forget":
+            self._sent.results.pop(arguments["name"], None)
+            with suppress(KeyError):
+                del self._run.summary[arguments["name"]]
         elif event.method == "summary":
             self._run.summary.update(arguments)
             self._sent.results.update(arguments)
@@ -68,31 +94,44 @@ class Calls:
             for name in arguments.keys() & {"name", "notes", "tags"}:
                 setattr(self._run, name, arguments[name])
         elif event.method == "save":
-            self.save_files()
+            self.save_files(arguments.get("paths"))
         elif event.method == "log_artifact":
             self._log_artifact(event.wall_time, **arguments)
 
-    def save_files(self) -> None:
+    def _pass_on(self, name: str, given: list[Any]) -> None:
+        if name == "_config_callback":
+            given[0] = tuple(given[0])
+        getattr(self._run, name)(*given)
+
+    def save_files(self, paths: list[str] | None = None) -> None:
         """Only what lies in the run's own folder is sent, as the journal may be a stranger's."""
         if self._folder is None:
             return
-        for path in (folder := self._folder / "files").rglob("*"):
+        folder = self._folder / FILES_FOLDER
+        named = (Path(os.path.normpath(folder / path)) for path in paths or ())
+        for path in named if paths else folder.rglob("*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 version = (path, status.st_ino, status.st_mtime_ns)
-                if path.is_file() and version not in self._saved:
-                    receipts.save(self._run, path, folder, "live")
+                if path.is_relative_to(folder) and path.is_file() and version not in self._saved:
+                    never_changes = path.is_relative_to(folder / MEDIA_FOLDER)
+                    receipts.save(self._run, path, folder, "now" if never_changes else "live")
                     self._saved.add(version)
 
     def _log_artifact(self, wall_time: float, folder: str, aliases: Any, tags: Any, **described: Any) -> None:
-        import wandb
-
         staged = self._folder and self._folder / "artifacts" / folder
         if not (staged and folder.isalnum() and staged.is_dir()):
             self._warn(f"the artifact {described.get('name')!r} was not sent, as its copy is gone")
             return
-        artifact = wandb.Artifact(**described)
-        artifact.add_dir(str(staged), skip_cache=True, policy="immutable")
-        self._run.log_artifact(artifact, aliases=aliases, tags=tags)
+        artifact = artifacts.log_again(self._run, staged, described, aliases, tags)
         if self._on_artifact:
             self._on_artifact(wall_time, artifact, staged)
+
+
+def _table(event: Table, options: Mapping[str, Any]) -> Any:
+    import wandb
+
+    mode = {"log_mode": options["log_mode"]} if "log_mode" in options else {}
+    with suppress(TypeError):  # W&B shows more of a column whose type it knows.
+        return wandb.Table(list(event.columns or ()), event.data, **mode)
+    return wandb.Table(list(event.columns or ()), event.data, allow_mixed_types=True, **mode)

@@ -27,6 +27,7 @@ _SOURCES = {  # For each option, its field in the SDK's `Settings`, and its vari
     "resume": ("resume", "WANDB_RESUME"),
     "program": ("program", "WANDB_PROGRAM"),
     "console": ("console", "WANDB_CONSOLE"),
+    "sync_tensorboard": ("sync_tensorboard", "WANDB_SYNC_TENSORBOARD"),
     "sweep_id": ("sweep_id", "WANDB_SWEEP_ID"),
 }
 

@@ -14,6 +14,7 @@ import msgspec
 from busylog._base.threads import OwnLane
 from busylog.events import Event, File
 from busylog.journal.format import IN_TRANSIT
+from busylog.subscribers.wandb.artifacts import wait_and_answer
 from busylog.subscribers.wandb.rows import Sent
 
 _DELETED = b"previously created and deleted"
@@ -50,7 +51,10 @@ class Uploads:
     def add(self, wall_time: float, artifact: Any, staged: Path | None = None) -> None:
         """`staged` is a folder of copies, which can go once W&B has them."""
         self._sent.files.append(wall_time)
-        self._waits[self._lane.start(artifact.wait)] = (wall_time, staged or self._folder_for(wall_time))
+        waiting = (
+            self._lane.start(wait_and_answer, artifact, staged) if staged else self._lane.start(artifact.wait)
+        )
+        self._waits[waiting] = (wall_time, staged or self._folder_for(wall_time))
 
     def note_arrivals(self, seconds: float = 0) -> None:
         for done in wait(self._waits, seconds).done:
@@ -59,6 +63,7 @@ class Uploads:
                 self._sent.files.remove(wall_time)
                 if staged:
                     shutil.rmtree(staged, ignore_errors=True)
+                    staged.with_name(f"{staged.name}.json").unlink(missing_ok=True)
 
 
 def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> None:

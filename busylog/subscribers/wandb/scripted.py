@@ -7,6 +7,7 @@ as when it logs only steps 0, 10 and 20. They never take a number that the scrip
 """
 
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from typing import Any
 
 from busylog._base.failures import Failure
 from busylog.events import CHARTED, HParams, Metrics, Status
-from busylog.journal.layouts import shown_axis
+from busylog.journal.layouts import shown_axis, source_of
 from busylog.reading import RunReader
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import offline
@@ -25,8 +26,12 @@ from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
 from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row, no_pattern
 
 HOLD_SECONDS = 5.0
+FACTS = ("name", "entity", "project", "url")
+"""What only W&B knows of a run. The script is told."""
 _MOST_HELD = 1000
 _SCRIPT = "script"
+_AFTER_EARLIER_ROWS = ("define_metric", "log_artifact", "forget")
+_OF_ANOTHER_RANK = re.compile("rank[1-9]")
 _PLAIN = (int, float, str, list, dict, type(None))
 
 
@@ -42,10 +47,22 @@ def is_the_scripts(event: Any, *, has_counter: bool) -> bool:
     stored them among the bus's steps, so there they are all but those of guests, timers and the like.
     """
     axis = getattr(event, "axis", SCRIPT_ROWS)  # A `WandBCall` has none.
+    if getattr(event, "script_row", None) is not None:
+        return True
     if axis == SCRIPT_ROWS or has_counter:
         return axis == SCRIPT_ROWS
     is_the_buss = isinstance(event, Metrics) and (event.detail or event.span or event.note is not None)
     return axis == "step" and event.guest is None and not is_the_buss
+
+
+def row_of(event: Any) -> int:
+    """The number of the row that one of the script's events is in."""
+    return int(event.step if (row := getattr(event, "script_row", None)) is None else row)
+
+
+def _is_only_ours(event: Any) -> bool:
+    """Whether it is a TensorBoard writer's that isn't synced, or busylog's copy of something that W&B has."""
+    return bool(source_of(getattr(event, "axis", ""))) and event.script_row is None
 
 
 @dataclass
@@ -122,7 +139,7 @@ class ScriptedRows(Rows):
         elif event.method == "shared":
             self._is_shared = True
         else:
-            if event.method in ("define_metric", "log_artifact") and not self._is_shared:
+            if event.method in _AFTER_EARLIER_ROWS and not self._is_shared:
                 self._release(math.inf)  # The SDK must get these after the rows that came before them.
             elif event.method == "summary":
                 self._sent.results_set_at |= dict.fromkeys(event.arguments, event.wall_time)
@@ -136,18 +153,25 @@ class ScriptedRows(Rows):
         if init.arguments.get("counter") == SCRIPT_ROWS:
             since = init.wall_time if sent.events > sent.first else 0.0
             sent.has_counter_since = min(sent.has_counter_since, since)
-        if init.arguments.get("asks") and self._is_numbered and init.wall_time >= self._started_at:
+        if not self._is_numbered or init.wall_time < self._started_at:
+            return
+        self._emit(WandBCall("started", {name: getattr(self._run, name) for name in FACTS}))
+        if init.arguments.get("asks"):
             step = min(self._open_row, sent.lent_from)
             self._emit(WandBCall("found", {"step": step, "config": dict(self._run.config)}))
 
     def _place(self, event: Any, place: Place) -> None:
         """Holds an event for its row, makes it a rider, or drops it as too late."""
-        step = event.step
+        if _is_only_ours(event):
+            return
+        step = row_of(event)
         is_live = event.wall_time >= self._started_at
+        has_counter = event.wall_time >= self._sent.has_counter_since
+        counts_for_itself = _OF_ANOTHER_RANK.match(event.guest or "")
         if isinstance(event, WandBCall) and event.method == "commit":
             if step in self._held:
                 self._held[step].is_committed = True
-        elif not is_the_scripts(event, has_counter=event.wall_time >= self._sent.has_counter_since):
+        elif counts_for_itself or not is_the_scripts(event, has_counter=has_counter):
             self._ride(event, place)
         elif step >= self._open_row and (event.guest or step >= self._owners_row):
             self._hold(event, place)
@@ -163,11 +187,11 @@ class ScriptedRows(Rows):
 
     def _hold(self, event: Any, place: Place) -> None:
         cells = {self._scripts_key(name): value for name, value in self._calls.cells_of(event).items()}
-        row = self._held.setdefault(event.step, _Row(place, place))
+        row = self._held.setdefault(row_of(event), _Row(place, place))
         row.cells |= cells
         row.last, row.due = place, time.monotonic() + HOLD_SECONDS
         if event.guest is None:
-            self._owners_row = event.step
+            self._owners_row = row_of(event)
 
     def _ride(self, event: Any, place: Place) -> None:
         axis = shown_axis(getattr(event, "axis", "step"))

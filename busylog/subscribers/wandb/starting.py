@@ -53,6 +53,10 @@ def start(
     settings = wandb.Settings(x_stats_pid=pid, console="off", quiet=True)
     if script and not variable("program"):
         settings.program = script
+        if os.path.isfile(script):  # Else `save_code` would look for this process's own program.
+            inside = os.path.relpath(script)
+            settings.program_abspath = os.path.abspath(script)
+            settings.program_relpath = os.path.basename(script) if inside.startswith("..") else inside
     if hasattr(settings, "stop_fn"):
         settings.stop_fn = partial(os.kill, pid, signal.SIGINT)
     given = options.pop("settings", None) or {}

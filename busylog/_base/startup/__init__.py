@@ -1,0 +1,1 @@
+"""`busylog run` puts this folder on the path of each Python that its command starts."""
