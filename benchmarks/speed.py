@@ -19,6 +19,7 @@ import long_runs
 import msgspec
 import shapes
 import steps
+import unchanged
 import usual
 from loggers import OPTIONAL_PEERS
 from method import Table
@@ -35,6 +36,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "inside": inside.on_the_cpu,
     "gpu": gpu_steps.everything,
     "drop-in": lambda scale: [drop_in.logging(scale)],
+    "unchanged": lambda scale: [unchanged.trainer(scale)],
     "video": extras.video,
     "timer": lambda scale: [extras.timer_error(scale)],
     "start": lambda scale: [extras.start_up(scale)],

@@ -34,7 +34,8 @@ SILENT_SECONDS = 120.0
 """A guest counts as dead once its journal has not changed for this long, unless it is seen to be locked."""
 _PROBE_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
-_LINGER_SECONDS = 0.3
+_LINGER_SECONDS = 0.6
+"""A guest writes at its next tick, which may be late on a busy machine."""
 _BATCH_BYTES = 1 << 19
 
 
@@ -149,7 +150,7 @@ class Collector(Feature):
                 await self._journal.sync()
                 if not (self._journal.trouble or self._journal.unstored):
                     await self._lane.run(self._remove, spent)
-            if self._lingers and self._guests:
+            if self._lingers and not all(guest.is_over for guest in self._guests.values()):
                 self._lingers = False
                 await anyio.sleep(_LINGER_SECONDS)
                 self._wakeup.set()

@@ -57,7 +57,7 @@ class ModelWatcher:
         self._probe = probe = Probe(model, optimizer, modules, warn := session.queue.warn)
         self._reader = Reader(probe.modules, probe.parameters, session.trainer.ranks, warn)
         self._name = f"{WATCHED}{next(session.watchers)}"
-        taken = {getattr(other, "_prefix", None) for other in list(session.undo_at_close)}
+        taken = {other._prefix for other in list(session.undo_at_close) if type(other) is ModelWatcher}
         stem = self._prefix.removesuffix("/") or "model"
         prefixes = itertools.chain([self._prefix], (f"{stem}{number}/" for number in itertools.count(2)))
         self._prefix = next(each for each in prefixes if each not in taken)

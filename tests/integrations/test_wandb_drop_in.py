@@ -2,12 +2,14 @@
 
 import copy
 import io
+import json
 import multiprocessing
+import textwrap
 import threading
 from argparse import Namespace
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import PIL.Image
@@ -128,7 +130,10 @@ def test_the_summary_reads_as_the_sdks_and_text_results_reach_every_view(no_sdk)
                 run.log({"val/loss": torch.tensor(value), "loss": value, "phase": f"at {value}"})
             run.summary.update({"verdict": verdict, "api_key": "k" * 20}, best=(best := torch.ones(())))
             best += 1
-            assert dict(run.summary) == {
+            assert json.loads(json.dumps(dict(run.summary))) == {
+                "_step": 2,
+                "_runtime": ANY,
+                "_timestamp": ANY,
                 "val/loss": {"min": 1, "mean": 4},
                 "loss": 7,
                 "phase": "at 7.0",
@@ -245,37 +250,20 @@ def test_a_sound_from_a_file_outlasts_the_file_and_leaves_no_copy(no_sdk, tmp_pa
     assert logged(run, busylog.Audio)[1].data.read_bytes() == contents
 
 
-@pytest.mark.parametrize(
-    ("call", "way_round"),
-    [
-        (lambda: wandb.init(sync_tensorboard=True, reinit=True), "SummaryWriter"),
-        (lambda: wandb.init(mode="shared", reinit="create_new"), "Bus.attach"),
-        (lambda: wandb.plot.confusion_matrix, "wandb.Image"),
-        (lambda: wandb.run.use_artifact("a:latest"), "wandb.Api"),
-        (lambda: wandb.Object3D, "real SDK"),
-        (lambda: wandb.Image(np.zeros((4, 4)), masks={}), "Matplotlib"),
-        (lambda: wandb.Table(["a"], [[wandb.Html("")]]), "beside the table"),
-        (lambda: wandb.Artifact("a", "model").add_reference("s3://b"), "real SDK"),
-        (lambda: wandb.log({"a": 1, "b": object()}), "'b'"),
-        (lambda: wandb.log({"a": [{"b": wandb.Html("")}]}), "flat list"),
-        (lambda: wandb.summary.update({"a": wandb.Html("")}), "wandb.log"),
-    ],
-)
-def test_what_it_does_not_cover_raises_at_once_and_names_the_way_round(no_sdk, call, way_round):
-    run = wandb.init()
-    with pytest.raises(wandb.NotCoveredError, match=way_round):
-        call()
-    assert (wandb.run, run.step, logged(run, Metrics)) == (run, 0, [])
+def test_what_only_the_sdk_can_do_raises_at_init_and_names_the_way_round(no_sdk):
+    with pytest.raises(wandb.NotCoveredError, match=r"Bus\.attach"):
+        wandb.init(mode="shared")
+    with pytest.raises(wandb.NotCoveredError, match="magic"):
+        wandb.init(magic=True)
 
 
 @pytest.mark.skipif(not version("wandb").startswith("0.32."), reason="other versions have other members")
-def test_each_member_of_the_sdks_run_works_or_says_that_it_is_not_covered(no_sdk):
+def test_the_run_has_each_member_of_the_sdks(no_sdk):
     import wandb as sdk
 
     run = wandb.init()
-    for name in (name for name in dir(sdk.sdk.wandb_run.Run) if not name.startswith("_")):
-        with suppress(wandb.NotCoveredError):
-            getattr(run, name)
+    assert [name for name in dir(sdk.Run) if not name.startswith("_") and not hasattr(run, name)] == []
+    assert isinstance(run, sdk.Run) and sdk.run is run
     assert (run.project, run.path) == (None, f"uncategorized/{run.id}")
 
 
@@ -296,26 +284,34 @@ def test_mistakes_raise_at_the_call(no_sdk):
     wandb.init()
     for call in (
         lambda: wandb.log([1]),
-        lambda: wandb.log({"a": 1}, step=-1),
         lambda: wandb.log({"a": 1}, step=1.5),
         lambda: wandb.define_metric("*/loss"),
         lambda: wandb.define_metric("loss", summary="least"),
         lambda: wandb.alert("a", "b", level="LOUD"),
         lambda: wandb.save("../outside.txt"),
-        lambda: wandb.log_artifact(__file__, aliases=["epoch:1"]),
-        lambda: [
-            each.add_file(path, "same")
-            for each in [wandb.Artifact("a", "b")]
-            for path in (__file__, np.__file__)
-        ],
-        lambda: wandb.Artifact("a b", "model"),
-        lambda: wandb.Artifact("a", "model").add_file(__file__, name="../b"),
-        lambda: wandb.log({"a": wandb.Histogram(np.ones(3), num_bins=513)}),
     ):
         with pytest.raises(EventError):
             call()
-    with pytest.raises(FileNotFoundError):
-        wandb.log_artifact("missing.pt")
+    for call in (  # The SDK's own code refuses these.
+        lambda: wandb.log({"a": 1, "b": object()}),
+        lambda: wandb.log({"a": wandb.Histogram(np.ones(3), num_bins=513)}),
+        lambda: wandb.log_artifact(__file__, aliases=["epoch:1"]),
+        lambda: wandb.log_artifact("missing.pt"),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            call()
+    assert logged(wandb.run, Metrics) == []
+
+
+def test_errors_are_the_sdks_too(no_sdk):
+    with pytest.raises(wandb.Error):
+        wandb.log({"a": 1})
+    with pytest.raises(wandb.UsageError):
+        wandb.init(mode="ofline")
+    with pytest.raises(wandb.Error), wandb.init() as run:
+        run.define_metric("*/loss")
+    with pytest.raises(wandb.Error):
+        run.log({"a": 1})
 
 
 def test_threads_get_a_step_each_and_a_watched_model_can_be_copied(no_sdk):
@@ -394,7 +390,7 @@ def test_online_a_row_arrives_without_the_next_and_a_job_resumes_on_another_mach
             assert (second.resumed, second.step) == (True, 2)
             second.log({"loss": 2})
     assert [(row["_step"], row["loss"]) for row in service.rows] == [(0, 0), (1, 1), (2, 2)]
-    assert (service.artifacts, [*first.bus.run_dir.glob("artifacts/*")]) == (["model"], [])
+    assert (service.artifacts, [*first.bus.run_dir.glob("artifacts/*/*")]) == (["model"], [])
 
 
 def test_after_a_kill_sync_gives_the_run_that_the_script_meant(run_dir):
@@ -444,3 +440,41 @@ def test_a_sweeps_trials_get_its_values_and_end_with_their_functions(run_dir, mo
     ]
     two = service.runs["two"]
     assert (two.config, two.sweep, two.rows[0]["loss"]) == ({"lr": 2, "steps": 2}, "sweep1", 0.5)
+
+
+@pytest.mark.slow
+def test_online_a_script_learns_the_runs_name_and_can_use_and_await_artifacts(run_dir, monkeypatch):
+    script = """
+        busylog.integrations.intercept()
+        import wandb
+
+        with wandb.init() as run:
+            print(run.name, run.entity, run.project, run.url.endswith(run.id), run.id)
+            print(run.use_artifact("file:v0").digest)
+            Path("model.pt").write_text("weights")
+            (artifact := wandb.Artifact("model", "model")).add_file("model.pt")
+            artifact.save()
+            print(artifact.wait().version, wandb.run is run)
+    """
+    with serving(monkeypatch) as service:
+        result = run(
+            "import busylog.integrations\n" + textwrap.dedent(script), run_dir, env={"WANDB_SILENT": "false"}
+        )
+    *facts, run_id, digest, version, is_open = result.stdout.split()
+    assert (facts, digest, version, is_open) == (
+        ["brisk-owl-1", "team", "project", "True"],
+        "d",
+        "v0",
+        "True",
+    )
+    assert (service.used, service.artifacts) == ([run_id], ["model"])
+    assert "View run at http://127.0.0.1" in result.stderr
+
+
+def test_a_table_copies_its_tensors_and_may_mix_types(no_sdk):
+    run, value = wandb.init(), torch.ones(())
+    table = wandb.Table(("a",), ((each,) for each in (1, "two", value)))
+    table.add_column("b", ["one", 2, None])
+    value += 1
+    run.log({"mixed": table})
+    assert logged(run, busylog.Table)[0].data == [[1, "one"], ["two", 2], [1, None]]

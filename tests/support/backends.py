@@ -163,6 +163,8 @@ def wandb_run(run_dir):
                 run.config.update(_wandb_items(record.config.update))
             elif kind == "summary":
                 run.summary.update(_wandb_items(record.summary.update))
+                for item in record.summary.remove:
+                    run.summary.pop(item.key or item.nested_key[0], None)
             elif kind == "metric" and record.metric.step_metric:
                 run.step_metrics[record.metric.name] = record.metric.step_metric
             elif kind == "exit":

@@ -53,6 +53,13 @@ def described(folder):
         "run": [
             getattr(run.info, name) for name in ("project", "display_name", "run_group", "job_type", "notes")
         ],
+        "charts": sorted(
+            (list(item.nested_key), json.loads(item.value_json))
+            for each in found
+            for item in each.config.update
+            if "visualize" in item.nested_key
+        ),
+        "code": sorted(path.name for path in run.files.glob("code/*")),
         "tags": list(run.info.tags),
         "definitions": [str(each.metric).partition("_info")[0] for each in found if each.HasField("metric")],
         "alerts": [
@@ -68,7 +75,7 @@ def described(folder):
                 {*each.aliases},
             )
             for each in artifacts
-            if each.type != "run_table"
+            if each.type not in ("run_table", "wandb-run-incremental-table")
         ],
         "pictures in tables": [
             sorted(

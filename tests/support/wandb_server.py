@@ -44,7 +44,7 @@ class Run:
 class Service:
     def __init__(self, allows_rewind):
         self.allows_rewind, self.runs, self.rewinds, self.ids = allows_rewind, defaultdict(Run), [], set()
-        self.artifacts, self.uploads = [], []
+        self.artifacts, self.uploads, self.used = [], [], []
         self.trials, self.sweep_config = [], {}
         """For each agent to come, its trials' values by their ids."""
         self.stopped, self.deleted = set(), {}
@@ -96,7 +96,7 @@ class Service:
             run.sweep, run.project = given.get("sweep") or run.sweep, run.project or given.get("project")
             config = json.loads(given.get("config") or "{}")
             run.config |= {key: entry["value"] for key, entry in config.items() if key != "_wandb"}
-            bucket = {"id": "r", "name": given.get("name"), "displayName": "run", "project": project}
+            bucket = {"id": "r", "name": given.get("name"), "displayName": "brisk-owl-1", "project": project}
             return {"data": {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.rows)}}}}
         if "rewindRun" in query:
             if not self.allows_rewind:
@@ -142,6 +142,14 @@ class Service:
             return {"data": {"createArtifact": {"artifact": artifact}}}
         if "query ArtifactByID" in query:
             return {"data": {"artifact": _ARTIFACT}}
+        if "query ArtifactMembershipByName" in query:
+            member = {name: _ARTIFACT[name] for name in ("id", "versionIndex", "createdAt", "aliases")}
+            member |= {"__typename": "ArtifactCollectionMembership", "artifact": _ARTIFACT}
+            member["artifactCollection"] = _ARTIFACT["artifactSequence"]
+            return {"data": {"project": {"artifactCollectionMembership": member}}}
+        if "useArtifact(" in query:
+            self.used.append((given.get("input") or given)["runName"])
+            return {"data": {"useArtifact": {"artifact": _ARTIFACT}}}
         if "createRunFiles" in query:
             self.uploads += given["files"]
             return {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}

@@ -57,6 +57,10 @@ class Training:
         return self.bus._producer().state in ("open", "invited")
 
     @property
+    def is_synced(self) -> bool:
+        return self.wandb_run is not None and self.wandb_run._syncs_boards and not self._prefix
+
+    @property
     def is_owned(self) -> bool:
         return self._pid == os.getpid() and bool((session := self.bus._live) and session.run_dir)
 

@@ -83,6 +83,8 @@ class EventWriter:
             self._is_a_trial = any(self.folder.parent == each.folder for each in _training.writers)
         is_a_point = any(isinstance(each, SYNCED) for each in events)
         route = self._routed(record.step if is_a_point else None)
+        if record.summary.value and not events and route and route.training.is_synced:
+            _warn("W&B gets sound, curves of precision and the like only in TensorBoard's files, at the end")
         if route and route.board and self._journal(route, record, events):
             return
         self._own_writer().add_event(record)
@@ -106,8 +108,6 @@ class EventWriter:
 
     def _copy(self, route: Route, record: Any, events: list[Any]) -> None:
         training = route.training
-        if training.wandb_run and training.wandb_run._syncs_boards and not events and record.summary.value:
-            _warn("W&B gets sound, curves of precision and the like only in TensorBoard's files, at the end")
         has_own_hparams = training.wandb_run is None and training.is_owned
         for event in events:
             if self._is_a_trial and has_own_hparams and isinstance(event, Metrics):
@@ -126,7 +126,7 @@ class EventWriter:
             wall_time,
             route.prefix[:-1] or None,
         )
-        is_synced = run is not None and run._syncs_boards and isinstance(event, SYNCED) and not run._prefix
+        is_synced = route.training.is_synced and isinstance(event, SYNCED)
         if is_synced:
             event.script_row = run._row_for(route.counter, step)
         route.training.bus.emit(event)
@@ -156,7 +156,7 @@ class EventWriter:
         training = route.training
         if training.wandb_run is None:
             training.bus.set_status(None)
-        elif training.wandb_run._syncs_boards and not self.is_remote:
+        elif training.is_synced and not self.is_remote:
             pattern = os.path.join(glob.escape(str(self.folder)), "*tfevents*")
             base = os.path.normpath(self.folder / ("../" * route.prefix.count("/")))
             training.wandb_run.save(pattern, base, "end")

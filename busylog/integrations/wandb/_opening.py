@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -103,14 +102,16 @@ def _own_run(
     if session := bus._live:
         if earlier and facts["resume"] == "auto":
             session.loop.order(session.loop.continuity.note_restart)
-        session.loop.add_feature(Listener(partial(_note_start, run, session.queue.warn.aside)))
+        session.loop.add_feature(Listener(run._answers.update))
         # W&B may have more of the run than this folder, as when the job has moved to another machine.
         asks = not run.offline and bool(earlier or is_expected or parent_id)
         _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
         if earlier or asks:
             pick_up(run, folder, back_to)
         upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
-        _say(f"The run's folder is {folder}{upload if facts['mode'] == 'offline' else ''}")
+        if not is_quiet():
+            text = f"The run's folder is {folder}{upload if facts['mode'] == 'offline' else ''}"
+            print(printable(text), file=sys.stderr)
         if chosen("console", options) != "off":
             bus.capture_output()
     keeper.commit, keeper.link_saved = run._commit, run._link_saved
@@ -128,16 +129,6 @@ def _bus_for(folder: Path, subscribers: list[Subscriber], shared: Bus | None, is
         raise RunLockedError(
             f"another process is writing to {folder}. It can add to the run with busylog.Bus.attach"
         ) from None
-
-
-def _say(text: str) -> None:
-    if not is_quiet():
-        print(printable(text), file=sys.stderr)
-
-
-def _note_start(run: Run, aside: Callable[..., object], answers: dict[str, Any]) -> None:
-    run._answers |= answers
-    aside(_say, f"W&B has the run as {answers['name']}, at {answers['url']}")
 
 
 def _announce(run: Run, asks: bool, must_exist: bool) -> None:

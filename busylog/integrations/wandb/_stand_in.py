@@ -84,6 +84,7 @@ class StandIn(sdk.sdk.wandb_run.Run):  # type: ignore[misc]
 
     def _public_api(self, overrides: Any = None) -> Any:
         if self._api is None:
+            self._ours._answer("url")  # W&B must have the run before it can note what that uses.
             place = {"entity": self._ours.entity, "project": self._ours.project}
             self._settings.entity, self._settings.project = place.values()
             self._api = sdk.Api({name: each for name, each in place.items() if each} | {"run": self._ours.id})

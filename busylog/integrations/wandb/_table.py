@@ -10,6 +10,7 @@ else:
     import wandb as sdk
 
 sdk.sdk.data_types.base_types.wb_value.WBValue.type_mapping()  # Or it might take ours for stored tables.
+_ANY = sdk.sdk.data_types._dtypes.AnyType
 
 
 class Table(sdk.Table):  # type: ignore[misc]
@@ -27,8 +28,6 @@ class Table(sdk.Table):  # type: ignore[misc]
         data = rows if data is None else data
         if data is not None and not hasattr(data, "itertuples"):
             data = [list(row) for row in data]
-        if len(more) < 4 and "dtype" not in options:
-            options.setdefault("allow_mixed_types", True)
         super().__init__(None if columns is None else list(columns), data, None, *more, **options)
 
     def add_data(self, *data: Any) -> None:
@@ -37,7 +36,13 @@ class Table(sdk.Table):  # type: ignore[misc]
         Args:
             *data: A cell for each column.
         """
-        super().add_data(*map(copied, data))
+        cells = list(map(copied, data))
+        try:
+            super().add_data(*cells)
+        except TypeError:
+            for name in self.columns:
+                self.cast(name, _ANY, optional=True)
+            super().add_data(*cells)
 
     def add_column(self, name: str, data: Any, optional: bool = False) -> None:
         """Adds a column.
@@ -47,4 +52,11 @@ class Table(sdk.Table):  # type: ignore[misc]
             data: A cell for each row.
             optional: As for the SDK.
         """
-        super().add_column(name, list(map(copied, data)), optional)
+        cells = list(map(copied, data))
+        try:
+            super().add_column(name, cells, optional)
+        except TypeError:
+            super().add_column(name, [None] * len(cells), True)
+            self.cast(name, _ANY, optional=True)
+            for row, cell in zip(self.data, cells, strict=True):
+                row[-1] = cell

@@ -12,10 +12,9 @@ from busylog.events import Image, Metrics, Table, Text
 from busylog.journal.format import FILES_FOLDER, MEDIA_FOLDER
 from busylog.subscribers.base import Run
 from busylog.subscribers.tensorboard import board
-from busylog.subscribers.wandb import artifacts, receipts
+from busylog.subscribers.wandb import artifacts, receipts, synced
 from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.rows import Sent, to_wandb
-from busylog.subscribers.wandb.synced import synced_cells
 
 PASSED_ON = (
     "_add_singleton",
@@ -43,7 +42,7 @@ class Calls:
         import wandb
 
         if getattr(event, "axis", "").startswith(board.SOURCE) and event.script_row is not None:
-            return synced_cells(event)
+            return synced.synced_cells(event) | {synced.STEP: event.step}
         if isinstance(event, Metrics):
             return event.values
         if isinstance(event, WandBCall):

@@ -1,14 +1,13 @@
 """`sync_tensorboard`: what W&B is given of a TensorBoard writer's events, in the SDK's own form."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 from busylog.events import Histogram, Image, Metrics, Video
 from busylog.subscribers.base import Subscriber
 from busylog.subscribers.wandb.rows import to_wandb
 
+STEP = "global_step"
 SYNCED = (Metrics, Histogram, Image, Video)
 """The SDK leaves text and sound to the event files, which it uploads."""
 
@@ -24,7 +23,7 @@ def synced_cells(event: Any) -> dict[str, Any]:
     else:
         cell = to_wandb(event)
         cells = {event.name: [cell] if isinstance(event, Image) else cell}
-    return cells | {"global_step": event.step}
+    return cells
 
 
 class SyncedRows(Subscriber):
@@ -34,14 +33,23 @@ class SyncedRows(Subscriber):
 
     def __init__(self, wandb_run: Any, prefix: str) -> None:
         self._wandb_run, self._prefix = wandb_run, prefix
+        self._row: dict[str, Any] = {}
 
     def write(self, events: Sequence[Any]) -> None:
+        for event in events:
+            if event.step != self._row.get(STEP):
+                self.flush()
+            self._row |= {self._key(name): cell for name, cell in synced_cells(event).items()} | {
+                STEP: event.step
+            }
+
+    def flush(self) -> None:
         import wandb
 
-        for step, group in groupby(events if wandb.run is self._wandb_run else (), attrgetter("step")):
-            row = {self._key(name): cell for event in group for name, cell in synced_cells(event).items()}
-            del row[self._key("global_step")]
-            self._wandb_run.log(row | {"global_step": step})
+        is_open = wandb.run is self._wandb_run
+        if self._row and is_open:
+            self._wandb_run.log(self._row)
+        self._row = {}
 
     def _key(self, name: str) -> str:
         """A series of `add_scalars` goes by its own folder."""
