@@ -15,7 +15,13 @@ import busylog
 from busylog.cli import main
 from busylog.integrations import wandb
 
-MODULES = ["busylog", "busylog.subscribers", "busylog.testing", "busylog.integrations", "busylog.integrations.wandb"]
+MODULES = [
+    "busylog",
+    "busylog.subscribers",
+    "busylog.testing",
+    "busylog.integrations",
+    "busylog.integrations.wandb",
+]
 MADE_BY_BUSYLOG = (
     busylog.Tracker,
     busylog.ModelWatcher,

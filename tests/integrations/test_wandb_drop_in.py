@@ -333,6 +333,21 @@ def test_threads_get_a_step_each_and_a_watched_model_can_be_copied(no_sdk):
     ]
 
 
+def test_watch_follows_a_layer_that_is_lazy_or_is_unfrozen_later(no_sdk):
+    run, model = (
+        wandb.init(),
+        torch.nn.Sequential(torch.nn.Linear(2, 2, False), torch.nn.LazyLinear(1, False)),
+    )
+    model[0].requires_grad_(False)
+    run.watch(model, log_freq=1)
+    for is_trained in (False, True):
+        assert not model[0].weight.requires_grad
+        model[0].requires_grad_(is_trained)
+        model(torch.ones(2)).backward()
+    names = [event.name for event in logged(run, busylog.Histogram)]
+    assert names == ["gradients/1.weight", "gradients/1.weight", "gradients/0.weight"]
+
+
 def test_alerts_are_printed_and_a_run_is_suggested_by_its_name(no_sdk, capfd):
     with wandb.init(name="wide", id="a") as run:
         run.log({"loss": 1})

@@ -149,6 +149,83 @@ def test_a_writer_that_begins_before_wandb_shares_its_run(first):
     assert {"reward", "after"} <= board_scalars("logs").keys()
 
 
+def test_an_early_writer_leaves_resuming_and_other_experiments_alone():
+    source = """
+        import wandb
+        SummaryWriter("logs").add_scalar("parameters", 5, 0)
+        run = wandb.init(id=sys.argv[1], resume="allow")
+        print(run.resumed, run.step)
+        for step in range(3):
+            wandb.log({"loss": step})
+    """
+    printed = [train(source, name, launcher=[*RUN, "--local"]).stdout for name in "aab"]
+    assert printed == ["False 0\n", "True 3\n", "False 0\n"]
+    assert {name: len(run.scalars("loss")) for name, run in runs().items()} == {"runs/a": 6, "runs/b": 3}
+
+
+def test_a_restart_is_clean_if_wandb_is_imported_and_not_used():
+    source = """
+        import wandb
+        writer = SummaryWriter("logs")
+        for step in range(int(sys.argv[1]), int(sys.argv[2])):
+            writer.add_scalar("loss", step + 1000 * int(sys.argv[1]), step)
+        assert sys.argv[1] != "0"
+    """
+    train(source, "0", "30", code=1)
+    train(source, "20", "40")
+    expected = [(step, step + 20_000 * (step >= 20)) for step in range(40)]
+    assert runs()["runs/logs"].scalars("loss") == board_scalars("logs")["loss"] == expected
+
+
+def test_tensorboardx_writers_that_are_dropped_or_forked():
+    source = """
+        import multiprocessing, tensorboardX
+
+        def child(writer, number):
+            for each in (writer, tensorboardX.SummaryWriter("children")):
+                for step in range(3):
+                    each.add_scalar(f"child{number}", step, step)
+
+        def train(seed):
+            writer = tensorboardX.SummaryWriter(f"logs/{seed}")
+            writer.add_scalar("loss", seed, 0)
+            return writer
+
+        train(0)
+        writer, fork = train(1), multiprocessing.get_context("fork")
+        children = [fork.Process(target=child, args=(writer, number)) for number in range(2)]
+        [each.start() for each in children], [each.join() for each in children]
+    """
+    assert train(source).stderr == ""
+    assert [runs()[f"runs/logs/{seed}"].scalars("loss") for seed in (0, 1)] == [[(0, 0)], [(0, 1)]]
+    curves = {name: [(0, 0), (1, 1), (2, 2)] for name in ("child0", "child1")}
+    assert (board_scalars("logs/1"), board_scalars("children")) == (curves | {"loss": [(0, 1)]}, curves)
+
+
+def test_trials_are_set_up_as_on_the_sdk():
+    source = """
+        import json, pathlib, wandb
+        wandb.setup(wandb.Settings(project="set-up", reinit="finish_previous"))
+        wandb.tensorboard.patch(root_logdir="logs")
+        kept = []
+        for name in "ab":
+            run = wandb.init(id=name, config={"out": pathlib.Path("o"), "lr": [np.float32(0.5)]})
+            run.summary["best"] = {}
+            run.summary["best"]["loss"] = 1
+            print(run.id, run.project, repr(run.group), json.dumps(run.config.items()))
+            kept.append(SummaryWriter(f"logs/{name}"))
+            kept[-1].add_scalar("loss", 1, 0)
+        wandb.watch(model := torch.nn.Linear(1, 1), log_graph=True)
+        model(torch.ones(1))
+        wandb.unwatch(model)
+        torch.save(model, "model.pt")
+    """
+    assert train(source).stdout == train(source, launcher=[sys.executable]).stdout
+    for name in "ab":
+        found = wandb_run(f"runs/{name}")
+        assert found.rows[0][f"{name}/loss"] == 1 and list(found.files.rglob("*tfevents*"))
+
+
 CLEANRL = """
     import gymnasium as gym
     {imports}

@@ -126,6 +126,19 @@ def test_a_terminal_stays_a_terminal():
     terminal.close()
 
 
+def test_a_rare_signal_reaches_a_script_that_has_left_the_group():
+    source = """
+        os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
+        say("ready")
+        sys.exit(signal.sigtimedwait([signal.SIGRTMIN], 60) and 5)
+    """
+    with started(script(source)) as process:
+        hear(process, "ready")
+        os.killpg(process.pid, signal.SIGRTMIN)
+        assert process.wait() == 5
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_comes_once_whether_it_is_sent_to_the_parent_or_to_the_job(send):
     source = """

@@ -34,9 +34,17 @@ def patch(module: Any) -> None:
     module.EventFileWriter = type("EventFileWriter", (EventWriter,), namespace)
     for name, to_event in FROM_ARGUMENTS.items():
         setattr(module, name, _deferring(getattr(module, name), to_event))
+    if module.__name__.startswith("tensorboardX"):  # Its file writers live until the exit.
+        module.SummaryWriter.__del__ = _note_is_dropped
     summaries = sys.modules[module.__name__.removesuffix("writer") + "summary"]
     clean_tag = lru_cache(10_000)(getattr(summaries, "_clean_tag", str))
     module.FileWriter.add_summary = _taking_deferred(module.FileWriter.add_summary, clean_tag)
+
+
+def _note_is_dropped(writer: Any) -> None:
+    for each in (getattr(writer, "all_writers", None) or {}).values():
+        if hasattr(getattr(each, "event_writer", None), "is_dropped"):
+            each.event_writer.is_dropped = True
 
 
 def _deferring(make: Callable[..., Any], to_event: Callable[..., Any]) -> Callable[..., _Deferred]:

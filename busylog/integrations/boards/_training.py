@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -24,14 +25,19 @@ from busylog.subscribers.tensorboard.board import SOURCE, Board
 _MOST_BOARDS = 8
 """Each has a thread that reads all of the run's rows. Further writers write their own files."""
 _RANK_0_SECONDS = 30.0
+_FILE_SECONDS = 2.0
 
 
 class Writer(Protocol):
     folder: Path
     is_remote: bool
-    is_closed: bool
     purge_step: int | None
     suffix: str
+
+    @property
+    def is_at_work(self) -> bool: ...
+
+    def join_the_run(self) -> None: ...
 
 
 class Route:
@@ -66,7 +72,7 @@ class Training:
 
     @property
     def is_at_rest(self) -> bool:
-        return self.wandb_run is None and self.is_owned and all(each.is_closed for each in self.members)
+        return self.wandb_run is None and self.is_owned and not any(each.is_at_work for each in self.members)
 
     def route_for(self, writer: Writer, *, writes_itself: bool) -> Route:
         self.members.add(writer)
@@ -75,15 +81,15 @@ class Training:
             boards = sum(bool(each.board) for each in self.routes.values())
             if self.is_owned and boards < _MOST_BOARDS and not (writes_itself or writer.is_remote):
                 self._subscribe(route, writer)
-        if route.board and not self.is_owned:  # This is a forked child.
-            route = self.routes[writer.folder] = Route(self, route.prefix)
         if writer.purge_step is not None and self.is_owned:
             self.bus.rewind(writer.purge_step, route.counter)
         return route
 
     def _prefix_for(self, folder: Path) -> str:
         """As W&B does it: the path from where the folders part."""
-        inside = folder.relative_to(_root_of([folder, *self.routes])).as_posix()
+        given = self.wandb_run and self.wandb_run._boards_root
+        root = given if given and folder.is_relative_to(given) else _root_of([folder, *self.routes])
+        inside = folder.relative_to(root).as_posix()
         prefix = "" if inside == "." else f"{inside}/"
         if not self.is_owned and not (self._prefix or prefix):
             prefix = f"{folder.name}/"
@@ -98,6 +104,12 @@ class Training:
         route.board = Board(writer.folder, counter=route.counter, prefix=route.prefix, **options)
         route.board.name = f"SummaryWriter-{key}" if route.prefix else "SummaryWriter"
         self.bus.subscribe(route.board)
+        if self.is_synced and (session := self.bus._live):  # W&B can only be sent a file that is there.
+            session.undo_at_close[route] = partial(self._wait_for, route.board)
+
+    def _wait_for(self, board: Board) -> None:
+        if self.is_owned and (session := self.bus._live):
+            session.flush(_FILE_SECONDS, only=board.name)
 
 
 lock = threading.RLock()
@@ -108,7 +120,7 @@ _waiting_since: float | None = None
 
 
 def _root_of(folders: list[Path]) -> Path:
-    return Path(os.path.commonpath([*folders, *(each.folder for each in writers if not each.is_closed)]))
+    return Path(os.path.commonpath([*folders, *(each.folder for each in writers if each.is_at_work)]))
 
 
 def present() -> Training | None:
@@ -121,27 +133,23 @@ def is_wanted() -> bool:
     return bool(intercepting.terms() or (run and run._syncs_boards))
 
 
-def bus_to_share() -> Bus | None:
-    """The bus of writers that began before `wandb.init` and are still at work."""
+def make_way() -> None:
+    """A W&B run is about to begin. What writers have logged on their own was another training."""
     with lock:
-        if (training := present()) is None or training.wandb_run or not training.is_owned:
-            return None
-        if training.is_at_rest:
+        if (training := present()) and training.wandb_run is None and training.is_owned:
             training.bus.close()
-            return None
-        return training.bus
 
 
 def begin_with(wandb_run: Any) -> None:
     global _present
-    if _present and _present.bus is wandb_run.bus:
-        _present.wandb_run = wandb_run
-    elif wandb_run.bus.enabled:
+    if wandb_run.bus.enabled:
         _present = Training(wandb_run.bus, wandb_run, wandb_run._prefix)
+        for writer in list(writers):
+            writer.join_the_run()
 
 
-def for_writer(writer: Writer, step: int | None, *, can_wait: bool) -> Training | None:
-    """None means not yet. `step` is that of the writer's first point, if it has one."""
+def for_writer(writer: Writer, step: int | None, has_begun: bool, *, can_wait: bool) -> Training | None:
+    """None means not yet. `step` is that of the writer's first point. It `has_begun` at a second step."""
     global _present
     if (training := present()) and training.is_at_rest:
         route = training.routes.get(writer.folder)
@@ -155,9 +163,7 @@ def for_writer(writer: Writer, step: int | None, *, can_wait: bool) -> Training 
         _present = Training(parents)
     elif rank := _jobs.rank():
         _present = _on_another_rank(writer, terms.home, rank, can_wait)
-    elif not (
-        can_wait and step is None and "wandb" in sys.modules
-    ):  # Else `wandb.init` may be about to come.
+    elif has_begun or not can_wait or "wandb" not in sys.modules:  # Else `wandb.init` may be about to come.
         _present = _on_its_own(writer, terms.home, "")
     return present()
 

@@ -7,7 +7,9 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from pathlib import Path
+from secrets import token_hex
 from typing import Any, ClassVar
 
 from busylog import EventError, HParams, Metrics, Text
@@ -22,6 +24,7 @@ from busylog.subscribers.wandb.synced import SYNCED
 
 _ROUTINE_SECONDS = 10.0
 _MOST_HELD = 10_000
+_BEFORE_QUEUES = 20
 _warn = Warner()
 
 
@@ -40,23 +43,24 @@ class EventWriter:
         self._logdir, self.suffix = logdir, filename_suffix
         self.is_remote = "://" in str(logdir)
         self.folder = Path(os.path.abspath(str(logdir).replace("://", "/")))
-        self._arguments = (
-            logdir if self.is_remote else str(self.folder),
-            max_queue_size,
-            flush_secs,
-            self.suffix,
-        )
-        self.is_closed = self._is_a_trial = self._has_logged = False
+        self._arguments = (logdir if self.is_remote else str(self.folder), max_queue_size, flush_secs)
+        self.is_closed = self.is_dropped = self._is_a_trial = self._has_logged = False
         self.purge_step: int | None = None
         self._route: Route | None = None
         self._own: Any = None
         """The library's own writer, for as long as no subscriber writes this folder."""
+        self._own_file: Path | None = None
         self._pid, self._flushed_at = os.getpid(), -_ROUTINE_SECONDS
+        self._first_step: int | None = None
         self._held: deque[Any] = deque(maxlen=_MOST_HELD)
         """Records that it has written itself, and whose run is not known yet."""
         if not self.is_remote:
             self.folder.mkdir(parents=True, exist_ok=True)
         _training.writers.add(self)
+
+    @property
+    def is_at_work(self) -> bool:
+        return not (self.is_closed or self.is_dropped) and (not self._route or self._route.training.is_open)
 
     def get_logdir(self) -> str:
         return self._logdir
@@ -77,6 +81,7 @@ class EventWriter:
             return
         if record.HasField("session_log") and record.session_log.status == record.session_log.START:
             self.purge_step = max(record.step, 0)
+            self._close_own()  # The next file begins with it.
             return
         events = list(from_record(record))
         if not self._has_logged and events and isinstance(events[0], HParams):  # As `add_hparams` begins one.
@@ -94,11 +99,12 @@ class EventWriter:
             self._held.append(record)
 
     def _journal(self, route: Route, record: Any, events: list[Any]) -> bool:
-        """TensorBoard gets the record as it is. Only text is made anew, so that its secrets are masked."""
-        is_text = len(record.summary.value) == 1 and bool(events) and isinstance(events[0], Text)
-        whole = (
-            events[0] if is_text and record.step >= 0 else BoardRecord("record", record.SerializeToString())
-        )
+        """TensorBoard gets the record as it is. Only a number is made anew, and text, which is masked."""
+        is_single = len(record.summary.value) == 1 and bool(events) and record.step >= 0
+        if is_single and (isinstance(events[0], Text) or record.summary.value[0].HasField("simple_value")):
+            whole = events[0]
+        else:
+            whole = BoardRecord("record", record.SerializeToString())
         try:
             self._emit(route, route.counter, whole, record.step, record.wall_time)
         except EventError:  # It is too large.
@@ -141,10 +147,13 @@ class EventWriter:
         with _training.lock:
             if self._pid != os.getpid():  # The parent's thread doesn't write here.
                 self._pid, self._own, self._route = os.getpid(), None, None
-            # What comes after `wandb.finish` is no training of its own.
-            training = (
-                _training.present() if self._route else _training.for_writer(self, step, can_wait=can_wait)
-            )
+                self._held.clear()
+            if self._route:  # What comes after `wandb.finish` is no training of its own.
+                training = _training.present()
+            else:
+                self._first_step = step if self._first_step is None else self._first_step
+                has_begun = step not in (None, self._first_step) or len(self._held) >= _MOST_HELD - 1
+                training = _training.for_writer(self, self._first_step, has_begun, can_wait=can_wait)
             self._has_logged = True
             if training is None:
                 return None
@@ -160,19 +169,31 @@ class EventWriter:
             pattern = os.path.join(glob.escape(str(self.folder)), "*tfevents*")
             base = os.path.normpath(self.folder / ("../" * route.prefix.count("/")))
             training.wandb_run.save(pattern, base, "end")
-        if route.board:
+        held = [self._held.popleft() for _ in range(len(self._held))]
+        if route.board and training.is_owned:
             self.purge_step = None
             self._close_own()
-        while self._held:
-            record = self._held.popleft()
-            self._copy(route, record, list(from_record(record)))
+            for record in held:
+                self.add_event(record)
+            if held and (path := self._own_file):  # Only what the subscriber writes can be rewound.
+                path.unlink(missing_ok=True)
+        else:
+            for record in held:
+                self._copy(route, record, list(from_record(record)))
+
+    def join_the_run(self) -> None:
+        if self._held:
+            self._routed(None)
 
     def _own_writer(self) -> Any:
         if self._own is None:
-            self._own = self.libraries_own(*self._arguments)
-        if (step := self.purge_step) is not None:
-            self.purge_step = None
-            self._own.add_event(self.record_class(step=step, session_log={"status": "START"}))
+            suffix = f".{token_hex(4)}{self.suffix}"  # tensorboardX's names have no process in them.
+            self._own = self.libraries_own(*self._arguments, suffix)
+            self._own_file = next(self.folder.glob(f"*{glob.escape(suffix)}"), None)
+            Finalize(None, _close_all, exitpriority=_BEFORE_QUEUES)  # A forked child skips `atexit`.
+            if self.purge_step is not None:
+                self._own.add_event(self.record_class(step=self.purge_step, session_log={"status": "START"}))
+                self.purge_step = None if self._route else self.purge_step
         return self._own
 
     def _close_own(self) -> None:

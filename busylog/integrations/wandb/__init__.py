@@ -19,7 +19,7 @@ from busylog.integrations.wandb._mappings import Config, Summary, settings_in
 from busylog.integrations.wandb._media import Audio, Histogram, Image, Video
 from busylog.integrations.wandb._opening import logger, open_run
 from busylog.integrations.wandb._run import Run
-from busylog.subscribers.wandb.options import INIT_OPTIONS, chosen, variable
+from busylog.subscribers.wandb.options import INIT_OPTIONS, chosen, given_in, variable
 
 if TYPE_CHECKING:
     from busylog.integrations.wandb._table import Table
@@ -41,6 +41,9 @@ __all__ = [
 
 _PASSED_ON = set(INIT_OPTIONS) - {"config", "config_exclude_keys", "config_include_keys", "allow_val_change"}
 """The arguments of `init` that go to the SDK. The config reaches it through the journal."""
+
+_set_up: dict[str, Any] = {}
+"""The settings that `setup` was given, which hold for each run until `teardown`."""
 
 run: Run | None = None
 """The current run, or None before `init` and after `finish`."""
@@ -114,6 +117,9 @@ def init(
         The run, which is also `wandb.run`.
     """
     global run
+    if _set_up:
+        settings = _set_up | given_in(settings)
+    reinit = chosen("reinit", {"reinit": reinit, "settings": settings}) or reinit
     options = {key: each for key, each in locals().items() if key in _PASSED_ON and each is not None}
     asked = {"sync_tensorboard": sync_tensorboard or others.pop("tensorboard", None), "settings": settings}
     for unknown in (key for key, each in others.items() if each and key not in ("anonymous", "tensorboard")):
@@ -121,7 +127,7 @@ def init(
     if run is not None and run._pid == os.getpid() and reinit != "create_new":
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         is_in_a_notebook = hasattr(shell, "kernel") and reinit in (None, "default")
-        if reinit not in (True, "finish_previous") and not is_in_a_notebook:
+        if str(reinit).lower() not in ("true", "finish_previous") and not is_in_a_notebook:
             logger.warning("busylog: init returned the run that is still open. Call finish() for a new one")
             return run
         run.finish()
@@ -204,6 +210,19 @@ def login(*args: Any, **options: Any) -> bool:
     """Logs in as the SDK does, unless runs are local and so need no account."""
     is_local = variable("mode") == "local" or getattr(intercepting.terms(), "is_local", False)
     return is_local or bool(importlib.import_module("wandb").sdk.login(*args, **options))
+
+
+def setup(settings: Any = None) -> Any:
+    """Gives the settings of the runs to come."""
+    _set_up.update(given_in(settings))
+    return importlib.import_module("wandb").sdk.setup(settings)
+
+
+def teardown(exit_code: int | None = None) -> None:
+    """Ends the current run, and undoes `setup`."""
+    finish(exit_code)
+    _set_up.clear()
+    importlib.import_module("wandb").sdk.teardown(exit_code)
 
 
 globals().update({name: _forwarder(name) for name in _globals.METHODS}, join=finish)

@@ -9,7 +9,8 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from busylog import Bus, Event, HParams, Metrics, MetricSummary, RunReader, Text, read
+from busylog import Bus, Event, HParams, Metrics, MetricSummary, RunReader, Table, Text, read
+from busylog.capture.plain import PlainCopier
 from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._step_metrics import pattern_for
 from busylog.integrations.wandb._values import as_plain, by_dotted_name, is_array, is_number, is_plain
@@ -53,6 +54,17 @@ def settings_in(given: Any) -> dict[str, Any]:
     return {str(key).strip("-"): value for key, value in (found | sweep_values()).items()}
 
 
+def _as_the_sdk_keeps(value: Any) -> Any:
+    """Scripts read their config back, and count on plain data. Only a device's tensor has to stay one."""
+    if isinstance(value, dict):
+        return {key: _as_the_sdk_keeps(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_the_sdk_keeps, value))
+    if type(value) in (int, str) or not getattr(value, "is_cpu", True):
+        return copied(value)
+    return PlainCopier().copy(value)
+
+
 _ONLY_A_DICTS = {"clear", "pop", "popitem", "setdefault", "values"}
 """The SDK's config lacks these methods, so a setting of that name comes first."""
 
@@ -93,12 +105,20 @@ class Config(_WithAttributes):
             self._bus.emit(HParams(dict.fromkeys(replaced)))
         if values:
             self._bus.emit(HParams(values))
-        self._items |= copied(values)
+        self._items |= _as_the_sdk_keeps(values)
         self._chosen.update(sweep_values())
         vars(self).update({key: self._items[key] for key in values.keys() & _ONLY_A_DICTS})
         self._as_logged |= {
-            key: repr(self._items[key]) for key in values if isinstance(values[key], dict | list)
+            key: repr(self._items[key]) for key in values if isinstance(self._items[key], dict | list)
         }
+
+    def keys(self) -> list[str]:  # type: ignore[override]
+        """Gives a list, as the SDK does."""
+        return list(self._items)
+
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        """Gives a list, as the SDK does."""
+        return list(self._items.items())
 
     def persist(self) -> None:
         """Logs changes such as `config.optimizer["lr"] = 1`. The end of the run does that too."""
@@ -147,6 +167,7 @@ class Summary(_WithAttributes):
         self._curves: set[str] = set()
         """The names whose newest value is a logged number. Those are read from the journal."""
         self._others: dict[str, Any] = {}
+        self._sections: set[str] = set()
         self._reductions: dict[str, list[str]] = {}
         self._read: tuple[RunReader, dict[str, MetricSummary]] | None = None
         """What the journal had when it was last read. Each `log` drops it."""
@@ -158,7 +179,9 @@ class Summary(_WithAttributes):
             d: Numbers, tensors on any device, text or other plain data, by name.
             **more: Further ones.
         """
-        values = dict(by_dotted_name(dict(d, **more)))
+        given = dict(d, **more)
+        self._sections.update(name for name, each in given.items() if isinstance(each, Mapping))
+        values = dict(by_dotted_name(given))
         if rich := {name: value for name, value in values.items() if not is_plain(value)}:
             values |= self._run._stand_in.as_json(rich, "summary")
         simple = {name: each for name, each in values.items() if isinstance(each, str) or is_number(each)}
@@ -197,6 +220,8 @@ class Summary(_WithAttributes):
             self._read = None
         elif isinstance(event, Text):
             self._remember({event.name: event.data})
+        elif isinstance(event, Table):
+            self._remember({event.name: {"_type": "table-file"}})
         elif isinstance(event, HParams):
             self._remember(event.metrics or {})
         elif isinstance(event, WandBCall) and event.method in ("log", "summary"):
@@ -224,7 +249,7 @@ class Summary(_WithAttributes):
         inner = dict.fromkeys(
             name[len(key) + 1 :].partition(".")[0] for name in self if name.startswith(f"{key}.")
         )
-        if not inner:
+        if not inner and key not in self._sections:
             raise KeyError(key)
         return _Section(
             {name: self[f"{key}.{name}"] for name in inner}, lambda values: self.update({key: values})

@@ -44,6 +44,7 @@ def open_run(
     root = Path(options.get("dir") or Path(variable("dir") or "", "runs")).expanduser().absolute()
     is_enabled, is_named = known["mode"] != "disabled", known["id"] is not None
     facts = known | {"offline": known["mode"] in ("offline", "local"), "disabled": not is_enabled}
+    facts |= {name: facts[name] or "" for name in ("group", "job_type")}
     rank = _jobs.rank() if is_named and is_enabled else None
     if rank is not None and (folder := _of_another_rank(root, known["id"], _RANK_0_SECONDS if rank else 0)):
         run = Run(Bus.attach(folder, name=f"rank{rank}"), facts | {"resumed": False}, on_finish, rank)
@@ -89,15 +90,15 @@ def _own_run(
     if parent_id and last_row is not None and is_enabled and (parent := _folder_of(root, parent_id)):
         del for_the_sdk["fork_from"]  # W&B is sent the fork's history, so it needs no preview feature.
         earlier = earlier or fork_at(parent, folder, last_row)
-    shared = _training.bus_to_share() if is_enabled and not earlier else None
-    folder = shared.run_dir or folder if shared else folder
+    if is_enabled:
+        _training.make_way()
     for_the_sdk |= {"id": facts["id"], "dir": folder, "mode": facts["mode"], "tags": facts["tags"]}
     for_the_sdk["resume"] = facts["resume"] if facts["resume"] in ("must", "never") and not earlier else None
     if facts["mode"] != "local":
         others.insert(0, WandB(scripted=True, **for_the_sdk))
     elif not any(isinstance(each, TensorBoard) for each in others):
-        others.insert(0, TensorBoard(folder / "wandb" if shared else None))
-    bus = _bus_for(folder, [*others, keeper := Housekeeper()], shared, is_enabled)
+        others.insert(0, TensorBoard())
+    bus = _bus_for(folder, [*others, keeper := Housekeeper()], is_enabled)
     run = Run(bus, facts | {"resumed": bool(earlier), "disabled": not bus.enabled}, on_finish)
     if session := bus._live:
         if earlier and facts["resume"] == "auto":
@@ -118,11 +119,7 @@ def _own_run(
     return run
 
 
-def _bus_for(folder: Path, subscribers: list[Subscriber], shared: Bus | None, is_enabled: bool) -> Bus:
-    if shared:
-        for subscriber in subscribers:
-            shared.subscribe(subscriber)
-        return shared
+def _bus_for(folder: Path, subscribers: list[Subscriber], is_enabled: bool) -> Bus:
     try:
         return _jobs.open_bus(folder, subscribers, enabled=is_enabled)
     except RunLockedError:

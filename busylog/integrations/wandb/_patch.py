@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -12,20 +13,20 @@ from busylog._base import intercepting
 from busylog._base.threads import BusThread
 from busylog._base.warner import logger
 from busylog.integrations import wandb as ours
-from busylog.subscribers.wandb.options import chosen
+from busylog.subscribers.wandb.options import chosen, given_in
 
 
 def patch(sdk: Any) -> None:
     if hasattr(sdk.init, "_is_busylogs"):
         return
-    sdks_init, sdks_teardown, sdks_attach = sdk.init, sdk.teardown, sdk._attach
+    sdks_init, sdks_attach = sdk.init, sdk._attach
 
     @wraps(sdks_init)
     def init(*arguments: Any, **given: Any) -> Any:
         options = inspect.signature(sdks_init).bind(*arguments, **given).arguments
+        options["settings"] = ours._set_up | given_in(options.get("settings")) or None
         terms = intercepting.terms()
-        is_a_subscribers = isinstance(threading.current_thread(), BusThread)
-        if terms is None or is_a_subscribers or chosen("mode", options) == "disabled":
+        if terms is None or _is_a_subscribers() or chosen("mode", options) == "disabled":
             return sdks_init(*arguments, **given)
         try:
             _check_is_covered(options)
@@ -37,12 +38,6 @@ def patch(sdk: Any) -> None:
             logger.warning("busylog: this run goes straight to W&B, as %s", error)
         return sdks_init(*arguments, **given)
 
-    @wraps(sdks_teardown)
-    def teardown(exit_code: int | None = None) -> None:
-        if not isinstance(threading.current_thread(), BusThread):
-            ours.finish(exit_code)
-        sdks_teardown(exit_code)
-
     @wraps(sdks_attach)
     def attach(attach_id: Any = None, *arguments: Any, **options: Any) -> Any:
         if not isinstance(attach_id, bytes):
@@ -51,8 +46,22 @@ def patch(sdk: Any) -> None:
         return run
 
     vars(init)["_is_busylogs"] = True
-    login = wraps(sdk.login)(lambda *arguments, **options: ours.login(*arguments, **options))
-    vars(sdk).update(init=init, teardown=teardown, _attach=attach, attach=attach, login=login)
+    vars(sdk).update(init=init, _attach=attach, attach=attach)
+    vars(sdk).update(
+        {name: _ours_for_the_script(getattr(sdk, name)) for name in ("login", "setup", "teardown")}
+    )
+
+
+def _is_a_subscribers() -> bool:
+    return isinstance(threading.current_thread(), BusThread)
+
+
+def _ours_for_the_script(sdks: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(sdks)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (sdks if _is_a_subscribers() else getattr(ours, sdks.__name__))(*arguments, **options)
+
+    return call
 
 
 def _check_is_covered(options: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ from busylog.integrations.wandb._passing import PassesForTheSdks
 from busylog.integrations.wandb._rows import Row
 from busylog.integrations.wandb._step_metrics import StepMetrics, counter_of
 from busylog.integrations.wandb._values import NUMBERS
-from busylog.integrations.wandb._watching import hook_parameters
+from busylog.integrations.wandb._watching import Histograms
 from busylog.journal.format import FILES_FOLDER
 from busylog.subscribers import WandBCall
 
@@ -80,7 +80,8 @@ class Run(PassesForTheSdks):
         tags: As given.
         project: As given, or as W&B has chosen it, or else None. So is `entity`.
         url: Its page in W&B, or None if it isn't online. The first use of one of W&B's choices waits for W&B.
-        group: As given, or None. So are `job_type` and `sweep_id`.
+        group: As given, or "". So is `job_type`.
+        sweep_id: As given, or None.
         resumed: Whether it continues an earlier run.
         offline: Whether the mode is "offline" or "local".
         disabled: Whether the mode is "disabled".
@@ -115,9 +116,10 @@ class Run(PassesForTheSdks):
         self._answers: dict[str, Any] = {}
         """What W&B has said of the run. The bus's thread fills it in."""
         self._has_asked = self._syncs_boards = False
+        self._boards_root: Path | None = None
         self._boards_row: tuple[object, int, float] = (None, 0, 0.0)
         self._saved: list[tuple[str, Path]] = []
-        self._hooks: dict[Any, list[Any]] = {}
+        self._hooks: dict[Any, Histograms] = {}
         self._alerted: dict[str, float] = {}
         self._files = self._folder and self._folder / FILES_FOLDER
 
@@ -264,9 +266,10 @@ class Run(PassesForTheSdks):
             self._boards_row = ((counter, step), row, now)
             return row
 
-    def _tensorboard_callback(self, logdir: str, **options: Any) -> None:
+    def _tensorboard_callback(self, logdir: str, save: bool = True, root_logdir: str = "") -> None:
         """The SDK's patch calls this for each writer, whether or not busylog has that one."""
         self._syncs_boards = True
+        self._boards_root = Path(os.path.abspath(root_logdir)) if root_logdir else None
 
     def _commit(self) -> None:
         if (committed := self._counter.cells[COMMITTED]) != self._committed:
@@ -347,7 +350,7 @@ class Run(PassesForTheSdks):
         for number, model in enumerate(_listed(models), len(self._hooks) if idx is None else idx):
             self.unwatch(model)
             prefix = f"graph_{number}" if number else ""
-            self._hooks[model] = hook_parameters(model, prefix, log, log_freq, self._histogram) if log else []
+            self._hooks[model] = Histograms(model, prefix, log, log_freq, self._histogram)
             if log_graph and self._stand_in and sys.modules["wandb"].run is self:
                 self._stand_in._torch.hook_torch(model, criterion, graph_idx=number)
 
@@ -366,8 +369,10 @@ class Run(PassesForTheSdks):
             models: A module or a list of them, by default all.
         """
         for model in list(self._hooks) if models is None else _listed(models):
-            for hook in self._hooks.pop(model, ()):
-                hook.remove()
+            if histograms := self._hooks.pop(model, None):
+                histograms.remove()
+            for name in vars(model).pop("_wandb_hook_names", ()):  # Those of `log_graph`.
+                self._stand_in._torch.unhook(name)
 
     def alert(
         self,
@@ -412,7 +417,7 @@ class Run(PassesForTheSdks):
         """
         if policy not in ("live", "end", "now"):
             raise EventError(f'policy must be "live", "end" or "now", not {policy!r}')
-        if "://" in os.fspath(glob_str):
+        if "://" in (glob_str := os.fsdecode(glob_str)):
             logger.warning("busylog: %s is in cloud storage, so W&B can't save it", glob_str)
             return []
         pattern, base = _files.checked_pattern(glob_str, base_path)

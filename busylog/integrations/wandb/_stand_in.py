@@ -29,7 +29,12 @@ class StandIn(sdk.sdk.wandb_run.Run):  # type: ignore[misc]
     def __init__(self, run: Any, program: str) -> None:
         self._ours = run
         given = {name: vars(run).get(name) for name in ("project", "entity", "sweep_id")}
-        given |= {"run_id": run.id, "resumed": run.resumed, "program_relpath": program}
+        given |= {
+            "run_name": vars(run).get("name"),
+            "run_id": run.id,
+            "resumed": run.resumed,
+            "program_relpath": program,
+        }
         super().__init__(sdk.Settings(mode="online" if run._is_online else "offline", **given))
         self._attach_id, self._api = None, None
         self.summary = run.summary

@@ -25,6 +25,7 @@ _SOURCES = {  # For each option, its field in the SDK's `Settings`, and its vari
     "notes": ("run_notes", "WANDB_NOTES"),
     "tags": ("run_tags", "WANDB_TAGS"),
     "resume": ("resume", "WANDB_RESUME"),
+    "reinit": ("reinit", "WANDB_REINIT"),
     "program": ("program", "WANDB_PROGRAM"),
     "console": ("console", "WANDB_CONSOLE"),
     "sync_tensorboard": ("sync_tensorboard", "WANDB_SYNC_TENSORBOARD"),
@@ -45,10 +46,14 @@ def chosen(name: str, options: Mapping[str, Any]) -> Any:
     """An option's value. A sweep's agent comes first, then an argument, `settings`, and a variable."""
     if _is_the_agents(name):
         return variable(name)
-    settings = options.get("settings") or {}
-    if not isinstance(settings, Mapping):
-        settings = {field: getattr(settings, field) for field in getattr(settings, "model_fields_set", ())}
-    return options.get(name) or settings.get(_SOURCES[name][0]) or variable(name)
+    return options.get(name) or given_in(options.get("settings")).get(_SOURCES[name][0]) or variable(name)
+
+
+def given_in(settings: Any) -> dict[str, Any]:
+    """Takes the SDK's `Settings`, a dict of them, or None."""
+    if isinstance(settings, Mapping):
+        return dict(settings)
+    return {field: getattr(settings, field) for field in getattr(settings, "model_fields_set", ())}
 
 
 def variable(name: str) -> str | None:

@@ -4,6 +4,7 @@ The child stays in our process group, so Ctrl-C and a scheduler reach it by them
 would make one Ctrl-C two. A signal doesn't say who else got it, so a third process in the group is asked.
 """
 
+import os
 import queue
 import signal
 import subprocess
@@ -15,7 +16,9 @@ from typing import Any, Self
 
 from busylog._base.processes import JOB_SIGNALS
 
-_PASSED_ON = (*JOB_SIGNALS, signal.SIGQUIT, signal.SIGALRM, signal.SIGXCPU, signal.SIGABRT, signal.SIGURG)
+_REAL_TIME = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
+_OTHERS = (signal.SIGQUIT, signal.SIGALRM, signal.SIGXCPU, signal.SIGABRT, signal.SIGURG, signal.SIGPROF)
+_PASSED_ON = (*JOB_SIGNALS, *_OTHERS, *_REAL_TIME)
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SENDER_SECONDS = 0.05
 """A scheduler signals a job's processes one by one."""
@@ -60,7 +63,8 @@ class Forwarder:
                 on_resize()
                 child.send_signal(signal.SIGWINCH)  # It may have asked for the size too early.
             if wanted := numbers.intersection(self._numbers):
-                for number in wanted - self._sent_to_all():
+                has_had = self._sent_to_all()
+                for number in wanted - has_had if _is_in_our_group(child.pid) else wanted:
                     child.send_signal(number)
 
     def _sent_to_all(self) -> set[int]:
@@ -80,3 +84,9 @@ class Forwarder:
         with self._witness:
             self._witness.kill()
         return isinstance(error, KeyboardInterrupt)
+
+
+def _is_in_our_group(pid: int) -> bool:
+    with suppress(ProcessLookupError):
+        return os.getpgid(pid) == os.getpgrp()
+    return False
