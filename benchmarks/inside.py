@@ -15,7 +15,7 @@ from torch import nn
 import busylog
 
 OURS, THEIRS = "busylog, a measured step", 'wandb.watch(log="all"), a measured step'
-SPARSE = "busylog, every=100"
+SPARSE, RECORDER = "busylog, every=100", "busylog, every=100, recorder=50"
 
 
 class Training:
@@ -79,6 +79,25 @@ class WatchedByWandb(Training):
         return self.logger.is_whole(self.steps, 1)
 
 
+class Floor(Training):
+    """One norm of each leaf's output, each weight, and their gradients. Nothing is kept or logged."""
+
+    def __init__(self, folder: Path, *setting: object) -> None:
+        super().__init__(folder, *setting)
+        for module in self.model.modules():
+            if isinstance(module, nn.MultiheadAttention) or not [*module.children()]:
+                module.register_forward_hook(self._read)
+
+    def _read(self, module: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        if (output := output[0] if isinstance(output, tuple) else output) is not inputs[0]:
+            torch.linalg.vector_norm(output.detach())
+            output.register_hook(lambda gradient: [None, torch.linalg.vector_norm(gradient)][0])
+
+    def log(self) -> None:
+        weights = [each for group in self.optimizer.param_groups for each in group["params"]]
+        nn.utils.get_total_norm([*weights, *(each.grad for each in weights)], foreach=True)
+
+
 class ByHand(Training):
     """What people write themselves, into a `SummaryWriter`. It has no update ratios."""
 
@@ -135,7 +154,8 @@ SPARSE_CONTENDERS: dict[str, Callable[..., Training]] = {
     SPARSE: partial(Watched, every=100),
 }
 DENSE_CONTENDERS: dict[str, Callable[..., Training]] = {
-    "busylog, every=100, recorder=50": partial(Watched, every=100, recorder=50),
+    "One read of each tensor": Floor,
+    RECORDER: partial(Watched, every=100, recorder=50),
     OURS: partial(Watched, every=1),
     "A loop of .item() calls, a measured step": ByHand,
     THEIRS: WatchedByWandb,
@@ -166,8 +186,40 @@ def time_added(sizes: tuple[int, ...], scale: float, device: str = "cpu") -> Tab
     return table
 
 
+def compiled(sizes: tuple[int, ...], scale: float) -> Table:
+    with tempfile.TemporaryDirectory() as root:
+        trainings = {
+            "nothing": Training(Path(root, "0"), sizes, "cpu"),
+            RECORDER: Watched(Path(root, "1"), sizes, "cpu", every=100, recorder=50),
+        }
+        for each in trainings.values():
+            # Else both would share a graph, as the compiler doesn't look for hooks once it has seen none.
+            each.model = torch.compile(_in_a_frame_of_its_own(each.model), fullgraph=True)
+            each.seconds_a_step(3)
+        seconds = _densely(trainings, scale)
+        for each in trainings.values():
+            each.logger.close()
+        if not trainings[RECORDER].is_whole():
+            raise RuntimeError("the compiled model was not measured")
+    table = Table(
+        f"Compiled with inductor, {np.median(seconds['nothing']) * 1000:.1f} ms a step", ["", "% added"]
+    )
+    table.data[RECORDER] = percent = Estimate.of(100 * (seconds[RECORDER] / seconds["nothing"] - 1))
+    table.rows.append([RECORDER, percent.text("+.1f")])
+    return table
+
+
+def _in_a_frame_of_its_own(model: nn.Module) -> Callable[..., torch.Tensor]:
+    def call(inputs: torch.Tensor) -> torch.Tensor:
+        return model(inputs)
+
+    call.__code__ = call.__code__.replace()
+    return call
+
+
 def on_the_cpu(scale: float) -> list[Table]:
     """The second model is so narrow that its time goes in Python and in dispatch, as it may on a GPU."""
     torch.set_num_threads(1)
     models = [(128, 4, 8, 64), (16, 4, 2, 8)] if scale >= 0.1 else [(16, 1, 2, 8)]
-    return [time_added(sizes, scale) for sizes in models]
+    tables = [time_added(sizes, scale) for sizes in models]
+    return [*tables, compiled(models[0], scale)] if scale >= 0.1 else tables

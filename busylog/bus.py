@@ -28,6 +28,7 @@ from busylog.guests import invitations
 from busylog.guests.connection import Connection
 from busylog.guests.invitations import Invitation
 from busylog.guests.visiting import guest_named
+from busylog.health.live.losses import Losses
 from busylog.journal.writer import claim_new
 from busylog.model.watcher import ModelWatcher
 from busylog.output import parent, printing, python_logging
@@ -164,6 +165,8 @@ class Bus:
         shared = str(self._run_dir) if self._run_dir and (job.writes or if_exists == "resume") else None
         terms = Invitation(shared, "" if job.writes else f"rank{job.rank}/", int(max_bytes), strict, job.rank)
         (session := self._connect(folder, job, OWNER, terms)).subscribe(*subscriptions)
+        if job.writes:
+            session.loop.features.append(Losses(session))
         if provenance:
             session.record_provenance()
             parent.announce(session)
@@ -336,12 +339,13 @@ class Bus:
             model: A module, which may be compiled, sharded or wrapped.
             optimizer: One, or a list. With it, parameters are measured as its step sees them. Without it,
                 they are measured at `emit`, and there is no `update_ratio`.
-            every: The first call of `emit` is logged, and each `every`-th after it.
+            every: The steps that are multiples of this are logged, and a new run's first. If steps rise by
+                more than 1, it is every so many calls of `emit`.
             modules: Patterns for the paths of the modules whose outputs are measured, such as `["blocks.?",
-                "*.attn"]`. A `*` also matches dots. By default all leaves are; `[]` leaves only the
-                parameters.
-            recorder: Turns on the flight recorder, which measures every step and keeps this many, up to
-                10,000. They are logged at the first NaN, or at an alert.
+                "*.attn"]`. A `*` also matches dots. By default the leaves and the modules with weights of
+                their own are logged, and any module can be blamed for a NaN. `[]` leaves only the parameters.
+            recorder: Turns on the flight recorder, which takes norms at every step and keeps this many steps,
+                up to 10,000. They are logged at the first NaN, or at an alert.
             prefix: Goes before each name. If another watcher has it, it gets a number, as in `model2`.
         """
         return ModelWatcher(self._open("watch"), model, optimizer, every, modules, recorder, prefix)

@@ -1,4 +1,6 @@
-"""Trains a small GPT in float16 with too high a learning rate, until it overflows. The alert says where.
+"""Trains a small GPT in float16 with too high a learning rate, until it overflows.
+
+The alert names the layer and the batch.
 
 Run `python examples/first_nan.py`, and then `tensorboard --logdir runs/first_nan`.
 """
@@ -53,7 +55,8 @@ with Bus("runs/first_nan", [TensorBoard(), Console()], if_exists="new") as bus:
     watcher = bus.watch(model, optimizer, every=20, recorder=50)
     for step in range(1000):
         optimizer.param_groups[0]["lr"] = lr = 2e-3 * 1.03**step  # The mistake: a warm-up that never ends.
-        tokens = passages[torch.randint(len(passages), (BATCH,), device=device)]
+        starts = torch.randint(len(passages), (BATCH,), device=device)
+        tokens = passages[starts]
         with torch.autocast(device, torch.float16):
             loss = nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:])
         optimizer.zero_grad()
@@ -61,6 +64,6 @@ with Bus("runs/first_nan", [TensorBoard(), Console()], if_exists="new") as bus:
         scaler.step(optimizer)
         scaler.update()
         bus.emit(Metrics({"loss": loss, "lr": lr}, step))
-        watcher.emit(step)
+        watcher.emit(step, context={"starts": starts})
         if not (bus.latest("loss") or 0) < torch.inf:
             break

@@ -138,7 +138,15 @@ def main_finding(run_dir: Path, outline: Outline, is_live: bool) -> Finding:
     return next(iter(_trouble(job, attempt, is_live)), _all_is_well(job, is_live))
 
 
-def diagnosis(run_dir: Path, outline: Outline, is_live: bool) -> dict[str, Any]:
+def _of_the_training(alerts: Sequence[Any], since: float) -> list[Any]:
+    """The attempt's alerts about a step: the first, which is often the cause, and the latest."""
+    found = [
+        each for each in alerts if each.step is not None and each.level != "info" and each.wall_time >= since
+    ]
+    return found[:2] + found[2:][-2:]
+
+
+def diagnosis(run_dir: Path, outline: Outline, is_live: bool, alerts: Sequence[Any] = ()) -> dict[str, Any]:
     attempts = _attempts(run_dir, outline)
     last = attempts[-1] if attempts else None
     job = last and _job_of(last, outline, is_live)
@@ -150,6 +158,12 @@ def diagnosis(run_dir: Path, outline: Outline, is_live: bool) -> dict[str, Any]:
         if re.fullmatch(r"rank[1-9]\d*", run_dir.name) and (first := run_dir.with_name("rank0")).is_dir():
             main.advice = f"Ask about {first}, which has the vital signs of all ranks."
     evidence = [*_of_ranks(job, main, is_live), *main.evidence, *(("also", each.verdict) for each in others)]
+    alerts = _of_the_training(alerts, last.opened if last else 0)
+    evidence += [("alert", f"{each.title}. {each.text}") for each in alerts]
+    if alerts and main.kind in ("finished", "running"):
+        worst = max(alerts, key=lambda each: each.level == "error")
+        what = "is running" if is_live else "finished"
+        main.verdict = f"The job {what}, but had the alert {worst.title!r}."
     subject = next(iter(main.culprits or job.ranks), None)
     if subject and main.kind not in ("finished", "slow"):
         if job.exit:

@@ -131,6 +131,8 @@ class BusCallback(TrainerCallback):  # type: ignore[misc]
         if state.trial_params:
             run.bus.emit(HParams(state.trial_params, name="trial"))
         run.watch(model, kwargs.get("optimizer"), self._watch_options)
+        if run.watcher:  # A step that the Trainer doesn't log would be a row of its own.
+            run.watcher._schedule.logs_the_first = args.logging_first_step and not state.global_step
         training.step, self._is_evaluating = state.global_step, False
 
     def _resume(self, run: FrameworkRun, state: TrainerState) -> None:

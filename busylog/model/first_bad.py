@@ -10,6 +10,7 @@ from busylog.model.rows import Rows
 
 ABSENT = -1.0
 _STAGE = 1e9  # More than any order within one stage of a step, so an earlier stage always sorts first.
+_FROM_OUTSIDE = _STAGE / 2  # In a pipeline it has come from another rank, which knows more.
 
 
 class Norms(NamedTuple):
@@ -28,26 +29,35 @@ class Finding(NamedTuple):
     """The rest of a sentence that begins with "It"."""
 
 
+class Layers(NamedTuple):
+    names: tuple[str, ...]
+    is_logged: tuple[bool, ...]
+    """The others are watched only so that they can be blamed."""
+    parents: tuple[int | None, ...] | None
+    """None if only some modules are watched, as a parent's own work then looks like its children's."""
+
+
 class Step(NamedTuple):
-    modules: Sequence[str]
+    layers: Layers
     parameters: Sequence[str]
     norms: Norms
     forward: Rows
     back: Rows
+    is_eager: bool
+    """Only then is each gradient seen as it leaves a module."""
 
-    def first_bad(self, counts_gradients: bool, infinite_by_design: NDArray[Any]) -> Finding | None:
-        for stage, found in enumerate(self._in_order(counts_gradients, infinite_by_design)):
+    def first_bad(self, counts_gradients: bool) -> Finding | None:
+        for stage, found in enumerate(self._in_order(counts_gradients)):
             if found:
-                return found._replace(order=stage * _STAGE + found.order)
+                return found._replace(order=stage * _STAGE + float(found.order))
         return None
 
-    def _in_order(self, counts_gradients: bool, infinite_by_design: NDArray[Any]) -> Iterator[Finding | None]:
-        weights, gradients, change, after = self.norms
-        weights, after = (np.where(infinite_by_design & np.isinf(each), 0, each) for each in (weights, after))
-        was_stepped = change != ABSENT  # Parameters that were not stepped were measured only at `emit`.
+    def _in_order(self, counts_gradients: bool) -> Iterator[Finding | None]:
+        weights, gradients, _, after = self.norms
+        was_stepped = after != ABSENT  # Parameters that were not stepped were measured only at `emit`.
         yield self._parameter(np.where(was_stepped, weights, 0), "the weight {}, before the forward pass")
-        yield self._output()
-        yield self._output_gradient() if counts_gradients else None
+        yield self._forward()
+        yield self._backward() if counts_gradients else None
         yield self._parameter(gradients, "the gradient of {}", backwards=True) if counts_gradients else None
         yield self._parameter(np.where(was_stepped, after, weights), "the weight {}, after the step")
 
@@ -62,33 +72,55 @@ class Step(NamedTuple):
         order = len(norms) - index if backwards else index
         return Finding(order, place.format(self.parameters[index]), text)
 
-    def _output(self) -> Finding | None:
-        if (index := _first_bad(rows := self.forward)) is None:
+    def _callers(self, index: int) -> Iterator[int]:
+        """From the nearest out. A loop may skip a parent, and call its parts itself."""
+        parents, sizes = self.layers.parents, self.forward.size.reshape(2, -1)
+        while parents and (parent := parents[index]) is not None:
+            if sizes[:, index := parent].any():
+                yield index
+
+    def _forward(self) -> Finding | None:
+        names, rows = self.layers.names, self.forward
+        outputs, inputs = _turns(rows)
+        if (turn := outputs.min(initial=np.inf)) == np.inf:
             return None
-        text = f"holds {'NaN' if np.isnan(rows.peak[index]) else 'infinity'}."
-        if (good := _just_before(rows, index)) is not None:
-            text += f" Just before, that of {self.modules[good]} was finite, at up to {rows.peak[good]:.3g}."
-        elif rows.turn[index] == 1:
-            text += " It is the first output that is watched, so look at the input."
-        return Finding(float(rows.turn[index]), f"the output of {self.modules[index]}", text)
+        index = int(outputs.argmin())
+        if inputs[index] > turn:
+            text = f"holds {'NaN' if np.isnan(rows.peak[index]) else 'infinity'}."
+            size, squares = rows.size[len(names) + index], rows.squares[len(names) + index]
+            if size and np.isfinite(squares):
+                text += f" Its input was finite, with a root mean square of {(squares / size) ** 0.5:.3g}."
+            return Finding(turn, f"the output of {names[index]}", text)
+        for caller in self._callers(index):
+            if inputs[caller] > turn:
+                text = f"comes from that module's own code, and is first seen in the input of {names[index]}."
+                return Finding(inputs[index], f"inside {names[caller]}", text)
+            index = caller
+        text = "was not finite on its way in, so look at the data, or at the code that runs before."
+        return Finding(_FROM_OUTSIDE + inputs[index], f"the input of {names[index]}", text)
 
-    def _output_gradient(self) -> Finding | None:
-        if (index := _first_bad(rows := self.back)) is None:
+    def _backward(self) -> Finding | None:
+        names = self.layers.names
+        outputs, inputs = turns = _turns(self.back)
+        if (turn := turns.min(initial=np.inf)) == np.inf:
             return None
-        text = "is not finite, though every output is."
-        if rows.turn[index] == 1:
-            text += " It is the first gradient that is watched, so look at the loss."
-        elif (good := _just_before(rows, index)) is not None:
-            text += f" Just before, in the backward pass, that of {self.modules[good]} was finite."
-        return Finding(float(rows.turn[index]), f"the gradient of {self.modules[index]}'s output", text)
+        if inputs.min() == turn:
+            text = "turned a finite gradient into one that is not, though every output is finite."
+            return Finding(turn, f"the backward pass of {names[inputs.argmin()]}", text)
+        index = first = int(outputs.argmin())
+        text, place = "is not finite, though every output is.", f"the gradient of {names[first]}'s output"
+        for caller in self._callers(first):
+            if outputs[caller] != outputs[index] + 1:  # Else the two have one output.
+                if not self.is_eager:
+                    return Finding(turn, place, text)
+                text = f"comes from that module's own code, and is first seen in {place}."
+                return Finding(turn, f"the backward pass of {names[caller]}", text)
+            index = caller
+        if self.layers.parents is None and turn > 1:
+            return Finding(turn, place, text)
+        return Finding(_FROM_OUTSIDE + turn, place, f"{text} It came into the model so: look at the loss.")
 
 
-def _first_bad(rows: Rows) -> int | None:
-    is_bad = ~np.isfinite(rows.peak)
-    return int(np.where(is_bad, rows.turn, -1).argmax()) if is_bad.any() else None
-
-
-def _just_before(rows: Rows, bad: int) -> int | None:
-    """Returns the module whose turn came just before `bad`'s, unless it went bad later in the step."""
-    found = np.flatnonzero((rows.turn == rows.turn[bad] - 1) & (rows.turn > 0) & np.isfinite(rows.peak))
-    return int(found[0]) if len(found) else None
+def _turns(rows: Rows) -> NDArray[Any]:
+    """When each output and each input went bad, with infinity for never."""
+    return np.where(np.isfinite(rows.peak), np.inf, rows.turn).reshape(2, -1)

@@ -1,157 +1,242 @@
-"""Hooks that measure each module's outputs, and their gradients."""
+"""Hooks that measure what goes into each module and what comes out, forwards and backwards."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.cuda import is_current_stream_capturing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import has_side_effect
 
+from busylog._base.warner import Warner
 from busylog.model import torch_internals
+from busylog.model.backwards import on_gradient, on_leaving, reshaped_from
+from busylog.model.first_bad import Layers
 from busylog.model.folds import Folds, fold
-from busylog.model.tensors import Switch, has_plain_numbers, uncompiled
-from busylog.model.torch_internals import FORWARD_HOOKS, base_of, is_exporting, is_in_transform
+from busylog.model.tensors import Switch, is_measurable, uncompiled
+from busylog.model.torch_internals import HOOKS, base_of, is_exporting, is_in_transform, number_of
 
 
-def _is_measurable(output: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(output, torch.Tensor) and has_plain_numbers(output) and output.layout is torch.strided
+def _leaves(output: Any) -> list[Any]:
+    return [output] if isinstance(output, torch.Tensor) else list(torch_internals.leaves_of(output))
 
 
-def _tensors_in(output: Any) -> list[torch.Tensor]:
-    leaves = [output] if isinstance(output, torch.Tensor) else torch_internals.leaves_of(output)
-    return [each for each in leaves if _is_measurable(each)]
+def _inputs(arguments: tuple[Any, ...], options: dict[str, Any]) -> list[torch.Tensor]:
+    """The first, and those that are trained. Others, such as masks, are large and may hold infinities."""
+    given = [each for each in (*arguments, *options.values()) if is_measurable(each)]
+    return [each for at, each in enumerate(given) if at == 0 or each.requires_grad]
 
 
-def _on_the_way_back(
-    output: torch.Tensor, inputs: Sequence[Any], take: Callable[[torch.Tensor], None]
+def _input_in_graph(tensor: torch.Tensor, row: torch.Tensor, clock: torch.Tensor) -> None:
+    fold(row, clock, False, tensor)
+
+
+def _output_in_graph(
+    output: torch.Tensor, inputs: list[torch.Tensor], is_full: bool, *rows_and_clocks: torch.Tensor
 ) -> None:
-    """Passes the output's gradient to `take`.
-
-    Autograd skips a view that is later changed in place, so for a mere reshape this hooks the base.
-    """
-    base = base_of(output)
-    is_reshaped = base is not None and statically_known_true(base.numel() == output.numel())
-    is_an_inputs = any(each is base or base_of(each) is base for each in inputs)
-    source: Any = base if is_reshaped and not is_an_inputs else output
-    index = source.output_nr
-
-    def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
-        if _is_measurable(gradient := gradients[index]):
-            take(gradient)
-
-    if source.grad_fn is not None:
-        source.grad_fn.register_prehook(hook)
-
-
-def _in_graph(output: torch.Tensor, inputs: list[torch.Tensor], *rows_and_clocks: torch.Tensor) -> None:
     row, clock, row_back, clock_back = rows_and_clocks
-    fold(row, clock, True, output)
-    _on_the_way_back(output, inputs, partial(fold, row_back, clock_back, False))
+    fold(row, clock, is_full, output)
+    base = reshaped_from(output)
+    is_its_own = base is not None and not any(each is base or base_of(each) is base for each in inputs)
+    on_gradient(base if is_its_own else output, partial(fold, row_back, clock_back, False))
     # Another graph's backward pass may change these, so skip the version check, as Inductor does.
     torch_internals.skip_version_check(row_back)
     torch_internals.skip_version_check(clock_back)
 
 
 # Dynamo would refuse the gradient hook, but AOTAutograd runs the hook and records what it does.
-torch.compiler.allow_in_graph(has_side_effect(_in_graph))  # type: ignore[no-untyped-call]
+for _function in (_input_in_graph, _output_in_graph):
+    torch.compiler.allow_in_graph(has_side_effect(_function))  # type: ignore[no-untyped-call]
 
 
 class Outputs:
-    def __init__(self, model: nn.Module, modules: list[nn.Module], switch: Switch) -> None:
-        self.model, self.switch, self._modules = model, switch, modules
-        self._hooks = [_Hook(self, index) for index in range(len(modules))]
+    def __init__(
+        self, model: nn.Module, modules: list[nn.Module], layers: Layers, switch: Switch, warn: Warner
+    ) -> None:
+        self.model, self.layers, self.switch, self.warn = model, layers, switch, warn
+        self._modules = modules
+        self._hooks = [_Hooks(self, index) for index in range(len(modules))]
+        self._handles: list[Any] = []
         self.allocate()
         self.note_mode()
-        self._handles = [
-            each.register_forward_hook(hook) for each, hook in zip(modules, self._hooks, strict=True)
-        ]
-        for module in modules:  # Copying and pickling find this on the object before its class.
-            vars(module)["__getstate__"] = partial(_state_without_hooks, module)
 
     def allocate(self) -> None:
-        self.forward = Folds(len(self._hooks), self.switch, with_peak=True)
-        self.back = Folds(len(self._hooks), self.switch, with_peak=False)
-        for hook, row, row_back in zip(self._hooks, self.forward.rows, self.back.rows, strict=True):
-            hook.row, hook.row_back = row, row_back
+        count = len(self._hooks)
+        self.forward, self.back = Folds(2 * count, self.switch), Folds(2 * count, self.switch)
+        for index, each in enumerate(self._hooks):
+            each.row, each.row_in = self.forward.rows[index], self.forward.rows[count + index]
+            each.row_back = self.back.rows[index]
 
     def note_mode(self) -> None:
         """Notes the mode that the model trains in. Unless that is `eval()`, such passes are validation."""
         self.trains_in_eval_mode = not self.model.training
 
-    def remove(self) -> None:
-        for handle, module in zip(self._handles, self._modules, strict=True):
+    @property
+    def is_hooked(self) -> bool:
+        return bool(self._handles) or not self._modules
+
+    def hook(self) -> None:
+        for module, hooks in () if self._handles else zip(self._modules, self._hooks, strict=True):
+            self._handles.append(module.register_forward_pre_hook(hooks.before, with_kwargs=True))
+            self._handles.append(module.register_forward_hook(hooks.after))
+            # Copying and pickling find this on the object before its class.
+            vars(module)["__getstate__"] = partial(_state_without_hooks, module)
+
+    def unhook(self) -> None:
+        handles, self._handles = self._handles, []
+        for handle in handles:
             handle.remove()
-            if _Hook not in map(type, getattr(module, FORWARD_HOOKS, {}).values()):
+        for module in self._modules if handles else ():
+            if not _ours_in(vars(module)):  # Another watcher's.
                 vars(module).pop("__getstate__", None)
 
 
-class _Hook:
-    """A module's forward hook. Compiled blocks share a graph, so hooks may differ only in their rows."""
+class _Hooks:
+    """A module's hooks. Compiled blocks share a graph, so there hooks may differ only in their rows."""
 
     row: torch.Tensor
+    row_in: torch.Tensor
     row_back: torch.Tensor
 
     def __init__(self, outputs: Outputs, index: int) -> None:
-        self.outputs, self.switch, self.index = outputs, outputs.switch, index
+        self.outputs, self.switch, self.is_logged = outputs, outputs.switch, outputs.layers.is_logged[index]
+        self._index, self._index_in = index, len(outputs.layers.names) + index
+        self._take_output_gradient = partial(_run_eagerly, self._add_gradient, self._index)
+        self._take_input_gradient = partial(_run_eagerly, self._add_gradient, self._index_in)
+        self._began: int | None = None
+        """The number of the first autograd node of the present call, if that is measured."""
 
-    def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if is_dynamo_compiling():
-            # The switch is read last, so that validation needs no second graph.
-            if torch.is_grad_enabled() and self._counts() and not is_exporting() and self.switch.is_on:
-                kept = self.row, self.outputs.forward.clock, self.row_back, self.outputs.back.clock
-                for tensor in _tensors_in(output):
-                    _in_graph(tensor, [each for each in inputs if isinstance(each, torch.Tensor)], *kept)
-        elif self.switch.is_on or (self.switch.may_capture and is_current_stream_capturing()):
-            self._eagerly(output, inputs)
+    def before(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not is_dynamo_compiling():
+            if self.switch.is_on or self.switch.is_capturing():
+                _run_eagerly(self._before, arguments, options)
+        elif self._is_traced():
+            for tensor in _inputs(arguments, options):
+                _input_in_graph(tensor, self.row_in, self.outputs.forward.clock)
+
+    def after(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if not is_dynamo_compiling():
+            if self.switch.is_on or self.switch.is_capturing():
+                _run_eagerly(self._after, output)
+        elif self._is_traced():
+            kept = self.row, self.outputs.forward.clock, self.row_back, self.outputs.back.clock
+            tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+            for each in _leaves(output):
+                if is_measurable(each):
+                    _output_in_graph(each, tensors, self.is_logged and self.switch.is_full, *kept)
+
+    def _is_traced(self) -> bool:
+        # The switch is read last, so that validation needs no second graph.
+        return torch.is_grad_enabled() and self._counts() and not is_exporting() and self.switch.is_on
 
     def _counts(self) -> bool:
         is_training = self.outputs.model.training or self.outputs.trains_in_eval_mode
         return is_training and not is_in_transform()
 
-    @uncompiled
-    def _eagerly(self, output: Any, inputs: tuple[Any, ...]) -> None:
-        if not (self._counts() and _is_a_real_pass()):
-            return
-        for tensor in _tensors_in(output):
-            if torch_internals.backward_pass_id() == -1:  # Else checkpointing is computing it again.
-                self.outputs.forward.add(self.index, tensor)
-            _on_the_way_back(tensor, inputs, self._add_gradient)
+    def _before(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._began = torch_internals.next_node_number() if self._counts() and _is_a_real_pass() else None
+        if self._began is not None and torch_internals.backward_pass_id() == -1:
+            for tensor in _inputs(arguments, options):
+                if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+                    self.switch.trusts_versions = False
+                self.outputs.forward.add(self._index_in, tensor)
 
-    @uncompiled
-    def _add_gradient(self, gradient: torch.Tensor) -> None:
-        self.outputs.back.add(self.index, gradient)
+    def _after(self, output: Any) -> None:
+        if (began := self._began) is None:
+            return
+        leaves = _leaves(output)
+        tensors = [each for each in leaves if is_measurable(each)]
+        is_full = self.is_logged and (self.switch.is_full or self.switch.is_capturing())
+        if is_full and len(tensors) < len(leaves):
+            self._warn_of_any_that_hides_numbers(leaves, has_others=bool(tensors))
+        sources = [self._source_of(each, began, is_full) for each in tensors]
+        on_leaving([each.grad_fn for each in sources], began, self._take_input_gradient, self.switch)
+        for tensor, source in zip(tensors, sources, strict=True):
+            if torch_internals.backward_pass_id() == -1:  # Else checkpointing is computing it again.
+                self.outputs.forward.add(self._index, tensor, is_full)
+            on_gradient(source, self._take_output_gradient)
+
+    def _source_of(self, output: torch.Tensor, began: int, is_full: bool) -> torch.Tensor:
+        if (base := reshaped_from(output)) is None:
+            return output
+        if number_of(base.grad_fn) >= began:
+            return base  # type: ignore[no-any-return]
+        if is_full and output.grad_fn is not None and number_of(output.grad_fn) >= began:
+            came: list[bool] = []
+            output.grad_fn.register_prehook(lambda gradients: came.append(True))
+            base.grad_fn.register_prehook(lambda gradients: None if came else self._warn_of_a_lost_view())
+        return output
+
+    def _warn_of_a_lost_view(self) -> None:
+        self._warn(
+            "output_grad_rms", "it is a view of its input, which was then changed in place or not used"
+        )
+
+    def _warn_of_any_that_hides_numbers(self, leaves: list[Any], has_others: bool) -> None:
+        for each in leaves:
+            if not isinstance(each, torch.Tensor):
+                if not (has_others or isinstance(each, int | float | str | None)):
+                    self._warn("statistics", f"it is a {type(each).__name__}, and no tuple or dict")
+            elif (each.is_floating_point() or each.is_complex()) and not is_measurable(each):
+                self._warn("statistics", "it is float8, complex, sparse, nested or a partial sum")
+
+    def _warn(self, what: str, reason: str) -> None:
+        name = self.outputs.layers.names[self._index]
+        self.outputs.warn(f"the output of {name}, and any like it, has no {what}: {reason}", reason)
+
+    def _add_gradient(self, index: int, gradient: torch.Tensor) -> None:
+        self.outputs.back.add(index, gradient)
 
     def __deepcopy__(self, memo: object) -> Any:
-        """Drops the hook from the copy of a module whose own way of copying skips `__getstate__`."""
-        return _do_nothing
+        """Stills the hooks in the copy of a module whose own way of copying skips `__getstate__`."""
+        (still := copy.copy(self)).switch = Switch(torch.device("cpu"))
+        still.switch.is_on = False
+        return still
 
 
-# The hook is traced as part of a model, but is not compiled by itself after a graph break.
-torch_internals.never_compile_alone(_Hook.__call__.__code__)
+def _call(function: Callable[..., None], *arguments: Any) -> None:
+    function(*arguments)
 
 
-def _do_nothing(*arguments: object) -> None:
-    pass
+_call_uncompiled = uncompiled(_call)
+
+
+def _run_eagerly(function: Callable[..., None], *arguments: Any) -> None:
+    """The compiler's wrapper costs as much as a small tensor's norm, so it is used only where needed."""
+    if torch_internals.compilers_callback() is None:
+        function(*arguments)
+    else:
+        _call_uncompiled(function, *arguments)
+
+
+# Hooks are traced as part of a model, but are not compiled by themselves after a graph break.
+for _each in (_Hooks.before, _Hooks.after, _run_eagerly, Switch.is_capturing):
+    torch_internals.never_compile_alone(_each.__code__)
 
 
 def _is_a_real_pass() -> bool:
     """Whether this is an untraced training pass. Reentrant checkpointing counts, but `no_grad` doesn't."""
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined, no-untyped-call]
+        return False
     # Checkpointing turns off forward-mode gradients too, which `no_grad` leaves on.
-    is_checkpointed = not (torch_internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
-    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
-    return (torch.is_grad_enabled() or is_checkpointed) and not is_traced
+    return torch.is_grad_enabled() or not (
+        torch_internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def _ours_in(state: dict[str, Any]) -> set[int]:
+    hooks = (each for name in HOOKS for each in state.get(name, {}).items())
+    return {key for key, hook in hooks if type(getattr(hook, "__self__", None)) is _Hooks}
 
 
 def _state_without_hooks(module: nn.Module) -> Any:
     state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
     if not isinstance(state, dict):
         return state
-    state = {name: value for name, value in state.items() if name != "__getstate__"}
-    if hooks := state.get(FORWARD_HOOKS):
-        state[FORWARD_HOOKS] = OrderedDict(each for each in hooks.items() if type(each[1]) is not _Hook)
+    state, ours = {name: value for name, value in state.items() if name != "__getstate__"}, _ours_in(state)
+    for name in state.keys() & HOOKS:
+        state[name] = OrderedDict(each for each in state[name].items() if each[0] not in ours)
     return state

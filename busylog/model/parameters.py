@@ -17,10 +17,20 @@ from torch.optim import Optimizer
 from busylog._base.failures import Failure
 from busylog.model import torch_internals
 from busylog.model.first_bad import ABSENT
-from busylog.model.readings import NORMS, STEP
-from busylog.model.tensors import Switch, has_plain_numbers, is_distributed, own_part, table, uncompiled, wide
+from busylog.model.optimizers import hook
+from busylog.model.readings import NORMS, STEP, Stepped
+from busylog.model.tensors import (
+    Switch,
+    has_plain_numbers,
+    is_distributed,
+    is_measurable,
+    own_part,
+    table,
+    uncompiled,
+    wide,
+)
 
-_SAMPLE_SIZE = 4096
+_SAMPLE_SIZE, _MOST_MARKED = 4096, 8
 Tensors = dict[int, torch.Tensor]
 """Tensors by their parameter's index."""
 
@@ -38,13 +48,17 @@ class Parameters:
         self._on_step, self._warn = on_step, warn
         self.all: list[torch.Tensor] = [getattr(module, name) for module, name in homes]
         self._stepped: set[Optimizer] = set()
+        self._updated: list[int] = []
         self._samples: list[tuple[list[int], torch.Tensor]] = []
         self._was_captured = False
         self._has_scaler: bool | None = None
         """None until the optimizer's first step, which a scaler often skips a few times."""
+        self._handles: list[Any] = []
         self.allocate()
-        self._handles = [each.register_step_pre_hook(self._before) for each in optimizers]
-        self._handles += [each.register_step_post_hook(self._after) for each in optimizers]
+
+    def hook(self) -> None:
+        for each in self._optimizers:
+            self._handles += hook(each, self._before, self._after)
 
     def allocate(self) -> None:
         """Makes the tables. They are then only changed in place, as a CUDA graph's replays write to them."""
@@ -70,19 +84,20 @@ class Parameters:
             if found is not None and (is_distributed(found) or not is_distributed(self.all[index])):
                 self.all[index] = found
 
-    def finish_step(self) -> bool:
-        """Measures the parameters that no optimizer stepped. Returns False if a scaler may have skipped."""
+    def finish_step(self) -> Stepped:
+        """Measures the parameters that no optimizer stepped."""
         self.look_again()
-        # An optimizer that has not stepped may have gradients that are stale or still scaled.
-        leaves_them_out = self._stepped or self._has_scaler is not False
-        waiting = [each for each in self._optimizers if leaves_them_out and each not in self._stepped]
+        idle = [each for each in self._optimizers if each not in self._stepped]
+        may_be_scaled = bool(idle) and self._has_scaler is not False
         stepped = self._of(self._stepped)
-        skipped = self._of(waiting)
         rest = {index: each for index, each in enumerate(self.all) if not (index in stepped or is_lazy(each))}
-        self._guarded(lambda: self._note("weight", _local(rest)))
-        unstepped = {index: each for index, each in rest.items() if index not in skipped}
-        self._guarded(lambda: self._note("gradient", _gradients(unstepped)))
-        return not waiting or bool(self._stepped and not self._has_scaler)
+        # An idle optimizer's gradients are stale or still scaled, unless the loop has skipped the whole step.
+        left_out = self._of(idle) if self._stepped or may_be_scaled else {}
+        unstepped = {index: each for index, each in rest.items() if index not in left_out}
+        if rest:
+            self._guarded(lambda: self._note("weight", self._local(rest)))
+            self._guarded(lambda: self._note("gradient", self._gradients(unstepped)))
+        return Stepped(bool(self._optimizers), bool(self._stepped), may_be_scaled)
 
     def _of(self, optimizers: Iterable[Optimizer]) -> Tensors:
         """Returns the optimizers' parameters, except lazy ones that have no values yet."""
@@ -125,16 +140,16 @@ class Parameters:
 
     @uncompiled
     def _after(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if self._samples:
+        if self._updated:
             self._guarded(self._measure_after)
 
     def _measure_before(self, optimizer: Optimizer) -> None:
         self.look_again()
         self._stepped.add(optimizer)
         weights = self._of([optimizer])
-        self._note("weight", parts := _local(weights))
+        self._note("weight", parts := self._local(weights))
         # A fused optimizer unscales the gradients itself, and is called even if they have overflowed.
-        self._note("gradient", gradients := _gradients(weights), getattr(optimizer, "grad_scale", None))
+        self._note("gradient", gradients := self._gradients(weights), getattr(optimizer, "grad_scale", None))
         scale, overflow = self.step.unbind()
         if (found := getattr(optimizer, "found_inf", None)) is not None:
             overflow.add_(found.to(overflow.device).sum())
@@ -144,12 +159,14 @@ class Parameters:
         updated = {
             index: parts[index] for index in gradients if index in parts and not weights[index].is_sparse
         }
-        self._samples = [(indices, _sample(parts)) for indices, parts in _alike(updated)]
+        self._updated = list(updated)
+        if self._switch.is_full or self._switch.is_capturing():
+            self._samples = [(indices, _sample(parts)) for indices, parts in _alike(updated)]
 
     def _measure_after(self) -> None:
-        samples, self._samples = self._samples, []
-        weights = {index: self.all[index] for indices, _ in samples for index in indices}
-        self._note("weight_after", parts := _local(weights))
+        weights, samples = {index: self.all[index] for index in self._updated}, self._samples
+        self._updated, self._samples = [], []
+        self._note("weight_after", parts := self._local(weights))
         changes: Tensors = {}
         for indices, before in samples:
             change = _sample([parts[index] for index in indices]) - before
@@ -168,19 +185,21 @@ class Parameters:
         new, row = torch.stack(norms), self.norms[NORMS.index(kind)]
         row.copy_(torch.where(new == ABSENT, row, new if divisor is None else new / divisor.to(place)))
 
+    def _gradients(self, weights: Tensors) -> Tensors:
+        return self._local(
+            {index: grad for index, each in weights.items() if (grad := each.grad) is not None}
+        )
 
-def _gradients(weights: Tensors) -> Tensors:
-    return _local({index: each.grad for index, each in weights.items() if each.grad is not None})
-
-
-def _local(tensors: Tensors) -> Tensors:
-    parts = {}
-    for index, tensor in tensors.items():
-        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        if has_plain_numbers(tensor):
-            part = own_part(tensor) if is_distributed(tensor) else tensor
-            parts[index] = part.coalesce().values() if part.is_sparse else part
-    return parts
+    def _local(self, tensors: Tensors) -> Tensors:
+        parts = {}
+        for index, tensor in tensors.items():
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            if has_plain_numbers(tensor):
+                part = own_part(tensor) if is_distributed(tensor) else tensor
+                parts[index] = part.coalesce().values() if part.is_sparse else part
+            else:
+                self._warn("weights or gradients that are quantised, or partial sums, have no norms")
+        return parts
 
 
 def _alike(tensors: Tensors) -> list[tuple[list[int], list[torch.Tensor]]]:
@@ -216,6 +235,21 @@ def factors(parameter: Any) -> tuple[int, float]:
         cuts = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
         shards, size = math.prod(n for how, n in cuts if not how.is_replicate()), own_part(parameter).numel()
     return shards, size / (sample_size(size) or 1)
+
+
+def marks_of_the_stage(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A few weights. Replicas have the same ones, to the bit, and the stages of a pipeline don't."""
+    plain = [
+        each for each in parameters if not (is_lazy(each) or is_distributed(each)) and is_measurable(each)
+    ]
+    chosen = plain[:: len(plain) // _MOST_MARKED + 1]
+    return [each.detach()[(slice(1),) * (each.dim() - 1)].reshape(-1)[:_MOST_MARKED] for each in chosen]
+
+
+def mesh_of(parameters: list[Any]) -> list[int]:
+    """The ranks that share the parameter that is spread most widely."""
+    meshes = {each.device_mesh for each in parameters if is_distributed(each)}
+    return max((sorted(each.mesh.flatten().tolist()) for each in meshes), key=len, default=[])
 
 
 def _calling_scaler() -> Any:

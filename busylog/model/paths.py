@@ -1,12 +1,13 @@
 """Names modules and parameters as the user's own model does, whatever has wrapped its parts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
 from busylog._base.text import matches, utf8
 from busylog.errors import BusylogError, EventError
+from busylog.model.first_bad import Layers
 from busylog.model.torch_internals import FSDP_CHILD, WRAPPED_CHILDREN
 
 _ROOT = "model"
@@ -55,17 +56,44 @@ def _is_leaf(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) or children.keys() <= {"parametrizations"}
 
 
-def modules_of(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Module]:
-    """Returns the modules that match, or the leaves by default. TorchScript modules can't be hooked."""
+def _computes(module: nn.Module) -> bool:
+    return type(module).forward not in (nn.Module.forward, nn.Sequential.forward) or "forward" in vars(module)
+
+
+def layers_of(
+    model: nn.Module, patterns: str | Iterable[str] | None, warn: Callable[[str], None]
+) -> tuple[list[nn.Module], Layers]:
+    """Returns the modules that match. By default, all are watched, and those without layers inside logged."""
     root = f"({_ROOT})" if _ROOT in dict(unwrapped(model).named_children()) else _ROOT
-    walked = _walk(model, "", set())
-    paths = {path or root: each for path, each in walked if not isinstance(each, torch.jit.ScriptModule)}
-    if patterns is None:
-        return {
-            path: module
-            for path, module in paths.items()
-            if _is_leaf(module) and "parametrizations" not in path.split(".")
-        }
+    paths = dict(_walk(model, "", set()))
+    scripted = [path for path, each in paths.items() if isinstance(each, torch.jit.ScriptModule)]
+    if scripted and patterns is None:
+        warn(f"the output of {scripted[0] or root}, and any like it, has no statistics: it is TorchScript")
+    paths = {path: each for path, each in paths.items() if path not in scripted}
+    if patterns is not None:
+        chosen = _matching({path or root: each for path, each in paths.items()}, patterns)
+        return [*chosen.values()], Layers(tuple(chosen), (True,) * len(chosen), None)
+    paths = {
+        path: each
+        for path, each in paths.items()
+        if (_is_leaf(each) or _computes(each)) and "parametrizations" not in path.split(".")
+    }
+    is_logged = (
+        _is_leaf(each) or bool(path and [*each.parameters(recurse=False)]) for path, each in paths.items()
+    )
+    indices = {path: index for index, path in enumerate(paths)}
+    parents = tuple(_parent_of(path, indices) for path in paths)
+    return [*paths.values()], Layers(tuple(path or root for path in paths), tuple(is_logged), parents)
+
+
+def _parent_of(path: str, indices: dict[str, int]) -> int | None:
+    while path:
+        if (path := path.rpartition(".")[0]) in indices:
+            return indices[path]
+    return None
+
+
+def _matching(paths: dict[str, nn.Module], patterns: str | Iterable[str]) -> dict[str, nn.Module]:
     if isinstance(patterns, str) or not isinstance(patterns, Iterable):
         patterns = [patterns]
     matching: set[str] = set()

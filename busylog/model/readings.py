@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
 from busylog.capture.arrays import Array
 from busylog.model import totals
-from busylog.model.first_bad import ABSENT, Norms, Step
-from busylog.model.rows import ROW, Rows, Taped, folded
+from busylog.model.first_bad import ABSENT, Layers, Norms, Step
+from busylog.model.rows import Rows, Taped, folded
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
 
@@ -26,13 +27,23 @@ _MOST_SKIPS = 30
 _MOST_IDLE_STEPS = 3
 
 
+class Stepped(NamedTuple):
+    has_optimizer: bool
+    has_any: bool
+    """Whether any optimizer took a step."""
+    may_be_scaled: bool
+    """Whether one took none, perhaps because a `GradScaler` saw an overflow."""
+
+
 class Readings(NamedTuple):
     table: Array
-    """`STEP`, then `NORMS` for all parameters, and then the rows and tape of each direction."""
+    """`STEP`, `NORMS` for all parameters, the rows and tape of each direction, and any marks of the stage."""
     tapes: tuple[Taped, Taped]
     factors: list[tuple[int, float]]
-    has_optimizer: bool
-    has_stepped: bool
+    mesh: list[int] | None
+    """None if the step doesn't tell which stage of a pipeline this rank is."""
+    stepped: Stepped
+    is_full: bool
     is_finished: bool
 
 
@@ -40,39 +51,51 @@ class Reader:
     """Turns one watcher's readings into sums, on the bus's thread."""
 
     def __init__(
-        self, modules: tuple[str, ...], parameters: tuple[str, ...], ranks: Ranks, warn: Callable[[str], None]
+        self, layers: Layers, parameters: tuple[str, ...], ranks: Ranks, warn: Callable[[str], None]
     ) -> None:
-        self._modules, self._parameters, self._ranks, self._warn = modules, parameters, ranks, warn
-        self._of_parameters = {kind: [f"{kind}/{name}" for name in parameters] for kind in totals.SQUARES}
-        self._of_modules = ("sum", *(f"{kind}/{name}" for kind in totals.SUMS for name in modules))
-        self._peaks = ("max", *(f"{totals.PEAK}/{name}" for name in modules))
+        self._layers, self._parameters, self._ranks, self._warn = layers, parameters, ranks, warn
+        self._logged = np.flatnonzero(layers.is_logged)
         self._skips, self._idle_steps = 0, 0.0
-        self._infinite_at_first: NDArray[Any] | None = None
+        self._is_first = True
+        self._masks = np.zeros(2 * len(layers.names), bool)
+        self._masks_among_weights = np.zeros(len(parameters), bool)
+        """What holds infinities by design."""
+        self._name_for("")
+
+    def _name_for(self, stage: str) -> None:
+        self._stage, modules = stage, [self._layers.names[at] for at in self._logged]
+        self._names = {
+            kind: [totals.key(kind, path, stage) for path in paths]
+            for kinds, paths in ((totals.SQUARES, self._parameters), (totals.OF_MODULES, modules))
+            for kind in kinds
+        }
 
     @np.errstate(all="ignore")
-    def sums(self, readings: Readings) -> Sums:
-        in_forward = len(ROW) * len(self._modules) + len(readings.tapes[0].places)
-        ends = np.cumsum([len(STEP), len(NORMS) * len(self._parameters), in_forward])
-        (scale, overflow), flat_norms, *directions = np.split(readings.table.flat(np.float64), ends)
+    def sums(self, readings: Readings, context: Callable[[], str]) -> Sums:
+        tapes, stepped = readings.tapes, readings.stepped
+        ends = np.cumsum([len(STEP), len(NORMS) * len(self._parameters), *(each.length for each in tapes)])
+        (scale, overflow), flat_norms, *directions, marks = np.split(readings.table.flat(np.float64), ends)
         norms = Norms(*flat_norms.reshape(len(NORMS), len(self._parameters)))
-        forward, back = map(folded, directions, readings.tapes)
-        is_skipped = bool(overflow) or not readings.has_stepped
-        has_overflowed = is_skipped and not np.isfinite([*back.peak, *norms.gradient]).all()
-        self._skips = self._skips + 1 if has_overflowed else 0
-        if self._infinite_at_first is None:  # A parameter may be infinite by design, as a mask is.
-            self._infinite_at_first = np.isinf(norms.weight)
-        if readings.has_optimizer and readings.is_finished and not has_overflowed:
-            self._note_updates(bool((norms.change != ABSENT).any()))
-        step = Step(self._modules, self._parameters, norms, forward, back)
-        if self._modules and readings.is_finished and not forward.size.any():
+        forward, back = (folded(*each, len(self._masks)) for each in zip(directions, tapes, strict=True))
+        if readings.mesh is not None:
+            self._name_for(f"{crc32(marks.tobytes() + repr(readings.mesh).encode()):08x}")
+        is_finite = np.isfinite(back.peak).all() and np.isfinite(norms.gradient).all()
+        is_skipped = bool(overflow) or (stepped.may_be_scaled and not (stepped.has_any and is_finite))
+        self._skips = self._skips + 1 if is_skipped and not is_finite else 0
+        if stepped.has_optimizer and readings.is_finished and not self._skips:
+            self._note_updates(bool((norms.weight_after != ABSENT).any()))
+        if self._layers.names and readings.is_finished and not forward.size.any():
             self._warn(
                 "a watcher saw no module's output at a step. It counts passes with gradients on, that call "
                 "the modules themselves. Call watch before a CUDA graph is captured, and emit after each step"
             )
+        step = Step(self._layers, self._parameters, norms, forward, back, is_eager=not tapes[1].rows)
+        has_gradients = not overflow and (stepped.has_any or not stepped.has_optimizer)
         return (
-            self._first_bad(step, is_skipped, self._infinite_at_first)
-            | self._parameter_sums(norms[: 1 if is_skipped else 3], readings.factors)
-            | self._module_sums(forward, None if is_skipped else back, scale or 1.0)
+            self._first_bad(step, is_skipped, context)
+            | self._parameter_sums(norms[: 3 if has_gradients else 1], readings.factors)
+            | self._module_sums(forward, None if is_skipped else back, scale or 1.0, readings.is_full)
+            | ({("min", totals.key(totals.RANK, "", self._stage)): ([self._ranks.rank], 0.0)})
         )
 
     def _note_updates(self, has_any: bool) -> None:
@@ -83,14 +106,36 @@ class Reader:
                 "in use, and call emit once after each of its steps, not after each micro-batch"
             )
 
-    def _first_bad(self, step: Step, is_skipped: bool, infinite_by_design: NDArray[Any]) -> Sums:
+    def _first_bad(self, step: Step, is_skipped: bool, context: Callable[[], str]) -> Sums:
         """Returns the first bad place as a "min" sum, so that the earliest over all ranks wins."""
         is_stuck = self._skips >= _MOST_SKIPS
-        if not (found := step.first_bad(is_stuck or not is_skipped, infinite_by_design)):
+        if self._is_first:
+            self._is_first, self._masks_among_weights = False, np.isinf(step.norms.weight)
+            self._note_masks(step)
+        found = self._without_masks(step).first_bad(is_stuck or not is_skipped)
+        self._note_masks(step)
+        if not found:
             return {}
         subject = f"On rank {self._ranks.rank}, it" if self._ranks.world > 1 else "It"
         skips = f" The optimizer has skipped {self._skips} steps in a row." if is_stuck else ""
-        return {("min", f"{totals.BAD}/{found.place}\n{subject} {found.text}{skips}"): ([found.order], 0.0)}
+        text = f"{found.place}\n{subject} {found.text}{skips}{context()}"
+        return {("min", totals.key(totals.BAD, text)): ([found.order], 0.0)}
+
+    def _note_masks(self, step: Step) -> None:
+        """An infinity that has done no harm is told of once, or never if it was there from the start."""
+        peaks, back = step.forward.peak, step.back
+        has_done_no_harm = back.size.any() and np.isfinite(back.peak).all() and not np.isnan(peaks).any()
+        if has_done_no_harm and np.isfinite(step.norms.gradient).all():
+            self._masks |= np.isinf(step.forward.squares)
+
+    def _without_masks(self, step: Step) -> Step:
+        def cleared(values: NDArray[Any], masks: NDArray[Any]) -> NDArray[Any]:
+            return np.where(masks & np.isinf(values), 0, values)
+
+        weights, gradients, change, after = step.norms
+        weights, after = (cleared(each, self._masks_among_weights) for each in (weights, after))
+        forward = step.forward._replace(peak=cleared(step.forward.peak, self._masks))
+        return step._replace(norms=Norms(weights, gradients, change, after), forward=forward)
 
     def _parameter_sums(self, norms: Sequence[NDArray[Any]], factors: list[tuple[int, float]]) -> Sums:
         """Returns sums whose mean over ranks is each whole tensor's squared norm, sharded or replicated."""
@@ -100,13 +145,18 @@ class Reader:
         sums: Sums = {}
         for kind, norm, factor in zip(totals.SQUARES, norms, (1, 1, sampled), strict=False):
             if (has := norm != ABSENT).any():
-                names = compress(self._of_parameters[kind], has.tolist())
+                names = compress(self._names[kind], has.tolist())
                 sums["mean", *names] = ((norm**2 * shards * factor)[has].tolist(), 1.0)
         return sums
 
-    def _module_sums(self, forward: Rows, back: Rows | None, scale: float) -> Sums:
-        if not self._modules:
-            return {}
-        gradients = [back.size, back.squares / scale**2] if back else np.zeros((2, len(self._modules)))
-        values = np.concatenate([forward.size, forward.total, forward.squares, *gradients])
-        return {self._of_modules: (values.tolist(), 0.0), self._peaks: (forward.peak.tolist(), 0.0)}
+    def _module_sums(self, forward: Rows, back: Rows | None, scale: float, is_full: bool) -> Sums:
+        columns = {"n": forward.size, "q": forward.squares}
+        if back:
+            columns |= {"gn": back.size, "gq": back.squares / scale**2}
+        if is_full:
+            columns |= {"s": forward.total, "p": forward.peak}
+        return {
+            ("max" if kind == "p" else "sum", *self._names[kind]): (column[self._logged].tolist(), 0.0)
+            for kind, column in columns.items()
+            if len(self._logged)
+        }

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from busylog.capture.kinds.alert import Alert, alert_record, subject_of
+from busylog.capture.kinds.alert import Alert, add_to, alert_record, subject_of
+from busylog.capture.kinds.text import text_record
 from busylog.journal.records import Data, Record, row_of
 from busylog.model import totals
+from busylog.model.contexts import Context, as_text
 from busylog.reduce.parts import Result
 from busylog.reduce.timeline import Timeline
 from busylog.runtime.feature import Feature
@@ -24,7 +26,8 @@ _LATE_PREFIX = "recorder/"
 _ALERT_DELAY_SECONDS, _MOST_SPARE_STEPS = 3.0, 1000
 """A subscriber's alert comes some time after its step, so the ring keeps more than it is asked to."""
 _STEPS_TO_RECOVER = 10
-_IDLE_SECONDS = 600.0
+_IDLE_SECONDS, _LONGEST_HOLD_SECONDS = 600.0, 30.0
+_MOST_LOGGED_CONTEXTS, _MOST_COMPARED = 100, 16
 
 
 @dataclass(slots=True)
@@ -39,6 +42,15 @@ class _Step:
     is_passed: bool = False
     """A later step has been logged."""
 
+    def curves(self) -> dict[str, float]:
+        return totals.curves(zip(self.names, self.numbers, strict=True))
+
+
+def _moved_most(steps: list[_Step]) -> str:
+    """A long ring is sampled, as this holds the GIL."""
+    sample = [*steps[: -1 : len(steps) // _MOST_COMPARED + 1], *steps[-1:]]
+    return totals.moved_most([each.curves() for each in sample]) if steps else ""
+
 
 class Recorder:
     """Keeps one watcher's recent steps in a ring, and logs those that are due or lead to an alert."""
@@ -46,16 +58,38 @@ class Recorder:
     def __init__(self, timeline: Timeline, log: Callable[[Record], None]) -> None:
         self._timeline, self._log = timeline, log
         self._ring: deque[_Step] = deque()
-        self._size, self.used_at = 0, 0.0
+        self._size, self.used_at = 0, time.monotonic()
         self._names: tuple[str, ...] = ()
         self._bad: list[str] = []
         self._good_steps = _STEPS_TO_RECOVER
         self._awaited: tuple[str, int, int] | None = None
         """The last alert's axis and step, and how many steps to log if they arrive after the alert."""
+        self._contexts: deque[tuple[str, int, Context]] = deque()
+        self._reached: tuple[str, int] | None = None
+        self._bad_step: tuple[str, int] | None = None
+
+    def keep_context(self, axis: str, step: int, context: Context) -> None:
+        self._contexts.append((axis, step, context))
+        if len(self._contexts) > self._size + _MOST_SPARE_STEPS:
+            self._contexts.popleft()
+        if not self._size:
+            self._reached, self.used_at = (axis, step), time.monotonic()
+
+    def context_of(self, axis: str, step: int) -> str:
+        found = next((each[2] for each in reversed(self._contexts) if each[:2] == (axis, step)), None)
+        return f" Its context: {as_text(found)}." if found else ""
+
+    def is_about_to_reach(self, axis: str, step: int) -> bool:
+        """A script often logs its loss before it ends the step."""
+        if self._reached is None or time.monotonic() - self.used_at > _LONGEST_HOLD_SECONDS:
+            return False
+        return axis == self._reached[0] and 0 < step - self._reached[1] <= _MOST_SPARE_STEPS
 
     def add(self, result: Result) -> None:
         values, result, ring = result.values, replace(result, values={}), self._ring
         self._size, self.used_at = int(values[totals.RING]), time.monotonic()
+        if self._size:
+            self._reached = (result.axis, result.step)
         if (names := tuple(values)) != self._names:
             self._names = names
             self._bad = [name for name in names if name.startswith(f"{totals.BAD}/")]
@@ -82,13 +116,18 @@ class Recorder:
             if (oldest := ring.popleft()).is_due:
                 self._write(oldest)
 
-    def log_up_to(self, axis: str, step: int) -> None:
-        """Logs the steps that led up to an alert, or the latest ones if the alert is on another axis."""
+    def log_up_to(self, axis: str, step: int) -> str:
+        """Logs the steps that led up to an alert, or the latest ones if the alert is on another axis.
+
+        Returns what it can add to the alert.
+        """
+        steps = []
         if self._size:
             places = [at for at, each in enumerate(self._ring) if each.result.axis == axis]
             end = max((at + 1 for at in places if self._ring[at].result.step <= step), default=0)
-            self._log_ring(end if places else len(self._ring), self._size)
+            steps = self._log_ring(end if places else len(self._ring), self._size)
             self._awaited = (axis, step, self._size)
+        return "" if self._bad_step == (axis, step) else self.context_of(axis, step) + _moved_most(steps)
 
     def log_due(self) -> None:
         last = max((at for at, each in enumerate(self._ring) if each.is_due), default=-1)
@@ -99,7 +138,7 @@ class Recorder:
 
     def forget_rewound(self) -> None:
         self._ring = deque(each for each in self._ring if not self._timeline.was_rewound(each.result))
-        self._good_steps, self._awaited = _STEPS_TO_RECOVER, None
+        self._good_steps, self._awaited, self._reached, self._bad_step = _STEPS_TO_RECOVER, None, None, None
 
     def _log_ring(self, end: int, count: int) -> list[_Step]:
         """Logs the `count` steps before `end`, and returns them."""
@@ -107,13 +146,23 @@ class Recorder:
         for at, each in enumerate(steps):
             if each.is_due or at >= end - count:
                 self._write(each)
+        if self._size and steps:
+            self._log_contexts(steps[-min(count, _MOST_LOGGED_CONTEXTS) :])
         return steps[-count:]
+
+    def _log_contexts(self, steps: list[_Step]) -> None:
+        """The batch to blame may be an earlier one."""
+        kept, last = {each[:2]: each[2] for each in self._contexts}, steps[-1].result
+        found = ((each.result.step, kept.get((each.result.axis, each.result.step))) for each in steps[::-1])
+        if lines := [f"{last.axis} {step:,}: {as_text(context)}" for step, context in found if context]:
+            self._log(text_record(last.time, f"{last.prefix}context", "\n".join(lines), last.axis, last.step))
 
     def _alert(self, result: Result, finding: str) -> None:
         place, _, text = finding.partition("\n")
         steps, prefix = self._log_ring(len(self._ring), self._size or 1), result.prefix
+        self._bad_step = (result.axis, result.step)
         if self._size:
-            text += " The steps that led up to it have been logged."
+            text += f"{_moved_most(steps[:-1])} The steps that led up to it have been logged."
         else:
             text += " It may have begun at an earlier step: watch(recorder=50) measures each one."
         if late := [each.result.step for each in steps if each.is_passed and not each.is_due]:
@@ -126,7 +175,7 @@ class Recorder:
             return
         result, step.is_logged = step.result, True
         prefix = result.prefix + _LATE_PREFIX * step.is_passed
-        if curves := totals.curves(zip(step.names, step.numbers, strict=True)):
+        if curves := step.curves():
             named = {prefix + name: value for name, value in curves.items()}
             row = row_of(result.time, result.axis, result.step, named)
             row.detail, row.partial = True, result.partial
@@ -136,30 +185,58 @@ class Recorder:
 
 class Recorders(Feature):
     def __init__(self, loop: Loop) -> None:
-        self._timeline, self._log = loop.dispatcher.timeline, loop.dispatcher.log
+        self._loop, self._timeline, self._log = loop, loop.dispatcher.timeline, loop.dispatcher.log
         self._each: dict[str, Recorder] = {}
+        self._held: list[tuple[Data, tuple[str, int], float]] = []
+        """Alerts that wait for a watcher to end their step, and until when."""
+        self._is_letting_go = False
 
-    def on_result(self, result: Result) -> None:
-        if self._timeline.was_rewound(result):
-            return
-        if (watcher := str(result.key).rpartition(" ")[0]) not in self._each:
+    def of(self, watcher: str) -> Recorder:
+        if watcher not in self._each:
             # Drop idle recorders, or a long series of trials would pile up rings.
             idle = time.monotonic() - _IDLE_SECONDS
             for old in [name for name, each in self._each.items() if each.used_at < idle]:
                 self._each.pop(old).log_due()
             self._each[watcher] = Recorder(self._timeline, self._log)
-        self._each[watcher].add(result)
+        return self._each[watcher]
+
+    def on_result(self, result: Result) -> None:
+        if not self._timeline.was_rewound(result):
+            self.of(str(result.key).rpartition(" ")[0]).add(result)
+
+    def _has_to_wait(self, subject: tuple[str, int]) -> bool:
+        return any(each.is_about_to_reach(*subject) for each in self._each.values())
+
+    def holds(self, record: Data) -> bool:
+        subject = subject_of(record) if self._each and record.kind == Alert.__name__ else None
+        if subject is None or self._is_letting_go or not self._has_to_wait(subject):
+            return False
+        self._held.append((record, subject, time.monotonic() + _LONGEST_HOLD_SECONDS))
+        return True
+
+    def on_change(self) -> None:
+        if self._held and self._is_over(*self._held[0][1:]):
+            self._loop.order(self._let_go, False)
+
+    def _is_over(self, subject: tuple[str, int], until: float) -> bool:
+        return time.monotonic() > until or not self._has_to_wait(subject)
+
+    def _let_go(self, is_urgent: bool) -> None:
+        self._is_letting_go = True
+        while self._held and (is_urgent or self._is_over(*self._held[0][1:])):
+            self._loop.dispatcher.add_record(self._held.pop(0)[0])
+        self._is_letting_go = False
 
     def on_record(self, record: Data) -> None:
         if record.kind == Alert.__name__ and (subject := subject_of(record)):
-            for recorder in self._each.values():
-                recorder.log_up_to(*subject)
+            add_to(record, "".join(each.log_up_to(*subject) for each in self._each.values()))
 
     def on_rewind(self) -> None:
         for recorder in self._each.values():
             recorder.forget_rewound()
 
     def log_what_is_held(self) -> None:
+        self._let_go(is_urgent=True)
         for recorder in self._each.values():
             recorder.log_due()
 

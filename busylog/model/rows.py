@@ -7,51 +7,56 @@ from numpy.typing import NDArray
 
 
 class Rows(NamedTuple):
-    """One step's totals, for outputs or for their gradients. Each field has a number for every module."""
+    """One step's totals in one direction. Each field has all modules' outputs, and then all their inputs."""
 
     size: NDArray[Any]
     total: NDArray[Any]
     squares: NDArray[Any]
     peak: NDArray[Any]
-    """The largest absolute value, which is finite only if every element was."""
+    """The largest absolute value, or the largest norm if only that was taken."""
     turn: NDArray[Any]
-    """When the module was last called: 1 for the step's first call of any module, and 0 for never.
-
-    The count stops at the first value that is not finite, so the module that gave it has the highest turn.
-    """
+    """If the peak is not finite, when it went bad: 1 for the step's first measurement of all."""
 
 
 ROW = Rows._fields
+NOWHERE = -1
+Entry = tuple[int, int, int, int, int]
+"""A call's row and its size, and where the tape has its norm, its sum and range, and the clock."""
 
 
 class Taped(NamedTuple):
-    """What the host needs to know to read the tape's numbers."""
+    """What the host needs to know to read the numbers."""
 
-    entries: list[tuple[int, int]]
-    """For each call, in order: the module's index, and how many elements its tensor had."""
+    entries: list[Entry]
     places: list[int]
-    """The numbers are copied out of order. For each of them, this is its index on the tape."""
+    """The tape's numbers are copied out of order. For each of them, this is its index on the tape."""
+    rows: int
+    """How many rows come before the tape."""
+
+    @property
+    def length(self) -> int:
+        return self.rows * len(ROW) + len(self.places)
 
 
-def folded(numbers: NDArray[Any], taped: Taped) -> Rows:
-    """Adds the calls on the tape to the rows' totals. `numbers` holds the rows and then the tape."""
-    in_rows, on_tape = np.split(numbers, [len(numbers) - len(taped.places)])
-    rows = Rows(*in_rows.reshape(-1, len(ROW)).T.copy())
+def folded(numbers: NDArray[Any], taped: Taped, count: int) -> Rows:
+    """Adds the calls on the tape to the totals of `count` rows."""
+    table = np.zeros((count, len(ROW)))
+    table[: taped.rows] = numbers[: taped.rows * len(ROW)].reshape(-1, len(ROW))
+    rows = Rows(*table.T)
     if not taped.entries:
         return rows
-    modules, sizes = np.array(taped.entries).T
-    totals, norms, lows, highs, clocks = on_tape[np.argsort(taped.places)].reshape(len(modules), -1).T
-    peaks = np.maximum(-lows, highs)
-    np.add.at(rows.size, modules, sizes)
-    np.add.at(rows.total, modules, totals)
-    np.add.at(rows.squares, modules, norms**2)
-    np.maximum.at(rows.peak, modules, peaks)
+    tape = np.zeros(len(taped.places) + 3)  # What is nowhere reads as 0.
+    tape[taped.places] = numbers[taped.rows * len(ROW) :]
+    indices, sizes, norm_at, rest_at, clock_at = np.array(taped.entries).T
+    norms, clocks = tape[norm_at], tape[clock_at]
+    peaks = np.where(rest_at == NOWHERE, norms, np.maximum(-tape[rest_at + 1], tape[rest_at + 2]))
     # Number all calls in one sequence. So far a row's turn counts only folded calls, and each taped call
     # has the number of folded calls before it, in `clocks`. Add to both the taped calls up to that point.
-    rows.turn[:] += np.searchsorted(clocks, rows.turn)
     turns = clocks + np.arange(1, len(clocks) + 1)
-    # Stop the count at the first taped call that was not finite. A turn is NaN if a folded one came first.
-    last = np.min(turns, where=~np.isfinite(peaks) & ~np.isnan(turns), initial=np.inf)
-    rows.turn[rows.turn > last] = 0
-    np.maximum.at(rows.turn, modules, np.where(turns <= last, turns, 0))
+    rows.turn[:] = np.where(np.isfinite(rows.peak), np.inf, rows.turn + np.searchsorted(clocks, rows.turn))
+    np.minimum.at(rows.turn, indices, np.where(np.isfinite(peaks), np.inf, turns))
+    np.add.at(rows.size, indices, sizes)
+    np.add.at(rows.total, indices, tape[rest_at])
+    np.add.at(rows.squares, indices, norms**2)
+    np.maximum.at(rows.peak, indices, peaks)
     return rows

@@ -1,9 +1,11 @@
 """What outputs and parameters both need to know of a tensor."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
+
+from busylog.model.torch_internals import count_compiled_graphs
 
 F = TypeVar("F", bound=Callable[..., Any])
 uncompiled: Callable[[F], F] = torch.compiler.disable
@@ -15,7 +17,7 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 def own_part(tensor: Any) -> torch.Tensor:
     """Returns this rank's part of the tensor, cut off from autograd."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     part: torch.Tensor = tensor.to_local() if is_distributed(tensor) else tensor
     return part
 
@@ -25,6 +27,10 @@ def has_plain_numbers(tensor: Any) -> bool:
     if not tensor.is_floating_point() or tensor.dtype.itemsize < 2 or tensor.is_meta or tensor.is_nested:
         return False
     return not (is_distributed(tensor) and any(each.is_partial() for each in tensor.placements))
+
+
+def is_measurable(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and has_plain_numbers(value) and value.layout is torch.strided
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -39,13 +45,16 @@ def table(shape: tuple[int, ...], value: float, place: torch.device) -> torch.Te
 
 
 class Switch:
-    """Whether the present step is measured. Compiled code has a graph for each answer.
+    """How the present step is measured: not at all, by norms alone, or in full.
 
-    A CUDA graph measures even when this is off, as its replays run no Python.
+    Compiled code has a graph for each answer. A CUDA graph always measures in full, as replays run no Python.
     """
 
     def __init__(self, place: torch.device) -> None:
-        self.is_on = True
+        self.is_on = self.is_full = True
+        self.trusts_versions = True
+        """Whether a tensor whose version is the same has the same values. A custom kernel can break that."""
+        self._graphs: int | None = count_compiled_graphs()
         self.move_to(place)
 
     def move_to(self, place: torch.device) -> None:
@@ -54,3 +63,11 @@ class Switch:
 
     def is_capturing(self) -> bool:
         return self.may_capture and torch.cuda.is_current_stream_capturing()
+
+    def note_folds(self) -> None:
+        self._graphs = None
+
+    @property
+    def may_have_folds(self) -> bool:
+        """False for as long as all is eager, so that the tape alone has the measurements."""
+        return self._graphs != count_compiled_graphs()

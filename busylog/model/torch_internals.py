@@ -10,8 +10,11 @@ from busylog.errors import BusylogError
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
 """The names under which `torch.compile`, `checkpoint_wrapper` and Lightning's Fabric hold a module."""
 FSDP_CHILD = "_fsdp_wrapped_module"
-FORWARD_HOOKS = "_forward_hooks"
-"""The attribute in which a module keeps them, and so their key in its pickled state."""
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+"""The attributes in which a module keeps them by id, and so their keys in its pickled state."""
+OPTIMIZER_HOOKS = "_optimizer_step_pre_hooks"
+NUMBER_OF_A_LEAF = 2**64 - 1
+"""The number of an autograd node that only adds a gradient to a tensor's `grad`."""
 
 _missing: list[str] = []
 
@@ -36,7 +39,12 @@ leaves_of = _found("torch.utils._pytree.tree_leaves")
 norm_of_each = _found("torch._foreach_norm")
 zero_each = _found("torch._foreach_zero_")
 forget_compiled_code = _found("torch._dynamo.reset_code_caches")
-# Without the next two, compiled models are only slower. Older torch lacks the third, and needs none.
+next_node_number = _found("torch._C._autograd._get_sequence_nr")
+"""Autograd numbers its nodes in the order in which a thread makes them."""
+_counters = _found("torch._dynamo.utils.counters")
+# Without the next three, it is only slower. Older torch lacks the fourth, and needs none.
+compilers_callback = _found("torch._C._dynamo.eval_frame.get_eval_frame_callback", is_needed=False)
+"""It gives None where the compiler would leave a call alone."""
 mark_static_address = _found("torch._dynamo.mark_static_address", is_needed=False)
 never_compile_alone = _found("torch._dynamo.eval_frame.skip_code", is_needed=False)
 _proxies_of = _found("torch.fx.experimental.proxy_tensor._get_proxies", is_needed=False)
@@ -48,6 +56,19 @@ def check() -> None:
             f"watch needs {', '.join(_missing)}, which torch {torch.__version__} lacks: "
             "upgrade busylog, or use an earlier torch"
         )
+
+
+def count_compiled_graphs() -> int:
+    return int(_counters["stats"]["unique_graphs"])
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It rises at each change in place."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def skip_version_check(tensor: torch.Tensor) -> None:

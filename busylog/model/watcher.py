@@ -5,19 +5,21 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from time import time
 from typing import Any
 
-import busylog.model.recorder  # noqa: F401  It registers with the core.
 from busylog.capture.checks import checked_prefix, whole
 from busylog.capture.compiled import is_compiling, outside_graph
 from busylog.capture.copies import Copies
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
-from busylog.model import totals
+from busylog.model import contexts, totals
+from busylog.model.recorder import Recorders
+from busylog.model.schedule import Schedule
 from busylog.reduce.parts import WATCHED, Part
 from busylog.runtime.session import Session
 
@@ -49,13 +51,16 @@ class ModelWatcher:
             raise EventError(
                 f"recorder must be a number of steps up to {_MOST_STEPS:,}, not {recorder!r:.60}"
             )
-        self._every, self._ring, self._prefix, self._calls = period, ring, checked_prefix(prefix), 0
+        self._ring, self._prefix = ring, checked_prefix(prefix)
         self._session, self._thread = session, threading.get_ident()
         self._axis, self._next_step = "step", 0
+        self._schedule = Schedule(period, logs_the_first=not (session and session.loop.start))
         if session is None:
             return
-        self._probe = probe = Probe(model, optimizer, modules, warn := session.queue.warn)
-        self._reader = Reader(probe.modules, probe.parameters, session.trainer.ranks, warn)
+        ranks, warn = session.trainer.ranks, session.queue.warn
+        self._probe = probe = Probe(model, optimizer, modules, warn, has_peers=ranks.world > 1)
+        self._reader = Reader(probe.layers, probe.parameters, ranks, warn)
+        self._recorders = next(each for each in session.loop.features if isinstance(each, Recorders))
         self._name = f"{WATCHED}{next(session.watchers)}"
         taken = {other._prefix for other in list(session.undo_at_close) if type(other) is ModelWatcher}
         stem = self._prefix.removesuffix("/") or "model"
@@ -63,33 +68,52 @@ class ModelWatcher:
         self._prefix = next(each for each in prefixes if each not in taken)
         session.undo_at_close[self] = self._at_close
 
-    def emit(self, step: int | None = None, *, axis: str = "step") -> None:
+    def emit(
+        self, step: int | None = None, *, axis: str = "step", context: Mapping[str, Any] | None = None
+    ) -> None:
         """Ends a step, without waiting. Call it after each of the optimizer's steps, on every rank.
 
         Args:
             step: By default the current one.
             axis: The counter that `step` is on.
+            context: Up to 32 values that tell which batch this was, such as `{"ids": ids, "shard": name}`.
+                An alert about the step shows them. A tensor or a list keeps its first 256 elements, or fewer
+                if there are over four values.
         """
         if is_compiling():
-            return outside_graph(lambda: self.emit(step, axis=axis))
+            return outside_graph(lambda: self.emit(step, axis=axis, context=context))
         if self._session is None or not (producer := self._session.trainer).admits():
             return None
         self._probe.refuse_if_capturing()
         number = producer.set_step(step, axis)
+        if context is not None:
+            self._keep(producer, context, axis, number)
         self._axis, self._next_step = axis, number + 1
-        if self._probe.is_on:
-            self._send(producer, number, is_finished=True)
-        self._calls += 1
-        self._probe.begin_step(bool(self._ring) or self._calls % self._every == 0)
+        schedule = self._schedule
+        is_due = schedule.is_due(number)
+        if self._probe.is_on and (is_due or self._ring or schedule.calls == 1):
+            self._send(producer, number, is_due, is_finished=True)
+        self._probe.begin_step(bool(self._ring) or schedule.is_next_due, schedule.is_next_due)
         return None
 
-    def _send(self, producer: Producer, step: int, is_finished: bool) -> None:
+    def _keep(self, producer: Producer, given: Mapping[str, Any], axis: str, step: int) -> None:
+        landed = contexts.taken(given, copies := Copies())
+
+        def keep() -> None:
+            self._recorders.of(self._name).keep_context(axis, step, landed())
+
+        producer.put(keep, EVENT_BYTES, copies if copies.size else None, "a step's context")
+
+    def _send(self, producer: Producer, step: int, is_due: bool, is_finished: bool) -> None:
         readings = self._probe.read(is_finished)
-        part = Part(time(), self._axis, step, {}, key=f"{self._name} {self._calls}", prefix=self._prefix)
-        settings = [float(each) for each in (self._calls % self._every == 0, is_finished, self._ring)]
+        key = f"{self._name} {self._schedule.calls + (not is_finished)}"
+        part = Part(time(), self._axis, step, {}, key=key, prefix=self._prefix)
 
         def landed() -> Part:
-            part.sums = self._reader.sums(readings) | {("max", *totals.SETTINGS): (settings, 0.0)}
+            context = partial(self._recorders.of(self._name).context_of, part.axis, step)
+            part.sums = self._reader.sums(readings, context)
+            part.sums["max", totals.IS_FINISHED, totals.RING] = ([float(is_finished), float(self._ring)], 0.0)
+            part.sums["min", totals.IS_DUE] = ([float(is_due)], 0.0)  # Only the writer knows of a resume.
             return part
 
         (copies := Copies()).add(readings.table)
@@ -103,7 +127,8 @@ class ModelWatcher:
         session.undo_at_close.pop(self, None)
         if self._ring and producer.state == "open":  # Many a loop stops at a NaN, before it gets to `emit`.
             with suppress(RuntimeError, EventError):  # The device may have failed.
-                self._send(producer, max(self._next_step, producer.step_for(None, self._axis)), False)
+                step = max(self._next_step, producer.step_for(None, self._axis))
+                self._send(producer, step, is_due=False, is_finished=False)
         self._probe.remove()
         del self._probe
 

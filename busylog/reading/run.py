@@ -187,7 +187,9 @@ class RunReader:
         from busylog.health.verdict import diagnosis
 
         is_running = self.status == "running"
-        return diagnosis(self.run_dir, self._index.outline(), is_running)
+        outline = self._index.outline()
+        alerts = [event for event in map(self._event, outline.alerts) if isinstance(event, Alert)]
+        return diagnosis(self.run_dir, outline, is_running, alerts)
 
     def events(self, *, script_rows: bool = False) -> Iterator[Event]:
         """Gives every event, in emit order. Media is left out until its file is written.

@@ -57,7 +57,7 @@ class Dispatcher:
         self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
         linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
         self.timeline = Timeline(session)
-        shared = (ranks, self.timeline, self._add_record, queue.warn, futures)
+        shared = (ranks, self.timeline, self.add_record, queue.warn, futures)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self._latest: dict[str, int | float] = {}
         self.emitted = self.landed = self.lost = self.dropped = self.from_subscribers = 0
@@ -162,7 +162,7 @@ class Dispatcher:
     def _take_data(self, record: Data, source: str) -> None:
         if record.axis in (steps := self.reducer.steps[source]).open:
             steps.reach(record.axis, record.step or 0)
-        self._add_record(record)
+        self.add_record(record)
 
     def _take_media(self, media: Media, source: str) -> None:
         if media.store is None:  # It was shed.
@@ -172,10 +172,12 @@ class Dispatcher:
         if media.record is not None:
             self._take_data(media.record, source)
 
-    def _add_record(self, record: Record | Result) -> None:
+    def add_record(self, record: Record | Result) -> None:
         if isinstance(record, Result):
             for feature in self._features:
                 feature.on_result(record)
+            return
+        if isinstance(record, Data) and any(feature.holds(record) for feature in self._features):
             return
         if record.traits.is_setting:
             self._settings.append((self._journal.end + len(self._batch), record))
@@ -311,5 +313,5 @@ class Dispatcher:
         again = [] if is_from_this_session else [record for _, record in self._settings]
         self._settings = [(at, record) for at, record in self._settings if at < position]
         for record in again:
-            self._add_record(record)
+            self.add_record(record)
         return False

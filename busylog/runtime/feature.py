@@ -19,6 +19,10 @@ class Feature:
     def on_subscribed(self) -> None:
         """The bus has its first subscribers, so events that are added from now on reach them."""
 
+    def holds(self, record: Data) -> bool:
+        """True keeps the record back. The feature must add it again, by `log_what_is_held` at the latest."""
+        return False
+
     def on_record(self, record: Data) -> None:
         """Called just before any event but metrics is journalled."""
 

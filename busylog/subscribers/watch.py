@@ -10,27 +10,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from msgspec.structs import replace
-
 from busylog._base.text import duration, matches, short_number
 from busylog.errors import SubscriberError
-from busylog.events import Alert, AlertLevel, Event, Metrics
+from busylog.events import Alert, Event, Metrics
 from busylog.subscribers.base import Run, Subscriber
+from busylog.subscribers.spikes import (
+    DEVIATIONS,
+    LOSSES,
+    REPEAT_MINUTES,
+    Problem,
+    Repeats,
+    Spikes,
+    is_a_loss,
+    not_finite,
+)
 from busylog.subscribers.system import AXIS
 
-_POINTS_BEFORE_SPIKES, _SMOOTHING = 20, 0.05
 _BLOCK_POINTS, _SLOW_BLOCKS, _KEPT_BLOCKS, _LEAST_SLOWDOWN_SECONDS = 10, 3, 8, 0.001
-Problem = tuple[str, AlertLevel, str]
 
 
 @dataclass(slots=True)
 class _Series:
     above: float
     below: float
-    is_loss: bool
-    count: int = 0
-    mean: float = 0.0
-    deviation: float = 0.0
+    spikes: Spikes | None
 
 
 @dataclass(slots=True)
@@ -55,7 +58,9 @@ class _Pace:
             return None
         self.medians.clear()
         self.best = math.inf  # The new pace is the usual one from here on.
-        return "has slowed", "warning", f"it takes {short_number(now)} s, after {short_number(usual)} s"
+        return Problem(
+            "has slowed", "warning", f"it takes {short_number(now)} s, after {short_number(usual)} s"
+        )
 
 
 def _limits_of(name: str, limits: Mapping[str, float]) -> list[float]:
@@ -65,13 +70,15 @@ def _limits_of(name: str, limits: Mapping[str, float]) -> list[float]:
 class Watch(Subscriber):
     """Watches a run's metrics, and emits an `Alert` when something looks wrong.
 
-    It always alerts on NaN or infinity in a metric. The arguments set its other checks. Alerts go to the
-    console, `log.txt`, W&B and any `Webhook`. Its name in a config is `watch`.
+    It always alerts on NaN or infinity in a metric. The arguments set its other checks. It takes the place of
+    the bus's own checks of the loss. Its name in a config is `watch`.
 
     Args:
         spike: Alerts when a loss rises above its running mean by this many mean deviations, and also by a
-            quarter of that mean. The check starts after 20 points. The default is 10, and None turns it off.
-        losses: The pattern for the names that are checked for spikes. The default is `*loss*`.
+            quarter of that mean and by three times its largest recent rise. The check starts after 20 points.
+            The default is 10, and None turns it off.
+        losses: The pattern for the names that are checked for spikes. The default is `*loss*`, which leaves
+            out a loss's scale, weight or coefficient.
         above: Upper limits by name or pattern, as in `{"grad_norm": 100}`. A value above its limit is an
             alert. By default there are none.
         below: Lower limits, in the same form. A value below its limit is an alert. By default there are none.
@@ -81,7 +88,7 @@ class Watch(Subscriber):
         silent_minutes: Alerts, with the main thread's stack, when no event has come for this many minutes.
             The default is 30, and None turns it off.
         repeat_minutes: The least time, in minutes, between two alerts of one kind for one name. The default
-            is 10.
+            is 10. A spike that is ten times the last is never held back.
     """
 
     catches_up = False
@@ -89,13 +96,13 @@ class Watch(Subscriber):
     def __init__(
         self,
         *,
-        spike: float | None = 10.0,
-        losses: str = "*loss*",
+        spike: float | None = DEVIATIONS,
+        losses: str = LOSSES,
         above: Mapping[str, float] | None = None,
         below: Mapping[str, float] | None = None,
         slowdown: float | None = 2.0,
         silent_minutes: float | None = 30.0,
-        repeat_minutes: float = 10.0,
+        repeat_minutes: float = REPEAT_MINUTES,
     ) -> None:
         self._above, self._below = dict(above or {}), dict(below or {})
         numbers = [
@@ -111,7 +118,7 @@ class Watch(Subscriber):
         if slowdown is not None and not slowdown > 1:
             raise SubscriberError(f"Watch's slowdown must be more than 1, or None, not {slowdown}")
         self._slowdown = slowdown
-        self._spike, self._losses, self._repeat_seconds = spike, losses, repeat_minutes * 60
+        self._spike, self._losses, self._repeat_minutes = spike, losses, repeat_minutes
         self._silent_seconds = silent_minutes * 60 if silent_minutes else math.inf
         self.tick_interval = self._silent_seconds / 10
 
@@ -121,7 +128,7 @@ class Watch(Subscriber):
         """`_seconds` is the time that the metrics have spanned. It never falls if the clock is set back."""
         self._series: dict[tuple[str, str, str | None], _Series] = {}
         self._paces: dict[tuple[str, str, str | None], _Pace] = defaultdict(_Pace)
-        self._alerted: dict[tuple[str, str], tuple[float, int]] = {}
+        self._repeats = Repeats(self._repeat_minutes)
 
     def write(self, events: Sequence[Event]) -> None:
         # A guest's events must not hide a trainer that hangs.
@@ -134,27 +141,22 @@ class Watch(Subscriber):
             if event.guest is None:  # A guest may be on another machine, with another clock.
                 self._seconds += max(event.wall_time - (self._last_time or event.wall_time), 0)
                 self._last_time = event.wall_time
-            found: dict[tuple[str, AlertLevel], dict[str, str]] = {}
-            for name, value in event.values.items():
-                if problem := self._problem(name, event, value) or self._slowed(name, event, value):
-                    found.setdefault(problem[:2], {})[name] = problem[2]
-            # A NaN spreads to every metric, so names with the same problem share one alert.
-            for (kind, level), details in found.items():
-                if names := [name for name in details if self._is_due(kind, name, self._seconds)]:
-                    source = "" if event.guest is None else f" of {event.guest}"
-                    more = f" and {len(names) - 1} more" * (len(names) > 1)
-                    text = f"At {event.axis} {event.step:,}{source}, {details[names[0]]}."
-                    alert = Alert(f"{names[0]}{more} {kind}", text, level=level)
-                    self._alert(kind, names[0], alert, event.axis, event.step)
+            found = {
+                name: problem
+                for name, value in event.values.items()
+                if (problem := self._problem(name, event, value) or self._slowed(name, event, value))
+            }
+            for alert in self._repeats.alerts(found, self._seconds, event.axis, event.step, event.guest):
+                self._run.emit(alert)
 
     def tick(self) -> None:
         silence = time.monotonic() - self._heard_at
-        if silence >= self._silent_seconds and self._is_due("silence", "", time.monotonic()):
+        if silence >= self._silent_seconds and self._repeats.is_due("silence", "", time.monotonic()):
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stack = "".join(traceback.format_stack(frame, limit=15)) if frame else ""
             text = f"The main thread is at:\n{stack.rstrip()}"
-            alert = Alert(f"No event for {duration(silence)}", text, level="error")
-            self._alert("silence", "", alert, AXIS, int(self._seconds))
+            title = f"No event for {duration(silence)}"
+            self._run.emit(Alert(title, text, level="error", axis=AXIS, step=int(self._seconds)))
 
     def _slowed(self, name: str, event: Metrics, value: float) -> Problem | None:
         # A timer's first value is its duration. The others are rates.
@@ -163,40 +165,18 @@ class Watch(Subscriber):
         return self._paces[name, event.axis, event.guest].slowdown(value, self._slowdown)
 
     def _problem(self, name: str, event: Metrics, value: float) -> Problem | None:
-        if not math.isfinite(value):  # A model watcher emits a fuller alert for its own statistics.
-            return None if event.detail else ("is not finite", "error", f"it is {value}")
+        if problem := not_finite(value):  # A model watcher emits a fuller alert for its own statistics.
+            return None if event.detail else problem
         series = self._series.get(key := (name, event.axis, event.guest))
         if series is None:
             above = min(_limits_of(name, self._above), default=math.inf)
             below = max(_limits_of(name, self._below), default=-math.inf)
-            is_loss = bool(self._spike) and not event.detail and matches(name, [self._losses])
-            series = self._series[key] = _Series(above, below, is_loss)
+            is_loss = not event.detail and is_a_loss(name, self._losses)
+            spikes = Spikes(self._spike) if self._spike and is_loss else None
+            series = self._series[key] = _Series(above, below, spikes)
         if not series.below <= value <= series.above:
             limit = short_number(series.above if value > series.above else series.below)
-            return "is past its limit", "warning", f"it is {short_number(value)}, and its limit is {limit}"
-        if not series.is_loss:
-            return None
-        usual, rise = series.mean, value - series.mean if series.count else 0.0
-        # A curve that has been flat has no deviation, so a rise must also be large beside the value itself.
-        is_spike = series.count >= _POINTS_BEFORE_SPIKES and rise > max(
-            (self._spike or 0) * series.deviation, abs(usual) / 4
-        )
-        series.count += 1
-        weight = max(_SMOOTHING, 1 / series.count)
-        series.mean += weight * (value - usual)
-        series.deviation += weight * (abs(rise) - series.deviation)
-        if not is_spike:
-            return None
-        return "has spiked", "warning", f"it is {short_number(value)}, after about {short_number(usual)}"
-
-    def _is_due(self, kind: str, name: str, now: float) -> bool:
-        last, held_back = self._alerted.get((kind, name), (-math.inf, 0))
-        is_due = now - last >= self._repeat_seconds
-        self._alerted[kind, name] = (now, held_back) if is_due else (last, held_back + 1)
-        return is_due
-
-    def _alert(self, kind: str, name: str, alert: Alert, axis: str, step: int | None) -> None:
-        at, held_back = self._alerted[kind, name]
-        self._alerted[kind, name] = (at, 0)
-        repeats = f" It happened {held_back:,} more times since the last alert." * bool(held_back and name)
-        self._run.emit(replace(alert, text=alert.text + repeats, axis=axis, step=step))
+            return Problem(
+                "is past its limit", "warning", f"it is {short_number(value)}, and its limit is {limit}"
+            )
+        return series.spikes.problem(value) if series.spikes else None

@@ -11,7 +11,7 @@ from support.waiting import wait_until
 
 import busylog
 from busylog import Bus, Log
-from busylog.output import printing
+from busylog.output import transcript
 
 
 def kept(run_dir):
@@ -75,7 +75,7 @@ print("terminal", sys.stdout.isatty(), sys.stdout is sys.__stdout__, input("name
 
 @pytest.mark.parametrize("length", [10, 100_000])
 def test_a_flood_is_bounded_and_its_end_is_kept(run_dir, monkeypatch, capsys, length):
-    monkeypatch.setattr(printing, "MOST_AT_ONCE", 20_000)
+    monkeypatch.setattr(transcript, "MOST_AT_ONCE", 20_000)
     with Bus(run_dir, []) as bus:
         bus.capture_output()
         for number in range(2_000_000 // length):

@@ -138,11 +138,6 @@ def test_a_compiled_optimizer_step(bus):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_first_bad_output_is_found_among_compiled_and_eager_parts(bus, backend):
-    order = [
-        "embed",
-        *(f"blocks.{at}.{name}" for at in (0, 1) for name in ("norm", "up", "act", "down")),
-        "head",
-    ]
     model = Net(2)
     for block in model.blocks:
         block.compile(fullgraph=True, backend=backend)
@@ -158,5 +153,12 @@ def test_the_first_bad_output_is_found_among_compiled_and_eager_parts(bus, backe
         watcher.emit(step)
     alerts = bus.recorded.of(Alert)
     assert [alert.title.split()[-1] for alert in alerts] == spoiled
-    for alert, name in zip(alerts[1:], spoiled[1:], strict=True):
-        assert f"that of {order[order.index(name) - 1]} was finite" in alert.text
+    assert all("Its input was finite" in alert.text for alert in alerts[1:])
+
+
+def test_a_model_that_is_compiled_between_measured_steps_is_still_measured(bus):
+    model = Net(1)
+    expected, optimizer = Reference(model).trained(**SAME_SIZE), sgd(model)
+    train(model, optimizer, watcher := bus.watch(model, optimizer, every=3), [0], **SAME_SIZE)
+    train(torch.compile(model, backend="aot_eager"), optimizer, watcher, range(1, 4), **SAME_SIZE)
+    assert_agree(logged(bus.recorded.events), expected, [0, 3])

@@ -36,8 +36,37 @@ def test_wrappers_hold_their_module_under_the_known_names():
 
 def test_forward_hooks_are_in_a_modules_state():
     module = nn.ReLU()
-    module.register_forward_hook(print)
-    assert list(module.__getstate__()[internals.FORWARD_HOOKS].values()) == [print]
+    after, before = (
+        module.register_forward_hook(print),
+        module.register_forward_pre_hook(print, with_kwargs=True),
+    )
+    assert [list(module.__getstate__()[name]) for name in internals.HOOKS] == [
+        [after.id],
+        [before.id],
+        [before.id],
+    ]
+    assert internals.OPTIMIZER_HOOKS in vars(torch.optim.SGD([torch.ones(1)]))
+
+
+def test_nodes_are_numbered_in_order_and_versions_rise():
+    first, tensor = internals.next_node_number(), torch.ones(1, requires_grad=True) * 2
+    numbers = [internals.number_of(each) for each in (tensor.grad_fn, tensor.grad_fn.next_functions[0][0])]
+    assert numbers == [first, internals.NUMBER_OF_A_LEAF]
+    assert [internals.version_of(tensor), internals.version_of(tensor.relu_())] == [0, 1]
+
+
+def test_the_compiler_counts_its_graphs_and_shows_when_it_is_on():
+    before, seen = internals.count_compiled_graphs(), []
+
+    def skipped():
+        seen.append(internals.compilers_callback() is None)
+
+    skipped()
+    torch.compile(lambda x: torch.compiler.disable(skipped, recursive=False)() or x + 1, backend="eager")(
+        torch.ones(1)
+    )
+    assert internals.count_compiled_graphs() == before + 1 and not seen[1]
+    assert seen[0] or torch.__version__ < "2.7"
 
 
 def test_len_torch_dispatch_stack_and_disable_current_modes():

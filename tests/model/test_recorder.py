@@ -38,14 +38,18 @@ def test_the_first_nan_logs_the_last_steps_and_one_alert(bus):
     train(model, optimizer, watcher, range(12, 40))
     rows, (alert,) = logged(bus.recorded.events), bus.recorded.of(Alert)
     assert list(rows) == [0, 5, 9, 10, 11, 12, 15, 20, 25, 30, 35]
+    for step in (9, 11):  # The recorder keeps only norms.
+        expected[step] = {
+            name: each for name, each in expected[step].items() if re.search("(norm|rms)/", name)
+        }
     assert_agree({step: rows[step] for step in (9, 10, 11)}, expected, [9, 10, 11])
     assert (alert.title, alert.level) == ("Not finite at step 12: the output of blocks.1.act", "error")
     assert (alert.axis, alert.step) == ("step", 12)
-    peak = rows[12]["output_max/blocks.1.up"]
-    assert alert.text == (
-        f"It holds NaN. Just before, that of blocks.1.up was finite, at up to {peak:.3g}. "
-        "The steps that led up to it have been logged."
+    rms = rows[12]["output_rms/blocks.1.up"]
+    assert alert.text.startswith(
+        f"It holds NaN. Its input was finite, with a root mean square of {rms:.3g}. "
     )
+    assert alert.text.endswith("The steps that led up to it have been logged.")
 
 
 class Root(nn.Module):
@@ -79,7 +83,7 @@ def in_a_later_micro_batch(model, optimizer):
 @pytest.mark.parametrize(
     ("fault", "place"),
     [
-        (in_backward, "the gradient of blocks.0.down's output"),
+        (in_backward, "the backward pass of blocks.0"),
         (in_a_gradient, "the gradient of blocks.2.up.bias"),
         (in_the_step, "the weight head.bias, after the step"),
         (between_steps, "the weight head.bias, before the forward pass"),
@@ -129,7 +133,7 @@ def test_a_bad_input_in_a_later_micro_batch_blames_no_other_layer(bus):
     model(torch.ones(1)), model(torch.ones(1) * math.nan)
     watcher.emit(0)
     (alert,) = bus.recorded.of(Alert)
-    assert alert.title.endswith("the output of 0") and "Just before" not in alert.text
+    assert alert.title.endswith("the input of 0") and "look at the data" in alert.text
 
 
 def test_a_model_that_recovers_can_alert_again(bus):
@@ -159,7 +163,7 @@ def test_curves_stay_in_order_in_every_backend_and_out_of_the_console_and_csv(ru
     assert csv_rows(run_dir / "metrics.csv")[0] == ["step", "loss"]
     assert [row[0] for row in csv_rows(run_dir / "asked.csv")] == ["step", *map(str, expected)]
     shown = "".join(capsys.readouterr()) + (run_dir / "log.txt").read_text()
-    assert "loss has spiked" in shown and "norm" not in shown
+    assert "loss has spiked" in shown and "weight_norm" not in shown
 
 
 def test_steps_behind_one_that_a_flush_has_logged_get_curves_of_their_own(bus):
@@ -242,8 +246,9 @@ def test_the_example_explains_its_nan(tmp_path):
     result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, "busylog:" in result.stderr) == (0, False), result.stderr
     found = re.search(
-        r"Not finite at step (\d+): the output of (\S+)\. It holds inf", result.stdout + result.stderr
+        r"Not finite at step (\d+): inside blocks\.\d\. .* the input of (\S+)\. Its context: starts=\[\d",
+        result.stdout + result.stderr,
     )
-    peaks = dict(board_scalars(tmp_path / "runs" / "first_nan")[f"output_max/{found[2]}"])
+    sizes = dict(board_scalars(tmp_path / "runs" / "first_nan")[f"output_rms/{found[2]}"])
     step = int(found[1])
-    assert peaks[step] == math.inf and all(peaks[at] <= 65504 for at in range(step - 49, step))
+    assert sizes[step] == math.inf and all(sizes[at] <= 65504 for at in range(step - 49, step))

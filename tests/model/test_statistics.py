@@ -4,6 +4,7 @@ import copy
 import math
 from collections import OrderedDict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from busylog import Alert, Bus, BusylogError, EventError
+from busylog import Alert, Bus, BusylogError, EventError, read
 from busylog.model import folds
 
 
@@ -49,16 +50,17 @@ def test_a_step_of_very_many_calls_takes_bounded_room(bus, monkeypatch):
 
     monkeypatch.setattr(folds.Folds, "read", noting_size)
     watched_as_plain(bus, Net(), parts=range(6))
-    # Each of the 14 modules is called 6 times. There are five numbers for each module and each taped call.
-    assert max(sizes) == 5 * (14 + 9)
+    # Each of the 18 modules is called 6 times. A row has five numbers, and a taped call at most that.
+    assert 5 * 2 * 18 < max(sizes) <= 5 * (2 * 18 + 9)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_the_parameters_of_a_scripted_part_are_measured(bus):
+def test_the_parameters_of_a_scripted_part_are_measured(bus, warned):
     model = Net()
     model.head = torch.jit.script(model.head)
     train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=3))
     assert logged(bus.recorded.events)[3]["update_ratio/head.weight"] > 0
+    assert ["of head, and any like it, has no statistics" in each for each in warned()] == [True]
 
 
 def test_under_autocast(bus):
@@ -323,3 +325,107 @@ def test_a_disabled_bus_hooks_nothing():
     model = Net()
     train(model, optimizer := sgd(model), Bus(None, enabled=False).watch(model, optimizer))
     assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_no_hook_is_left_between_measured_steps(bus):
+    model, hooked = Net(1), []
+    watcher = bus.watch(model, optimizer := sgd(model), every=3)
+    for step in range(5):
+        hooked.append(any(each._forward_hooks or each._forward_pre_hooks for each in model.modules()))
+        train(model, optimizer, watcher, [step])
+    assert hooked == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (range(22), range(22, 45), [0, 10, 20, 30, 40]),
+        (range(20), range(20, 35), [0, 10, 20, 30]),
+        (range(0, 88, 4), range(88, 170, 4), [0, 40, 80, 120, 160]),
+        ([], [step**2 for step in range(25)], [0, 100, 400]),
+    ],
+)
+def test_a_resume_keeps_to_the_steps_of_an_unbroken_run(run_dir, before, after, expected):
+    for steps in filter(None, (before, after)):
+        with Bus(run_dir, []) as bus:
+            model = Net(0)
+            train(model, optimizer := sgd(model), bus.watch(model, optimizer, every=10), steps)
+    assert [step for step, _ in read(run_dir).scalars("output_rms/head")] == expected
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_two_optimizers_of_which_one_is_mostly_idle(bus, is_scaled):
+    model, scaler = Net(0), torch.GradScaler("cpu", enabled=is_scaled)
+    often, seldom = sgd(model.head), sgd(model.embed)
+    watcher, norms = bus.watch(model, [often, seldom], every=1), []
+    for step in range(7):
+        model.zero_grad()
+        scaler.scale(loss_of(model(tokens(step, 0)))).backward()
+        for optimizer in (often, seldom) if step % 5 == 0 else (often,):
+            scaler.step(optimizer)
+        scaler.update()
+        norms.append(model.head.weight.grad.norm().item())
+        watcher.emit(step)
+    rows = logged(bus.recorded.events).values()
+    assert [row["grad_norm/head.weight"] for row in rows] == pytest.approx(norms)
+    assert all(row["output_grad_rms/head"] < 1 for row in rows)
+    assert ["grad_norm/embed.weight" in row for row in rows] == [step % 5 == 0 for step in range(7)]
+
+
+class Fused(torch.autograd.Function):
+    """As kernels for norms do, it returns a view, and overwrites the gradient behind autograd's back."""
+
+    @staticmethod
+    def forward(context, x):
+        return (2 * x.reshape(-1, 8)).view(x.shape)
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient.data.mul_(2)
+        return gradient
+
+
+def test_a_fused_layer_has_its_gradient(bus, warned):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), Returns(Fused.apply), nn.Linear(8, 8))
+    assert "output_grad_rms/1" in watched_as_plain(bus, model, batch=floats) and not warned()
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [
+        (Returns(lambda x: SimpleNamespace(x=x)), "it is a SimpleNamespace"),
+        (Returns(lambda x: x.to(torch.float8_e4m3fn)), "it is float8"),
+        (nn.Sequential(nn.Flatten(), nn.ReLU(inplace=True)), "has no output_grad_rms"),
+    ],
+)
+def test_a_statistic_that_cannot_be_taken_is_reported_once(bus, warned, last, reason):
+    watcher = bus.watch(model := nn.Sequential(nn.Linear(8, 8), last), every=1)
+    for step in range(3):
+        output = model(floats(step, 0))
+        getattr(output, "x", output).float().sum().backward()
+        watcher.emit(step)
+    bus.flush()
+    assert [reason in each and "output of 1" in each for each in warned()] == [True]
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.zero_grad = inner, inner.param_groups, inner.zero_grad
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+def test_an_optimizer_that_skips_its_base_class_s_init(bus):
+    watched_as_plain(bus, Net(), lambda model: Wrapper(sgd(model)))
+    bus.watch(model := Net(), optimizer := Wrapper(sgd(model))).remove()
+    assert "step" not in vars(optimizer)
+
+
+def test_a_watch_that_fails_leaves_no_hook(bus):
+    optimizer = sgd(model := Net())
+    optimizer.register_step_pre_hook = None
+    with pytest.raises(TypeError):
+        bus.watch(model, optimizer)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())

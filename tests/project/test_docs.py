@@ -204,7 +204,7 @@ def unexplained(thing):
     except ValueError:  # An exception that takes any.
         return []
     explained = (
-        {"self", "wall_time", "rank", "guest"}
+        {"self", "wall_time", "rank", "guest", "script_row"}
         if inspect.isclass(thing) and issubclass(thing, busylog.Event)
         else {"self"}
     )

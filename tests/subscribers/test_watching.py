@@ -149,7 +149,7 @@ def test_the_watchers_conform():
     with hook() as (url, posts):
         for make in (Watch, SystemMetrics, lambda: Webhook(url)):
             check_subscriber(make)
-    assert len(posts) == 2
+    assert sum("loss is not finite" not in post["text"] for post in posts) == 2
 
 
 @pytest.fixture

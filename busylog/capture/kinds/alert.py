@@ -50,10 +50,19 @@ def take(event: Alert, capture: Capture) -> None:
     capture.put_line(_Stored(line_text(title), line_text(str(event.text)), level, step, axis))
 
 
-def alert_record(time: float, title: str, text: str, axis: str, step: int | None) -> Data:
-    """Makes the record of an error that the bus's own thread has found."""
-    fields = _Stored(line_text(title), line_text(text), "error", step, axis)
+def alert_record(
+    time: float, title: str, text: str, axis: str, step: int | None, level: AlertLevel = "error"
+) -> Data:
+    """Makes the record of something that the bus's own thread has found."""
+    fields = _Stored(line_text(title), line_text(text), level, step, axis)
     return Data(time, None, None, Alert.__name__, msgspec.Raw(msgspec.msgpack.encode(fields)))
+
+
+def add_to(alert: Data, text: str) -> None:
+    if text:
+        fields = msgspec.msgpack.decode(alert.fields, type=_Stored)
+        fields.text = line_text((fields.text + text).lstrip())
+        alert.fields = msgspec.Raw(msgspec.msgpack.encode(fields))
 
 
 def subject_of(alert: Data) -> tuple[str, int] | None:

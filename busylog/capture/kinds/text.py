@@ -1,7 +1,10 @@
+import msgspec
+
 from busylog._base import masking
 from busylog._base.text import utf8
 from busylog.capture.kinds.base import Capture, Fields, Named, declare
 from busylog.errors import EventError
+from busylog.journal.records import Data
 
 
 class Text(Named, kw_only=True):
@@ -39,3 +42,9 @@ def take(event: Text, capture: Capture) -> None:
         raise EventError(f"the text {name!r} must be a string, not {type(event.data).__name__}")
     capture.producer.queue.size_of_record(len(event.data), f"the text {name!r}")  # Before it is copied.
     capture.put(_Stored(name, utf8(masking.masked_sample(event.data)), bool(event.markdown)))
+
+
+def text_record(time: float, name: str, text: str, axis: str, step: int) -> Data:
+    """For the bus's own thread."""
+    fields = _Stored(name, utf8(masking.masked_text(text)))
+    return Data(time, axis, step, Text.__name__, msgspec.Raw(msgspec.msgpack.encode(fields)))

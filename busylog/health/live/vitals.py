@@ -203,7 +203,8 @@ class Vitals(Feature):
         if self._keeper:
             is_news |= self._hear_others(self._keeper)
             has_left = self._session.state == "closed" or self._loop.has_given_way
-            may_store = not (has_left or self._loop.journal.displacement)
+            writer = self._loop.journal.writer  # Asked anew, as another run may have just taken the path.
+            may_store = not (has_left or (writer and writer.displacement()))
             self._keeper.tick(signs.time, seconds, is_urgent=is_news or is_last, may_store=may_store)
 
     def _note_signal(self) -> None:

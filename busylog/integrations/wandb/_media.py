@@ -199,9 +199,12 @@ class Video(Media):
 
     _sdks_class = "Video"
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        is_rich = options.keys() - {"data_or_path", "caption", "fps", "format"}
-        return import_module("wandb").Video(*arguments, **options) if is_rich else super().__new__(cls)
+    def __new__(
+        cls, data_or_path: Any = None, caption: Any = None, fps: Any = None, format: Any = None, **others: Any
+    ) -> Any:
+        if others:
+            return import_module("wandb").Video(data_or_path, caption, fps, format, **others)
+        return super().__new__(cls)
 
     def __init__(
         self,

@@ -473,7 +473,7 @@ class Run(PassesForTheSdks):
 
 
 def _of_the_stand_in(name: str) -> property:
-    return property(lambda run: getattr(run._stand_in, name))
+    return property(lambda run: getattr(run._stand_in, name), doc="The SDK's own.")
 
 
 # A `__getattr__` would cover any name, but slows `log` by a tenth.

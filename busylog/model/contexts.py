@@ -1,0 +1,64 @@
+"""What a script says of a step, such as its batch's ids. It becomes text only if something goes wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from busylog._base import masking
+from busylog.capture.arrays import Array, dense
+from busylog.capture.copies import Copies
+from busylog.capture.plain import PlainCopier
+from busylog.devices.finding import is_tensor
+from busylog.errors import EventError
+
+_MOST_KEYS, _MOST_EACH, _MOST_IN_ALL, _LONGEST_TEXT, _LONGEST_IN_ALL = 32, 256, 1024, 200, 3000
+
+Context = dict[str, tuple[Any, int]]
+"""By name: as much of a value as is kept, and how many of its elements are not."""
+
+
+def taken(given: Any, copies: Copies) -> Callable[[], Context]:
+    """The result is to be called once the copies have landed."""
+    if not isinstance(given, Mapping) or len(given) > _MOST_KEYS:
+        raise EventError(f"context must be a mapping of at most {_MOST_KEYS} values, not {given!r:.60}")
+    room = min(_MOST_EACH, _MOST_IN_ALL // (len(given) or 1))
+    kept = {
+        str(name)[:_LONGEST_TEXT]: _part_of(str(name), each, room, copies) for name, each in given.items()
+    }
+    return lambda: {name: (_landed(value), more) for name, (value, more) in kept.items()}
+
+
+def _part_of(name: str, value: Any, room: int, copies: Copies) -> tuple[Any, int]:
+    if is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "buif"):
+        flat = (dense(name, value) if is_tensor(value) else value).reshape(-1) if value.ndim else value
+        copies.add(array := Array(name, flat[:room] if value.ndim else flat))
+        return array, len(flat) - array.length if value.ndim else 0
+    if isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes) and np.iterable(value):
+        return [_short(each) for _, each in zip(range(room), value, strict=False)], max(len(value) - room, 0)
+    return _short(value), 0
+
+
+def _short(value: Any) -> Any:
+    if type(value) in (int, float):
+        return value
+    text = value if type(value) is str else str(PlainCopier(limit=_MOST_KEYS).copy(value))
+    return text if len(text) <= _LONGEST_TEXT else masking.masked_text(text[:2000])[:_LONGEST_TEXT] + "..."
+
+
+def _landed(value: Any) -> Any:
+    return value.flat().copy().reshape(value.shape) if isinstance(value, Array) else value
+
+
+def as_text(context: Context) -> str:
+    parts = []
+    values = masking.masked({name: _plain(value) for name, (value, _) in context.items()})
+    for (name, value), (_, more) in zip(values.items(), context.values(), strict=True):
+        text, longest = repr(value), _LONGEST_IN_ALL // len(context)
+        text = text if len(text) <= longest else f"{text[:longest]}..."
+        parts.append(f"{name}={text} and {more:,} more" if more else f"{name}={text}")
+    return ", ".join(parts)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
