@@ -45,6 +45,8 @@ def on_leaving(nodes: Iterable[Any], began: int, take: Take, switch: Switch) -> 
     gradients go, so that the module that called it can skip its inside.
     """
     ends = [each for each in nodes if each is not None and number_of(each) >= began]
+    if not ends:
+        return
     waiting, seen = ends.copy(), set()
     outside: list[Any] = []
     while waiting:

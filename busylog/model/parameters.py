@@ -20,6 +20,7 @@ from busylog.model.first_bad import ABSENT
 from busylog.model.optimizers import hook
 from busylog.model.readings import NORMS, STEP, Stepped
 from busylog.model.tensors import (
+    PLAIN,
     Switch,
     has_plain_numbers,
     is_distributed,
@@ -48,7 +49,9 @@ class Parameters:
         self._on_step, self._warn = on_step, warn
         self.all: list[torch.Tensor] = [getattr(module, name) for module, name in homes]
         self._stepped: set[Optimizer] = set()
-        self._updated: list[int] = []
+        self._seen: set[int] = set()
+        """The parameters of the optimizers that have stepped."""
+        self._updated: Tensors = {}
         self._samples: list[tuple[list[int], torch.Tensor]] = []
         self._was_captured = False
         self._has_scaler: bool | None = None
@@ -72,6 +75,7 @@ class Parameters:
         self.step.zero_()
         if not self._was_captured:
             self._stepped.clear()
+            self._seen.clear()
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -81,6 +85,8 @@ class Parameters:
         """Sharding or loading may replace a parameter. FSDP2's gathered stand-in is not a replacement."""
         for index, (module, name) in enumerate(self._homes):
             found = torch_internals.parameter_of(module, name)
+            if found is self.all[index]:
+                continue
             if found is not None and (is_distributed(found) or not is_distributed(self.all[index])):
                 self.all[index] = found
 
@@ -89,10 +95,11 @@ class Parameters:
         self.look_again()
         idle = [each for each in self._optimizers if each not in self._stepped]
         may_be_scaled = bool(idle) and self._has_scaler is not False
-        stepped = self._of(self._stepped)
-        rest = {index: each for index, each in enumerate(self.all) if not (index in stepped or is_lazy(each))}
+        rest = {
+            index: each for index, each in enumerate(self.all) if not (index in self._seen or is_lazy(each))
+        }
         # An idle optimizer's gradients are stale or still scaled, unless the loop has skipped the whole step.
-        left_out = self._of(idle) if self._stepped or may_be_scaled else {}
+        left_out = self._of(idle) if idle and (self._stepped or may_be_scaled) else {}
         unstepped = {index: each for index, each in rest.items() if index not in left_out}
         if rest:
             self._guarded(lambda: self._note("weight", self._local(rest)))
@@ -146,27 +153,26 @@ class Parameters:
     def _measure_before(self, optimizer: Optimizer) -> None:
         self.look_again()
         self._stepped.add(optimizer)
-        weights = self._of([optimizer])
+        self._seen.update(weights := self._of([optimizer]))
         self._note("weight", parts := self._local(weights))
         # A fused optimizer unscales the gradients itself, and is called even if they have overflowed.
         self._note("gradient", gradients := self._gradients(weights), getattr(optimizer, "grad_scale", None))
         scale, overflow = self.step.unbind()
         if (found := getattr(optimizer, "found_inf", None)) is not None:
             overflow.add_(found.to(overflow.device).sum())
-        if (scaler := _calling_scaler()) is not None:
+        if (self._has_scaler or self._switch.is_full) and (scaler := _calling_scaler()) is not None:
             scale.copy_(scaler.scale(-self._absent).reshape(()))
             self._has_scaler = True
         updated = {
             index: parts[index] for index in gradients if index in parts and not weights[index].is_sparse
         }
-        self._updated = list(updated)
+        self._updated = updated
         if self._switch.is_full or self._switch.is_capturing():
             self._samples = [(indices, _sample(parts)) for indices, parts in _alike(updated)]
 
     def _measure_after(self) -> None:
-        weights, samples = {index: self.all[index] for index in self._updated}, self._samples
-        self._updated, self._samples = [], []
-        self._note("weight_after", parts := self._local(weights))
+        parts, samples, self._updated, self._samples = self._updated, self._samples, {}, []
+        self._note("weight_after", parts)
         changes: Tensors = {}
         for indices, before in samples:
             change = _sample([parts[index] for index in indices]) - before
@@ -180,10 +186,12 @@ class Parameters:
         norms, place = [self._absent] * len(self.all), self._absent.device
         for indices, parts in groups:
             found = torch_internals.norm_of_each(parts, 2, wide(parts[0].dtype))
+            found = found if parts[0].device == place else [each.to(place) for each in found]
             for index, norm in zip(indices, found, strict=True):
-                norms[index] = norm if parts[0].device == place else norm.to(place)
+                norms[index] = norm
         new, row = torch.stack(norms), self.norms[NORMS.index(kind)]
-        row.copy_(torch.where(new == ABSENT, row, new if divisor is None else new / divisor.to(place)))
+        found = new if divisor is None else new / divisor.to(place)
+        row.copy_(found if len(tensors) == len(norms) else torch.where(new == ABSENT, row, found))
 
     def _gradients(self, weights: Tensors) -> Tensors:
         return self._local(
@@ -193,6 +201,9 @@ class Parameters:
     def _local(self, tensors: Tensors) -> Tensors:
         parts = {}
         for index, tensor in tensors.items():
+            if type(tensor) in PLAIN and is_measurable(tensor):  # The usual case, and much quicker.
+                parts[index] = tensor
+                continue
             tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             if has_plain_numbers(tensor):
                 part = own_part(tensor) if is_distributed(tensor) else tensor

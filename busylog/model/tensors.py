@@ -9,6 +9,8 @@ from busylog.model.torch_internals import count_compiled_graphs
 
 F = TypeVar("F", bound=Callable[..., Any])
 uncompiled: Callable[[F], F] = torch.compiler.disable
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -18,15 +20,16 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 def own_part(tensor: Any) -> torch.Tensor:
     """Returns this rank's part of the tensor, cut off from autograd."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    part: torch.Tensor = tensor.to_local() if is_distributed(tensor) else tensor
+    part: torch.Tensor = tensor if type(tensor) in PLAIN or not is_distributed(tensor) else tensor.to_local()
     return part
 
 
 def has_plain_numbers(tensor: Any) -> bool:
     """Whether the tensor holds floats of 16 bits or more that are not waiting to be summed over ranks."""
-    if not tensor.is_floating_point() or tensor.dtype.itemsize < 2 or tensor.is_meta or tensor.is_nested:
+    if tensor.dtype not in _FLOATS or tensor.is_meta or tensor.is_nested:
         return False
-    return not (is_distributed(tensor) and any(each.is_partial() for each in tensor.placements))
+    is_spread = type(tensor) not in PLAIN and is_distributed(tensor)
+    return not (is_spread and any(each.is_partial() for each in tensor.placements))
 
 
 def is_measurable(value: object) -> TypeGuard[torch.Tensor]:

@@ -1,6 +1,8 @@
 """All that the model's hooks use of torch's private interface. Any release of torch may change it."""
 
 import pkgutil
+from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -41,6 +43,7 @@ zero_each = _found("torch._foreach_zero_")
 forget_compiled_code = _found("torch._dynamo.reset_code_caches")
 next_node_number = _found("torch._C._autograd._get_sequence_nr")
 """Autograd numbers its nodes in the order in which a thread makes them."""
+number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 _counters = _found("torch._dynamo.utils.counters")
 # Without the next three, it is only slower. Older torch lacks the fourth, and needs none.
 compilers_callback = _found("torch._C._dynamo.eval_frame.get_eval_frame_callback", is_needed=False)
@@ -60,10 +63,6 @@ def check() -> None:
 
 def count_compiled_graphs() -> int:
     return int(_counters["stats"]["unique_graphs"])
-
-
-def number_of(node: Any) -> int:
-    return int(node._sequence_nr())
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
