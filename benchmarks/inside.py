@@ -52,6 +52,14 @@ class Training:
         return True
 
 
+class Idle(Training):
+    """An open bus, which is flushed as the others are."""
+
+    def __init__(self, folder: Path, *setting: object) -> None:
+        super().__init__(folder, *setting)
+        self.logger = loggers.Busylog(folder)
+
+
 class Watched(Training):
     def __init__(self, folder: Path, *setting: object, every: int, recorder: int = 0) -> None:
         super().__init__(folder, *setting)
@@ -151,6 +159,7 @@ def _densely(trainings: dict[str, Training], scale: float) -> dict[str, np.ndarr
 
 SPARSE_CONTENDERS: dict[str, Callable[..., Training]] = {
     "nothing, again": Training,
+    "busylog, with no watcher": Idle,
     SPARSE: partial(Watched, every=100),
 }
 DENSE_CONTENDERS: dict[str, Callable[..., Training]] = {
