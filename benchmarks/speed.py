@@ -17,6 +17,7 @@ import guests
 import inside
 import long_runs
 import msgspec
+import rollouts
 import shapes
 import steps
 import unchanged
@@ -44,6 +45,7 @@ BENCHMARKS: dict[str, Callable[[float], list[Table]]] = {
     "lightning": lambda scale: [extras.lightning(scale)],
     "guests": lambda scale: [guests.emitting(scale), guests.attaching(scale), guests.owning(scale)],
     "afterwards": lambda scale: [afterwards.commands(scale), *afterwards.one_scalar(scale)],
+    "rollouts": lambda scale: [rollouts.growing(scale)],
     "reading": lambda scale: [calls.reading(scale)],
 }
 

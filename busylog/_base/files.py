@@ -32,6 +32,19 @@ def located(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path))).absolute()
 
 
+def walk(root: Path, seen: set[tuple[int, int]]) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `os.walk`, but through links. It skips the folders in `seen`, and adds those that it gives."""
+    for folder, inside, names in os.walk(root, followlinks=True):
+        identity = None
+        with suppress(OSError):
+            identity = (status := os.stat(folder)).st_dev, status.st_ino
+        if identity is None or identity in seen:
+            inside.clear()
+        else:
+            seen.add(identity)
+            yield Path(folder), inside, names
+
+
 def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

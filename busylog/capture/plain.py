@@ -90,6 +90,8 @@ class PlainCopier:
         kind = type(value)
         if value is None or kind is bool or kind is float:
             return value
+        if kind is str:
+            return utf8(value)
         if isinstance(value, enum.Enum):
             return utf8(value.value if isinstance(value.value, str) else value.name or str(value))
         if hasattr(kind, "get_secret_value"):
@@ -106,6 +108,8 @@ class PlainCopier:
             return None
         if any(value is outer for outer in within):
             return f"the {kind.__name__} that holds this"
+        if kind is list:
+            return self._opened(value, value, path, within)
         inside = resolved_where_possible(value)
         if (fields := fields_of(inside)) is not None:
             if properties := properties_of(inside):

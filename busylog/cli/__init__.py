@@ -16,6 +16,7 @@ from busylog.cli.plot import plot
 from busylog.cli.run import run
 from busylog.cli.show import show
 from busylog.cli.sync import sync
+from busylog.cli.tag import tag
 from busylog.cli.tail import tail
 from busylog.cli.why import why
 from busylog.errors import BusylogError
@@ -33,9 +34,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, run, show, sync, tail, why],
+    commands=[demo, doctor, export, find_syncs, fork, import_, ls, plot, run, show, sync, tag, tail, why],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="busylog")
 def main() -> None:
-    """Run a script as it is. Compare, plot, fork, import, export and repair runs, and check a machine."""
+    """Run a script as it is. Compare, plot, tag, fork, import, export and repair runs. Check a machine."""

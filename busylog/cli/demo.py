@@ -27,6 +27,7 @@ def demo(run_dir: Path, epochs: int) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
     from busylog.tools.demo import train
+    from busylog.tools.page import page_of
 
     bus, summary = train(run_dir, epochs)
     report = bus.stats()
@@ -39,5 +40,8 @@ def demo(run_dir: Path, epochs: int) -> None:
         missed = figures.lag + figures.failed + figures.shed
         click.echo(f"  {name:<12} {figures.delivered:>6,} delivered, {missed} missed")
     click.echo(f"\nTo look at it:\n  {prefix}tensorboard --logdir {folder}\n  {prefix}busylog show {folder}")
+    assert bus.run_dir
+    (page := bus.run_dir / "report.html").write_text(page_of({bus.run_dir.name: bus.run_dir}), "utf-8")
+    click.echo(f"Or open its report in a browser:\n  {shlex.quote(os.path.relpath(page))}")
     if not report.ok:
         raise SystemExit(1)

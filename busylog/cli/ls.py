@@ -2,21 +2,22 @@
 
 import json
 import sys
-import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
-from busylog._base.text import counted
+from busylog._base.text import counted, duration
 from busylog.cli import options
 from busylog.model.totals import KINDS
 from busylog.reading.json_lines import json_safe
 from busylog.tools import catalog, comparing, layout, lookup
 from busylog.tools.catalog import MISSING, SCORES, Entry, Key
 from busylog.tools.layout import Column
+from busylog.tools.progress import Way, way_of
 
 _WIDEST_CELL, _WIDEST_LABEL = 20, 28
 Group = Sequence[Entry]
@@ -91,7 +92,7 @@ def ls(
 def listing(rows: Sequence[Group], settings: list[str], keys: list[Key], *, is_grouped: bool) -> list[str]:
     """The table's lines. A narrow terminal gives room to the first score, then hparams, then other scores."""
     lead = [Column(["runs", *map(_tally, rows)])] if is_grouped else _lead([row[0] for row in rows])
-    hparams = [Column([name, *(row[0].hparam_text(name) for row in rows)]) for name in settings]
+    hparams = [Column([name, *comparing.brief_values(name, [row[0] for row in rows])]) for name in settings]
     scores = [Column([str(key), *(_score(row, key) for row in rows)], is_right=True) for key in keys]
     room = layout.width() - min(lead[0].width, _WIDEST_LABEL)
     room -= sum(layout.GAP + column.width for column in lead[1:] + scores[:1])
@@ -122,11 +123,29 @@ def _lead(entries: list[Entry]) -> list[Column]:
         Column(["step", *map(_step, entries)], is_right=True, is_flexible=False),
         Column(["age", *map(_age, entries)], is_right=True, is_flexible=False),
     ]
+    if any(ways := list(map(way_of, entries))):
+        columns.append(Column(["done", *map(_done, ways)], is_flexible=False))
+    labels = {
+        "group": [each.labels.group for each in entries],
+        "tags": [",".join(each.labels.tags) for each in entries],
+        "note": [layout.shortened(" ".join(each.labels.note.split()), _WIDEST_LABEL) for each in entries],
+    }
+    columns += [
+        Column([name, *(each or "-" for each in cells)]) for name, cells in labels.items() if any(cells)
+    ]
     if any(parents := [entry.parent(entries) for entry in entries]):
         columns.append(Column(["from", *(parent or "-" for parent in parents)], is_flexible=False))
     if any(entry.trouble for entry in entries):
         columns.append(Column(["why", *(each.trouble.brief if each.trouble else "-" for each in entries)]))
     return columns
+
+
+def _done(way: Way | None) -> str:
+    if way is None:
+        return "-"
+    of_epoch = "" if way.epoch is None else f" of epoch {way.epoch}"
+    left = "" if way.seconds_left is None else f", {duration(way.seconds_left)} left"
+    return f"{int(way.share * 100)}%{of_epoch}{left}"
 
 
 def _status(entry: Entry) -> str:
@@ -144,11 +163,7 @@ def _step(entry: Entry) -> str:
 
 
 def _age(entry: Entry) -> str:
-    seconds = time.time() - entry.changed_at
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
+    return layout.age(entry.changed_at)
 
 
 def _score(group: Group, key: Key) -> str:
@@ -173,6 +188,8 @@ def _run_as_data(entry: Entry, keys: list[Key]) -> dict[str, Any]:
     return own | {
         "changed_at": entry.changed_at,
         "parent": parent and {"id": parent.run_id, "dir": parent.run_dir, "step": parent.step},
+        **msgspec.structs.asdict(entry.labels),
+        "progress": (way := way_of(entry)) and way._asdict(),
         "hparams": entry.hparams,
         "metrics": {str(key): value for key in keys if (value := entry.value(key)) is not MISSING},
         "verdict": entry.trouble and entry.trouble.verdict,

@@ -26,8 +26,8 @@ WHERE = click.option(
     multiple=True,
     callback=_tests,
     metavar="TEST",
-    help="Keep the runs that pass a test, such as optim.lr=0.1, status!=failed, run='wide-*' or "
-    "'val/loss:min<0.5'.",
+    help="Keep the runs that pass a test, such as optim.lr=0.1, status!=failed, tag=baseline, "
+    "run='wide-*' or 'val/loss:min<0.5'.",
 )
 GROUP_OVER = click.option(
     "--group-over",

@@ -112,7 +112,7 @@ def _draw(charts: "list[Chart]", output: Path | None, height: int | None, clears
     if output:
         from busylog.tools.charts import figure
 
-        figure.save(charts, files.located(output))
+        notes += figure.save(charts, files.located(output))
     else:
         from busylog.tools.charts import terminal
 

@@ -1,6 +1,5 @@
 """`busylog tail`"""
 
-import textwrap
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +8,10 @@ from typing import Any
 
 import click
 
-from busylog._base.text import did_you_mean, matches, printable
+from busylog._base.text import did_you_mean, matches
 from busylog._base.warner import Warner
-from busylog.events import Event, Metrics, Progress, Text
+from busylog.capture.kinds.base import Named
+from busylog.events import Event, Metrics, Progress
 from busylog.guests import journals as guests
 from busylog.journal import format
 from busylog.journal.history import kept_records
@@ -23,12 +23,11 @@ from busylog.journal.records import Data, Record
 from busylog.reading import read
 from busylog.reading.restore import records_in, to_event
 from busylog.subscribers.console import Console
-from busylog.subscribers.console.wording import from_guest
 from busylog.subscribers.selection import selector
-from busylog.tools import catalog, layout
+from busylog.tools import catalog, layout, printing
 
 _POLL_SECONDS = 0.1
-_RECENT_BYTES = 1 << 17
+_RECENT_BYTES, _MOST_ROWS = 1 << 17, 20
 Select = Callable[[list[Any]], list[Any]]
 
 
@@ -55,7 +54,7 @@ Select = Callable[[list[Any]], list[Any]]
     "patterns",
     multiple=True,
     metavar="PATTERN",
-    help="Show only the metrics and texts that match, and alerts.",
+    help="Show only the names that match, and alerts.",
 )
 def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None:
     """Follow a live run until it ends."""
@@ -89,13 +88,14 @@ def tail(run: Path, lines: int, every: float, patterns: tuple[str, ...]) -> None
     printer.flush()
     printer.close("finished")
     if not printer.has_shown:
+        known = [*reader.names, *(each.name for each in reader._things().named())]
         for pattern in patterns:
-            layout.note(f"Nothing matched {pattern!r}. {did_you_mean(pattern, reader.names)}")
+            layout.note(f"Nothing matched {pattern!r}. {did_you_mean(pattern, known)}")
     click.echo(f"run {reader.status}", err=True)
 
 
 class _Printer(Console):
-    """A console that shows texts whole. It learns when phases began from the unshown `earlier` progress."""
+    """A console that shows texts and tables. It learns when phases began from `earlier` progress."""
 
     def __init__(self, patterns: Sequence[str], earlier: list[Event]) -> None:
         super().__init__(every=0)
@@ -108,16 +108,14 @@ class _Printer(Console):
         self._wording.every = every
 
     def write(self, events: Sequence[Any]) -> None:
-        self.has_shown |= any(isinstance(event, Metrics | Text) for event in events)
+        self.has_shown |= any(isinstance(event, Metrics | Named) for event in events)
         super().write(events)
 
     def _note(self, event: Any) -> None:
-        if not isinstance(event, Text):
+        if isinstance(event, Metrics):
             return super()._note(event)
         self._print_newest()
-        heading = f"{from_guest(event.guest)}{event.axis} {event.step:,}  {event.name}"
-        text = printable(event.data.replace("\r\n", "\n").rstrip(), keep="\n\t")
-        return self._screen.show(f"{printable(heading)}\n{textwrap.indent(text, '    ')}")
+        return self._screen.show("\n".join(printing.lines_of(event, _MOST_ROWS)))
 
 
 def _events(records: Iterable[Any], media: Path) -> list[Event]:

@@ -1,6 +1,7 @@
 """Writes a new run that has another's history, less what was rewound. It appears whole, or not at all."""
 
 import errno
+import re
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,8 +20,10 @@ from busylog.journal.writer import JournalWriter
 Batches = Iterable[tuple[int, Sequence[Record | None]]]
 """Records after their first position. None stands for one that is left out."""
 
-_MEDIA_STEM = 29
-"""The files of one event begin with the same session and token."""
+
+def _event_of(file: str) -> str:
+    """The files of one event differ only after the token in their names."""
+    return re.sub(r"(?<=[0-9a-f]{12})(-\d+)?(\.[\w-]+)?$", "", file)
 
 
 @contextmanager
@@ -57,7 +60,7 @@ def copy_history(
 
     def write(records: Sequence[Record | None]) -> None:
         if kept := [record for record in records if record is not None]:
-            media.update(each.file[:_MEDIA_STEM] for each in kept if type(each) is Data and each.file)
+            media.update(_event_of(each.file) for each in kept if type(each) is Data and each.file)
             writer.append([format.records_frame(writer.outline.end, kept)])
 
     def write_note() -> None:
@@ -82,7 +85,7 @@ def copy_history(
         writer.close()
     sessions = {note.session for _, note in notes if isinstance(note, Opened)}
     # Media never changes, so hard links serve where the file system has them. A live attempt's files do.
-    _copy(source / format.MEDIA_FOLDER, target, lambda name: name[:_MEDIA_STEM] in media, files.link_or_copy)
+    _copy(source / format.MEDIA_FOLDER, target, lambda name: _event_of(name) in media, files.link_or_copy)
     _copy(source / format.FILES_FOLDER, target, lambda name: name == format.MEDIA_FOLDER, files.link_or_copy)
     _copy(
         source / provenance.FOLDER, target, lambda name: name.partition(".")[0] in sessions, shutil.copyfile

@@ -56,9 +56,11 @@ class Limits(NamedTuple):
 def _survives(record: Record, rewind: Rewound) -> bool:
     if record.guest is not None and record.time >= (rewind.restarted_at or math.inf):
         return True
-    if record.guest is not None or any(start <= record.time <= end for start, end in rewind.additions):
+    is_sent = type(record) is Data and record.rank != 0 and record.axis is not None
+    is_added = any(start <= record.time <= end for start, end in rewind.additions)
+    if record.guest is not None or is_sent or is_added:
         # It came at a pace of its own, so only its step counts.
-        steps = rewind.steps | rewind.guest_steps
+        steps = rewind.steps if is_sent and record.guest is None else rewind.steps | rewind.guest_steps
         return record.counter not in steps or (record.step or 0) <= steps[record.counter]
     if not isinstance(record, Row):
         return rewind.is_inferred and record.counter is None and not has_results(record)
@@ -104,6 +106,17 @@ class Cuts:
     def limits_at(self, position: int) -> Limits:
         return self._limits[bisect_right(self._stops, position)]
 
+    def spare(self, start: int, stop: int, steps: dict[str, int]) -> bool:
+        """Whether nothing is dropped between these positions, given the highest steps there."""
+        spans = self._limits[bisect_right(self._stops, start) : bisect_right(self._stops, stop - 1) + 1]
+        return all(
+            not (each.drops_all or each.undone_by or each.drops_guests_before)
+            and all(
+                steps.get(axis, -1) < step for axis, step in (*each.steps.items(), *each.guest_steps.items())
+            )
+            for each in spans
+        )
+
     def kept(self, placed: list[tuple[int, Data]]) -> list[Data]:
         return [record for position, record in placed if self.limits_at(position).keep(record)]
 
@@ -120,16 +133,21 @@ class Cuts:
 
 
 def kept_in_place(
-    path: Path, outline: Outline, start: int = 0, stop: float = math.inf, on_damage: OnDamage = ignore
+    path: Path,
+    outline: Outline,
+    start: int = 0,
+    stop: float = math.inf,
+    on_damage: OnDamage = ignore,
+    until: float = math.inf,
 ) -> Iterator[tuple[int, list[Record | None]]]:
     """Yields the records from `start` to `stop` in batches, as (first position, records).
 
-    None stands for a record that the rewinds before `stop` dropped.
+    None stands for a record that the rewinds before `stop` dropped. `until` ends the reading sooner.
     """
     if start >= (stop := int(min(stop, outline.end))):
         return
     cuts = Cuts([(position, rewind) for position, rewind in outline.all(Rewound) if position < stop])
-    start = max(start, cuts.beginning)
+    start, stop = max(start, cuts.beginning), int(min(stop, until))
     batch: list[Any] = []
     first = end = full_at = 0
 

@@ -28,7 +28,7 @@ FILE_NAME = "journal.index"
 WORTH_STORING_BYTES = 1 << 20
 """The index is stored again once it is this many bytes behind the journal."""
 
-_MAGIC = b"BUSYLOG INDEX 4\n"
+_MAGIC = b"BUSYLOG INDEX 5\n"
 _SAMPLE_BYTES = 1 << 14
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +15,35 @@ from busylog.journal.layouts import Layout
 from busylog.journal.reader import scan
 from busylog.journal.records import Data, Note, Opened, Record, Rewound, Subscribed, by_layout, has_results
 
-_ALERTS_AT_EACH_END = 10
+_ALERTS_AT_EACH_END, _MOST_THINGS = 10, 100
 N = TypeVar("N", bound=Note)
 OnRows = Callable[[int, list[Any], dict[Layout, Sequence[int]]], None]
 """Is called with a batch's first position, its records, and the indices of each layout's rows."""
+
+
+Thing = tuple[str, str, str]
+"""A kind of event, a counter and a name. Either of the last two may be empty."""
+Tallies = dict[Thing, tuple[int, int, int]]
+"""How many there are of each, and their lowest and highest step."""
+
+
+class _Name(msgspec.Struct):
+    name: Any = ""
+
+
+_decode_name = msgspec.msgpack.Decoder(_Name).decode
+
+
+def thing_of(record: Data) -> Thing:
+    with suppress(*format.UNREADABLE):
+        if record.axis is not None and isinstance(name := _decode_name(record.fields).name, str):
+            return record.kind, record.axis, name
+    return record.kind, "", ""
+
+
+def add_tally(tallies: Tallies, thing: Thing, count: int, first: int, last: int) -> None:
+    before, low, high = tallies.get(thing, (0, first, last))
+    tallies[thing] = (before + count, min(low, first), max(high, last))
 
 
 class Stretch(msgspec.Struct, array_like=True):
@@ -29,6 +55,8 @@ class Stretch(msgspec.Struct, array_like=True):
     """The highest step on each axis in this stretch."""
     has_gap: bool = False
     """Whether events were lost from this stretch. They may have had any step."""
+    things: Tallies | None = {}
+    """The events other than metrics. None if they have too many names."""
 
 
 class Outline(msgspec.Struct):
@@ -134,6 +162,9 @@ class Outline(msgspec.Struct):
         for layout, found in places.items():
             steps[layout.counter] = max(steps.get(layout.counter, 0), *[records[at].step for at in found])
         for position, record in enumerate(records, first) if Data in map(type, records) else ():
+            if type(record) is Data and (things := self.stretches[-1].things) is not None:
+                add_tally(things, thing_of(record), 1, record.step or 0, record.step or 0)
+                self.stretches[-1].things = things if len(things) <= _MOST_THINGS else None
             if type(record) is Data and record.axis is not None:
                 steps[record.axis] = max(record.step or 0, steps.get(record.axis, 0))
             elif record.traits.is_setting:

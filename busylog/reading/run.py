@@ -6,6 +6,7 @@ import glob
 import itertools
 import math
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,9 +37,11 @@ from busylog.journal.records import (
     partial_name,
     partials_apart,
 )
-from busylog.reading import hparams
+from busylog.reading import hparams, tables
 from busylog.reading.attempts import Attempt, attempts_in
+from busylog.reading.labels import labels_of
 from busylog.reading.restore import is_whole, show_script_rows, to_event
+from busylog.reading.things import Things
 
 if TYPE_CHECKING:
     import pandas
@@ -182,6 +185,39 @@ class RunReader:
         is_running = self.status == "running"
         return attempts_in(self._index.outline(), self.run_dir, is_running)
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Those from `busylog tag`, and from the drop-in's `init`."""
+        return labels_of(self.run_dir, self.id).tags
+
+    @property
+    def note(self) -> str:
+        """The note from the same places, or ""."""
+        return labels_of(self.run_dir, self.id).note
+
+    def table(self, name: str, *, step: int | None = None) -> pandas.DataFrame:
+        """Gives a table's rows from all steps. It needs the `pandas` extra.
+
+        The first column is `step`. Then come `rank` and `guest`, if any row is from one.
+
+        Args:
+            name: The table's full name.
+            step: Keeps only this step's rows, and reads little else.
+
+        Raises:
+            JournalError: The run has no such table.
+        """
+        frame = pandas_for("table").DataFrame(list(tables.rows_of(self._things(), name, step)))
+        if "rank" in frame:
+            frame["rank"] = frame["rank"].fillna(0).astype(int)
+        return frame.reindex(columns=tables.in_order(list(frame.columns) or ["step"]))
+
+    def _things(self) -> Things:
+        return Things(self.run_dir, *self._with_guests(self._index.outline), self._on_damage)
+
+    def _repr_html_(self) -> str:
+        return drawn_for_a_notebook({self.run_dir.name: self.run_dir})
+
     def why(self) -> dict[str, Any]:
         """Says why the job died, hung or slowed, as `busylog why --json` does. The manual lists the keys."""
         from busylog.health.verdict import diagnosis
@@ -233,11 +269,9 @@ class RunReader:
         The columns are `name`, `axis`, `step`, `value` (float64) and `wall_time`, and `guest` if the run has
         guests.
         """
-        try:
-            import numpy as np
-            import pandas
-        except ImportError:
-            raise ImportError(needs_extra("to_pandas", "pandas")) from None
+        import numpy as np
+
+        pandas = pandas_for("to_pandas")
         names: dict[str, int] = {}
         axes: dict[str, int] = {}
         columns: list[list[Any]] = [[np.empty(0, dtype)] for dtype in "iiqddi"]
@@ -302,6 +336,19 @@ class RunReader:
         if (start, stop) not in self.damage:
             self.damage.append((start, stop))
             self._warn(damage_message(self._path, start, stop))
+
+
+def pandas_for(what: str) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise ImportError(needs_extra(what, "pandas")) from None
+    return pandas
+
+
+def drawn_for_a_notebook(folders: dict[str, Path]) -> str:
+    """The page is built on readers, so it is looked up by name and only now."""
+    return str(pkgutil.resolve_name("busylog.tools.page:for_a_notebook")(folders))
 
 
 def _settings(events: list[HParams]) -> tuple[dict[str, Any], dict[str, float | str]]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from busylog._base.files import located
+from busylog._base.files import located, walk
 from busylog._base.text import counted
 from busylog._base.warner import Warner
-from busylog.errors import JournalError, needs_extra
+from busylog.errors import JournalError
 from busylog.journal import format, provenance
 from busylog.reading import hparams
-from busylog.reading.run import DROP_IN_FOLDER, RunReader, overview
+from busylog.reading.run import DROP_IN_FOLDER, RunReader, drawn_for_a_notebook, overview, pandas_for
 
 if TYPE_CHECKING:
     import pandas
@@ -23,26 +22,15 @@ if TYPE_CHECKING:
 _A_RUNS_OWN = {format.MEDIA_FOLDER, format.GUESTS_FOLDER, provenance.FOLDER, "cursors", "wandb"}
 
 
-def folders_under(root: Path) -> Iterator[Path]:
+def folders_under(root: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
     """Gives each folder that holds a run, the root included, in the order that a person would sort them."""
-    waiting, seen = [root], set()
-    while waiting:
-        with suppress(OSError):
-            status = (folder := waiting.pop()).stat()
-            if (identity := (status.st_dev, status.st_ino)) in seen:  # Links may lead in a circle.
-                continue
-            seen.add(identity)
-            with os.scandir(folder) as entries:
-                is_folder = {entry.name: entry.is_dir() for entry in entries}
-            if is_run := format.FILE_NAME in is_folder:
-                yield folder
-            inside = [
-                name
-                for name in is_folder
-                if is_folder[name] and not (is_run and name in _A_RUNS_OWN)
-                if name == DROP_IN_FOLDER or not name.startswith(".")
-            ]
-            waiting += [folder / name for name in sorted(inside, key=natural_order, reverse=True)]
+    for folder, inside, names in walk(root, seen):
+        if is_run := format.FILE_NAME in names:
+            yield folder
+        wanted = (name for name in inside if name == DROP_IN_FOLDER or not name.startswith("."))
+        inside[:] = sorted(
+            (name for name in wanted if not (is_run and name in _A_RUNS_OWN)), key=natural_order
+        )
 
 
 def natural_order(text: str) -> list[Any]:
@@ -71,7 +59,8 @@ def read_all(root: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) ->
     for missing in (each for each in roots if not each.is_dir()):
         raise JournalError(f"there is no folder {missing}")
     found, warn = [], Warner()
-    for each in dict.fromkeys(folder for one in roots for folder in folders_under(one)):
+    seen: set[tuple[int, int]] = set()
+    for each in (folder for one in roots for folder in folders_under(one, seen)):
         try:
             found.append(RunReader(each))
         except (JournalError, OSError) as error:
@@ -90,6 +79,11 @@ class Runs(Sequence[RunReader]):
     def __repr__(self) -> str:
         return f"<{counted(len(self), 'run')} under {self._root}>"
 
+    def _repr_html_(self) -> str:
+        return drawn_for_a_notebook(
+            dict(zip(self._labels(), (run.run_dir for run in self._runs), strict=True))
+        )
+
     def __len__(self) -> int:
         return len(self._runs)
 
@@ -106,7 +100,7 @@ class Runs(Sequence[RunReader]):
         The columns are `status`, the hparams, `NAME:last`, `NAME:min` and `NAME:max` for each metric but a
         watcher's, and `NAME:final` for each result.
         """
-        pandas, rows = _pandas("summary"), []
+        pandas, rows = pandas_for("summary"), []
         for run in self._runs:
             found = overview(run, with_detail=False)
             row = {f"{name}:final": value for name, value in found.results.items()}
@@ -120,7 +114,7 @@ class Runs(Sequence[RunReader]):
 
     def to_pandas(self) -> pandas.DataFrame:
         """Gives the rows of each run's `to_pandas`, after a column `run`."""
-        pandas, tables = _pandas("to_pandas"), [run.to_pandas() for run in self._runs]
+        pandas, tables = pandas_for("to_pandas"), [run.to_pandas() for run in self._runs]
         if not tables:
             return pandas.DataFrame(columns=["run", "name", "axis", "step", "value", "wall_time"])
         table = pandas.concat(tables, keys=self._labels(), names=["run"]).reset_index("run")
@@ -129,11 +123,3 @@ class Runs(Sequence[RunReader]):
 
     def _labels(self) -> list[str]:
         return [label_of(run.run_dir, self._root) for run in self._runs]
-
-
-def _pandas(what: str) -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise ImportError(needs_extra(what, "pandas")) from None
-    return pandas

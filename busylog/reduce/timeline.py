@@ -6,7 +6,7 @@ come between. The value must then be kept or dropped as if it had been written w
 
 from collections import deque
 
-from busylog.journal.records import Rewound
+from busylog.journal.records import Data, Rewound
 from busylog.reduce.parts import Moment, Part, Result
 
 
@@ -46,6 +46,11 @@ class Timeline:
         """Whether a rewind that came after the value was given has dropped it."""
         later = (rewind for at, _, rewind in self._past if rewind and result.moment.rewinds <= at.rewinds)
         return result.moment.rewinds < self.now.rewinds and any(self._drops(each, result) for each in later)
+
+    def came_too_late(self, record: Data) -> bool:
+        """Whether another rank's event was on its way during a rewind that would have dropped it."""
+        rewinds = (rewind for _, _, rewind in self._past if rewind and rewind.time > record.time)
+        return any(record.axis in each.counters and (record.step or 0) >= each.step for each in rewinds)
 
     def _drops(self, rewind: Rewound, result: Result) -> bool:
         if rewind.after is None:  # A rewind to a step.

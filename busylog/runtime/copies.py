@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from secrets import token_hex
 
@@ -20,6 +21,7 @@ from busylog.journal.records import (
     Row,
     has_results,
 )
+from busylog.reading import labels
 from busylog.reading.run import DROP_IN_FOLDER
 from busylog.subscribers.rebuilding import is_local
 
@@ -54,6 +56,8 @@ def keep_earlier(run_dir: Path, session: str) -> Path:
                 )
                 subscribed.append(replace(note, first=moved(note.first)))
         copying.add_notes(folder, subscribed)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(run_dir / labels.FILE_NAME, folder / labels.FILE_NAME)
         return _put_in_place(folder, run_dir, run_id)
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,14 +14,17 @@ from busylog.health.findings import Finding
 from busylog.health.verdict import main_finding
 from busylog.journal import format
 from busylog.reading import hparams
+from busylog.reading.labels import Labels, labels_of
 from busylog.reading.run import DROP_IN_FOLDER, Overview, RunReader, at_a_glance, check_is_a_run
 from busylog.reading.runs import folders_under, label_of
+from busylog.reading.things import Things
 from busylog.tools import layout
 
 if TYPE_CHECKING:
     from busylog.journal.summary import Series
 
 MISSING: Any = object()
+LABELS = ("tag", "note", "group")
 SCORES = ("last", "min", "max", "final")
 
 
@@ -29,7 +33,7 @@ class Key(NamedTuple):
 
     name: str
     kind: str
-    """One of `SCORES`, "hparam", or "own" for the run's label, status and age."""
+    """One of `SCORES`, "hparam", or "own" for the run's label, status, age and `LABELS`."""
 
     def __str__(self) -> str:
         return f"{self.name}:{self.kind}"
@@ -64,6 +68,20 @@ class Entry:
         finding = main_finding(self.folder, self.found.outline, self.status == "running")
         return finding if finding.brief else None
 
+    @cached_property
+    def labels(self) -> Labels:
+        return labels_of(self.folder, self.found.outline.run_id) if self.found else Labels()
+
+    @cached_property
+    def things(self) -> Things:
+        assert self.run
+        return self.run._things()
+
+    def has_logged(self, kind: str) -> bool:
+        """Quick, as it doesn't ask what was rewound."""
+        stretches = self.found.outline.stretches if self.found else []
+        return any(thing[0] == kind for each in stretches for thing in each.things or ())
+
     def axes_of(self, name: str) -> list[str]:
         return [axis for other, axis in self.found.series if other == name] if self.found else []
 
@@ -71,6 +89,9 @@ class Entry:
         """The run's value, or `MISSING`."""
         if key.kind in ("last", "min", "max"):
             return getattr(self.metrics.get(key.name), key.kind, MISSING)
+        if key.kind == "own" and key.name in LABELS:  # Some scripts have an hparam of such a name.
+            given = self.labels.tags if key.name == "tag" else [getattr(self.labels, key.name)]
+            return tuple(each for each in (*given, self.hparams.get(key.name, "")) if each != "") or MISSING
         own = {"run": self.label, "status": self.status, "age": -self.changed_at}
         return {"own": own, "hparam": self.hparams, "final": self.results}[key.kind].get(key.name, MISSING)
 
@@ -86,16 +107,16 @@ def folders(paths: Sequence[Path], *, nested: bool = False) -> dict[str, Path]:
     """The runs' folders under the paths, by label. Runs inside another run count only with `nested`."""
     found: dict[str, Path] = {}
     empty = []
+    seen: set[tuple[int, int]] = set()
     for path in paths:
         root = located(path)
         if not root.exists():
             check_is_a_run(root)
-        inside = [root]
-        if nested or not (root / format.FILE_NAME).is_file():
-            inside = list(folders_under(root))
-        elif any(root.glob(f"*/{format.FILE_NAME}")):
+        is_a_run = (root / format.FILE_NAME).is_file()
+        if is_a_run and not nested and any(root.glob(f"*/{format.FILE_NAME}")):
             layout.note(f"The runs inside {path} are left out. To take them too, add {path}/*")
-        if not inside:
+        inside = list(islice(folders_under(root, seen), 1 if is_a_run and not nested else None))
+        if not inside and not next(folders_under(root, set()), None):
             empty.append(root)
         for folder in inside:
             label = label_of(folder, root)

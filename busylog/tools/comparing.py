@@ -15,6 +15,7 @@ from busylog.tools import layout
 from busylog.tools.catalog import MISSING, SCORES, Entry, Key, text_of
 from busylog.tools.lookup import better, hparams_called, matching, resolved, union
 
+_LONGEST_IN_A_LEGEND = 16
 _COMPARISONS: dict[str, Any] = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
@@ -30,6 +31,8 @@ class Test:
             raise ValueError(f"{text!r} doesn't compare an hparam or a metric with a number")
 
     def holds(self, value: Any) -> bool:
+        if isinstance(value, tuple):  # Tags.
+            return (all if self._sign == "!=" else any)(map(self.holds, value))
         number, limit = _number(value), _number(self._wanted)
         if self._sign in _COMPARISONS:
             return number is not None and _COMPARISONS[self._sign](number, limit)
@@ -65,6 +68,37 @@ def _variety(name: str, entries: Sequence[Entry]) -> int:
 
 def differing(entries: Sequence[Entry]) -> list[str]:
     return [name for name in union(each.hparams for each in entries) if _variety(name, entries) > 1]
+
+
+def brief_values(name: str, entries: Sequence[Entry]) -> list[str]:
+    """Each run's value of an hparam, with only as many digits as it takes to tell them apart."""
+    values = [entry.hparams.get(name, "-") for entry in entries]
+    for digits in range(4, 18):
+        texts = [text_of(float(f"{each:.{digits}g}") if type(each) is float else each) for each in values]
+        if len(set(texts)) == len(set(map(text_of, values))):
+            break
+    return texts
+
+
+def legends(entries: Sequence[Entry]) -> list[str]:
+    """What to call each run in a chart. A W&B id says nothing, so the hparams that differ take its place."""
+    columns = {name: brief_values(name, entries) for name in differing(entries)}
+    short = {name: texts for name, texts in columns.items() if max(map(len, texts)) <= _LONGEST_IN_A_LEGEND}
+    shown = sorted(short, key=lambda name: -len(set(short[name])))[:3]
+    found = []
+    for at, entry in enumerate(entries):
+        name = (
+            re.sub(r"(^|@|(?<=/))[a-z0-9]{8}$", "", entry.label)
+            if entry.has_logged("WandBCall")
+            else entry.label
+        )
+        name = "" if name.endswith("/") else name
+        values = (f"{each.rpartition('/')[2]}={short[each][at]}" for each in shown)
+        found.append(" ".join(filter(None, [name, *values])))
+    return [
+        text if text and found.count(text) == 1 else each.label
+        for text, each in zip(found, entries, strict=True)
+    ]
 
 
 def groups(entries: Sequence[Entry], over: Sequence[str]) -> tuple[list[str], list[list[Entry]]]:

@@ -13,7 +13,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from busylog import Bus, HParams, Metrics, Text, Video
+from busylog import Bus, HParams, Metrics, Table, Text, Video
 from busylog.subscribers import Console, Csv, TensorBoard, WandB
 
 _HELD_OUT = 360
@@ -69,6 +69,7 @@ def train(run_dir: Path, epochs: int) -> tuple[Bus, str]:
             with torch.no_grad():
                 logits = model(held_images)
             accuracy = (logits.argmax(1) == held_labels).float().mean()
+            bus.emit(_mistakes(logits, held_labels, epoch))
             held_loss = nn.functional.cross_entropy(logits, held_labels)
             bus.emit(Metrics({"loss": held_loss, "accuracy": accuracy}, epoch, axis="epoch", prefix="val"))
         seconds = perf_counter() - began
@@ -112,6 +113,13 @@ def _picture(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     grid = tiles.view(_SHOWN_ROWS, _SHOWN_COLUMNS, 3, 10, 10).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
     enlarged: Tensor = nn.functional.interpolate(grid[None], scale_factor=_ZOOM)[0]
     return enlarged
+
+
+def _mistakes(logits: Tensor, labels: Tensor, epoch: int) -> Table:
+    """The held-out digits that the model gets most wrong."""
+    sure, worst = logits.softmax(1).gather(1, labels[:, None])[:, 0].topk(5, largest=False)
+    columns = {"sample": worst, "digit": labels[worst], "guess": logits.argmax(1)[worst], "p(digit)": sure}
+    return Table("val/mistakes", columns, epoch, axis="epoch", append=True)
 
 
 def _confusion(guesses: Tensor, labels: Tensor) -> str:

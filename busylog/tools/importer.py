@@ -9,6 +9,7 @@ from pathlib import Path
 
 from busylog import Bus, read
 from busylog._base import files
+from busylog._base.files import walk
 from busylog._base.text import counted
 from busylog.errors import BusylogError, RunExistsError
 from busylog.journal import format, index
@@ -23,7 +24,7 @@ def event_files(source: Path) -> dict[Path, list[Path]]:
     if source.is_file():
         return {Path(): [source]} if "tfevents" in source.name else {}
     found = {}
-    for folder, inside, names in os.walk(source):
+    for folder, inside, names in walk(source, set()):
         inside.sort()
         names = sorted(each for each in names if "tfevents" in each and not each.endswith(".profile-empty"))
         if names:

@@ -6,6 +6,7 @@ rich's console is imported where it is used, so that a command with no table sta
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -140,3 +141,11 @@ def _rendered(grid: Any, room: int) -> list[str]:
 def number(value: float | str) -> str:
     """Formats a number briefly. A result may be text, which is returned as it is."""
     return value if isinstance(value, str) else short_number(value if abs(value) < 1e13 else float(value))
+
+
+def age(since: float) -> str:
+    seconds = time.time() - since
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from busylog._base.text import did_you_mean, matches
 from busylog.errors import BusylogError
-from busylog.tools.catalog import SCORES, Entry, Key
+from busylog.reading.labels import Labels
+from busylog.tools.catalog import LABELS, SCORES, Entry, Key
 
 T = TypeVar("T")
 _LOWER_IS_BETTER = r"loss|err|error|ppl|perplexity|nll|r?mse|mae|[wc]er|fid|bp[bc]"
@@ -15,6 +16,7 @@ _HIGHER_IS_BETTER = (
     r"acc|accuracy|score|reward|return|f1|r2|auc|auroc|bleu|rouge|m?iou|map|precision|recall|psnr|ssim|top|dice"
     r"|ndcg|mrr|success"
 )
+_DEVIATIONS = {"std", "stddev", "stdev", "stderr", "sem", "var", "variance", "deviation"}
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 
 
@@ -28,9 +30,17 @@ def matching(pattern: str, names: list[str], what: str) -> list[str]:
     raise BusylogError(f"no run has the {what} {pattern!r}. {did_you_mean(pattern, names)}")
 
 
+def _words(name: str) -> list[str]:
+    return re.findall("f1|r2|[a-z]+", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
+
+
+def _is_a_deviation(name: str) -> bool:
+    return not _DEVIATIONS.isdisjoint(_words(name))
+
+
 def better(name: str) -> str | None:
     """Whether a metric's "min" or "max" is best, judged by the last known word in its name. Else None."""
-    for word in reversed(re.findall("f1|r2|[a-z]+", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())):
+    for word in reversed([] if _is_a_deviation(name) else _words(name)):
         if re.fullmatch(f"({_LOWER_IS_BETTER})(e?s)?", word):
             return "min"
         if re.fullmatch(f"({_HIGHER_IS_BETTER})s?", word):
@@ -39,9 +49,10 @@ def better(name: str) -> str | None:
 
 
 def headline_metrics(entries: Sequence[Entry], most: int) -> list[str]:
-    """The main metrics: held-out scores, then other scores. With no scores, the first metrics logged."""
+    """The main metrics: held-out scores, then others, then their parts. With none, the first logged."""
     names = union([name for name, series in entry.metrics.items() if not series.detail] for entry in entries)
-    return sorted(filter(better, names), key=lambda name: not _HELD_OUT.search(name))[:most] or names[:most]
+    scores = sorted(filter(better, names), key=lambda name: (not _HELD_OUT.search(name), name.count("/") > 1))
+    return (scores or sorted(names, key=_is_a_deviation))[:most]
 
 
 def hparams_called(given: str, entries: Sequence[Entry]) -> list[str]:
@@ -72,7 +83,10 @@ def usual_keys(entries: Sequence[Entry]) -> list[Key]:
 
 def resolved(given: str, entries: Sequence[Entry]) -> Key:
     """The one key that `given` names."""
-    if given in ("run", "status", "age"):
+    is_labelled = given in LABELS and (
+        any(each.labels != Labels() for each in entries) or not hparams_called(given, entries)
+    )
+    if given in ("run", "status", "age") or is_labelled:
         return Key(given, "own")
     is_a_metric = any(given in entry.metrics or given in entry.results for entry in entries)
     keys = [

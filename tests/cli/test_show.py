@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -32,7 +33,7 @@ def test_it_leads_with_the_cause_the_alerts_the_first_nan_and_the_best(run_dir, 
     lines = words(cli("show", "run"))
     assert lines[1] == "status failed"
     assert lines[2].startswith("why The job failed because the script raised KeyError at test_show.py:")
-    assert lines[3:11] == [
+    assert [re.sub(r"^alert \S+ \d\d:\d\d: ", "alert ", each) for each in lines[3:11]] == [
         *(f"alert number {number}" for number in (0, 1, 28, 29)),
         "and 26 more between those: see them with --all",
         "first NaN loss is not finite at step 12",

@@ -1,7 +1,8 @@
 """What a kind of event is made of."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from secrets import token_hex
@@ -78,13 +79,24 @@ def _nothing_yet(stand_in: object) -> None:
         raise TypeError(f"a stored field must be plain data or a call that gives it, not {type(stand_in)}")
 
 
-_encode_early = msgspec.msgpack.Encoder(enc_hook=_nothing_yet).encode
+encode_early = msgspec.msgpack.Encoder(enc_hook=_nothing_yet).encode
 _encode_landed = msgspec.msgpack.Encoder(enc_hook=lambda stand_in: stand_in()).encode
 
 
 def _filled(record: Data, fields: Fields, encode: Callable[[Fields], bytes] = _encode_landed) -> Data:
     record.fields = msgspec.Raw(encode(fields))
     return record
+
+
+def _as_line(record: Data, fields: Fields) -> Line:
+    return Line(_filled(record, fields))
+
+
+def _file_stem(record: Data, name: str) -> str:
+    """For a person, as in `val-samples_step000700_3fa9c2d1e0b4`. Nothing reads more of it than its token."""
+    name, axis = (re.sub(r"[\W_]+", "-", each).strip("-") for each in (name, record.axis or ""))
+    label = name.encode()[:80].decode(errors="ignore") or record.kind.lower()
+    return f"{label}_{axis[:16]}{record.step or 0:06}_{token_hex(6)}"
 
 
 def _described(record: Data, fields: Any) -> str:
@@ -130,9 +142,21 @@ class Capture(msgspec.Struct, gc=False):
         (record := self._record(fields)).rank = self.producer.ranks.rank
         self.producer.put(Line(record), EVENT_BYTES + len(record.fields))
 
+    def send(self, parts: Sequence[Fields]) -> None:
+        """Queues an event in parts, for the rank that writes. Unlike a line, it waits for its `copies`."""
+        producer, copies = self.producer, self.copies if self.copies.size else None
+        for fields in parts:
+            (record := self._record(fields)).rank = producer.ranks.rank
+            size = producer.queue.size_of_record(len(record.fields), what := _described(record, fields))
+            producer.put(partial(_as_line, record, fields), size, copies, what)
+            copies = None
+            if record.axis is not None and self.event.step is not None:
+                producer.move_to(record.step or 0, record.axis)
+
     def put_media(self, fields: Fields, suffix: str, store: Callable[[Path, Destination], None]) -> None:
         """`store` writes the file, on the media thread, once `copies` have landed."""
-        (record := self._record(fields)).file = file = f"{self.producer.session}-{token_hex(6)}{suffix}"
+        record = self._record(fields)
+        record.file = file = _file_stem(record, self.name) + suffix
         media = Media(record, _described(record, fields), lambda to: store(to.folder / file, to))
         self._put(media, record, 0, media.what)
 
@@ -141,7 +165,7 @@ class Capture(msgspec.Struct, gc=False):
         if isinstance(self.event, Named):
             record.axis, record.step = event.axis, self.producer.step_for(event.step, event.axis)
             record.script_row = None if event.script_row is None else checked_step(event.script_row)
-        return _filled(record, fields, _encode_early)
+        return _filled(record, fields, encode_early)
 
     def _put(self, item: Item | LateItem, record: Data, size: int, what: str) -> bool:
         producer = self.producer

@@ -4,13 +4,13 @@ from itertools import islice
 from typing import Any
 
 from busylog._base.text import utf8
-from busylog.capture.kinds.base import Capture, Fields, Named, declare
+from busylog.capture.kinds.base import Capture, Fields, Named, declare, encode_early
 from busylog.capture.names import VALUE_BYTES
 from busylog.capture.objects import fields_of, items_of
 from busylog.capture.plain import PlainCopier
 from busylog.errors import EventError
 
-MAX_CELLS = 200_000
+MAX_CELLS, _MOST_SENT_BYTES = 200_000, 4 << 20
 
 
 class Table(Named, kw_only=True):
@@ -24,6 +24,8 @@ class Table(Named, kw_only=True):
         axis: The counter that `step` is on.
         prefix: Goes before the name, with a slash.
         columns: The names of the columns. Where the data has names of its own, these pick among them.
+        append: Adds the rows to those that the table has, where by default each step's table stands alone.
+            Any rank may add rows.
 
     Read back:
         name: The full name, with its prefix.
@@ -31,15 +33,18 @@ class Table(Named, kw_only=True):
         axis: The step's axis.
         data: A list of rows, each a list of cells.
         columns: A list of the columns' names.
+        append: As given.
     """
 
     columns: Sequence[str] | None = None
+    append: bool = False
 
 
 class _Stored(Fields):
     name: str
     data: list[list[Any]]
     columns: list[str]
+    append: bool = False
 
 
 @declare(Table, _Stored)
@@ -60,7 +65,23 @@ def take(event: Table, capture: Capture) -> None:
             f"{columns[int(column)]!r}. A cell takes text, numbers and short lists: log pictures with Image",
             ("cells", name),
         )
-    capture.put(_Stored(name, rows, columns), VALUE_BYTES * cells)
+    if event.append and not capture.producer.ranks.writes:
+        capture.send([_Stored(name, part, columns, True) for part in _in_parts(name, rows)])
+    else:
+        capture.put(_Stored(name, rows, columns, bool(event.append)), VALUE_BYTES * cells)
+
+
+def _in_parts(name: str, rows: list[list[Any]]) -> Iterator[list[list[Any]]]:
+    """The ranks' store takes only a few megabytes at a time."""
+    start = size = 0
+    for at, length in enumerate(map(len, map(encode_early, rows))):
+        if length > _MOST_SENT_BYTES:
+            raise EventError(f"a row of the table {name!r} may take 4 MiB on a rank that doesn't write")
+        if (size := size + length) > _MOST_SENT_BYTES:
+            yield rows[start:at]
+            start, size = at, length
+    if rows:
+        yield rows[start:]
 
 
 def _columns_and_rows(name: str, data: Any, columns: Any) -> tuple[list[Any], list[list[Any]]]:
@@ -154,6 +175,8 @@ def _labels(frame: Any) -> dict[Any, Any]:
 
 def _record(row: Any, takes_tuples: bool) -> dict[Any, Any] | None:
     """Gives a row as a dict, if it names its cells. With `columns=`, a named tuple counts as a plain one."""
+    if type(row) is dict:
+        return row
     if type(row) is list or type(row) is tuple or (isinstance(row, tuple) and not takes_tuples):
         return None
     fields = dict(row) if takes_tuples and hasattr(type(row), "to_frame") else fields_of(row)

@@ -58,8 +58,27 @@ def story(page: Page, entry: Entry) -> list[str]:
         ending = [*_ending(page, entry.run.why())]
         origin = [("", ""), *_origin(page, entry, attempts)]
     return layout.facts(
-        [("run", entry.label), ("status", entry.status), *ending, *_findings(page, entry), *origin]
+        [
+            ("run", entry.label),
+            ("status", entry.status),
+            *_labels(entry),
+            *ending,
+            *_findings(page, entry),
+            *origin,
+        ]
     )
+
+
+def _labels(entry: Entry) -> Facts:
+    labels = entry.labels
+    given = (("group", labels.group), ("tags", ", ".join(labels.tags)), ("note", labels.note))
+    return (each for each in given if each[1])
+
+
+def _when(alert: Alert, attempts: Sequence[Attempt]) -> str:
+    number = sum(each.start <= alert.wall_time for each in attempts)
+    earlier = f", in attempt {number}" if 0 < number < len(attempts) else ""
+    return f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(alert.wall_time))}{earlier}"
 
 
 def _ending(page: Page, why: dict[str, Any]) -> Facts:
@@ -76,9 +95,10 @@ def _findings(page: Page, entry: Entry) -> Facts:
     if page.shows_all and entry.found.alert_count > len(alerts):
         alerts = [event for event in entry.run.events() if isinstance(event, Alert)]
     alerts = alerts if page.shows_all or len(alerts) <= 4 else [*alerts[:2], *alerts[-2:]]
+    attempts = entry.run.attempts if alerts else []
     for alert in alerts:
         text = alert.text if page.shows_all else alert.text.partition("\n")[0][:300]
-        yield "alert", f"{titled(alert)}. {text}" if text else titled(alert)
+        yield "alert", f"{_when(alert, attempts)}: " + (f"{titled(alert)}. {text}" if text else titled(alert))
     if rest := entry.found.alert_count - len(alerts):
         yield "", f"and {rest:,} more between those: see them with --all"
     bad = {key: series for key, series in entry.found.series.items() if series.bad_step is not None}

@@ -11,6 +11,7 @@ from busylog.cli.show.story import Page, code_of
 from busylog.reading import Attempt
 from busylog.tools import layout, lookup
 from busylog.tools.catalog import Entry
+from busylog.tools.charts import is_rounding_error
 
 if TYPE_CHECKING:
     from busylog.journal.summary import Series
@@ -124,5 +125,5 @@ def _sparkline(series: "Series", length: int) -> str:
         levels.append(extreme if math.isfinite(mean) and abs(extreme - mean) > _SPIKE * usual else mean)
     finite = [level for level in levels if math.isfinite(level)] or [0]
     low, high = min(finite), max(finite)
-    spread = math.inf if math.isclose(low, high) else high - low
+    spread = math.inf if math.isclose(low, high) or is_rounding_error(series.min, series.max) else high - low
     return "".join(bars[round((each - low) / spread * 7)] if math.isfinite(each) else "!" for each in levels)

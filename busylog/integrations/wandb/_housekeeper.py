@@ -15,14 +15,14 @@ _TICKS_BETWEEN_LINKS = 10
 class Housekeeper(busylog.Subscriber):
     """Tells W&B once a second which rows are complete, so that `log` need not pay for an event that says so.
 
-    It also keeps saved files up to date. Every ending but SIGKILL flushes, so the last versions are sent.
+    It also follows saved files and tags. Every ending but SIGKILL flushes, so the last versions are sent.
     """
 
     accepts, catches_up, tick_interval = (), False, 1.0
 
     def __init__(self) -> None:
         self.commit: Callable[[], None] = lambda: None
-        self.link_saved: Callable[[], None] = lambda: None
+        self.catch_up: Callable[[], None] = lambda: None
         self._ticks = 0
 
     def write(self, events: Sequence[Any]) -> None:
@@ -32,10 +32,10 @@ class Housekeeper(busylog.Subscriber):
         self.commit()
         self._ticks += 1
         if self._ticks % _TICKS_BETWEEN_LINKS == 0:
-            self.link_saved()
+            self.catch_up()
 
     def flush(self) -> None:
-        self.link_saved()
+        self.catch_up()
 
 
 class Listener(Feature):

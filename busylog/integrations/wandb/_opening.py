@@ -107,6 +107,9 @@ def _own_run(
         # W&B may have more of the run than this folder, as when the job has moved to another machine.
         asks = not run.offline and bool(earlier or is_expected or parent_id)
         _announce(run, asks, must_exist=for_the_sdk["resume"] == "must")
+        if given := {name: facts[name] for name in ("tags", "notes", "group") if facts[name]}:
+            run._labels.store(given)
+        run._catch_up()
         if earlier or asks:
             pick_up(run, folder, back_to)
         upload = f". To upload it: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"
@@ -115,7 +118,7 @@ def _own_run(
             print(printable(text), file=sys.stderr)
         if chosen("console", options) != "off":
             bus.capture_output()
-    keeper.commit, keeper.link_saved = run._commit, run._link_saved
+    keeper.commit, keeper.catch_up = run._commit, run._catch_up
     return run
 
 

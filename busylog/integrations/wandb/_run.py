@@ -21,6 +21,7 @@ from busylog.integrations.wandb import _files
 from busylog.integrations.wandb._copies import copied
 from busylog.integrations.wandb._counter import COMMITTED, IS_SHARED, OPEN, ROWS, RowCounter, this_process
 from busylog.integrations.wandb._errors import also_the_sdks, as_the_sdks
+from busylog.integrations.wandb._labels import SharedLabels
 from busylog.integrations.wandb._mappings import SUMMARIES, Config, Summary
 from busylog.integrations.wandb._passing import PassesForTheSdks
 from busylog.integrations.wandb._rows import Row
@@ -65,6 +66,8 @@ class _Fact:
             raise AttributeError(f"a run's {self._name} can't be changed")
         vars(run)[self._name] = value = checked_description(self._name, value)
         run.bus.emit(WandBCall("describe", {self._name: value}))
+        if self._name != "name":
+            run._labels.store({self._name: value})
 
 
 class Run(PassesForTheSdks):
@@ -109,6 +112,7 @@ class Run(PassesForTheSdks):
             session.undo_at_close[self] = self._log_what_is_held
         self._is_finished, self._pid, self._on_finish = False, os.getpid(), on_finish
         self._folder = bus.run_dir if bus.enabled else None
+        self._labels = SharedLabels(bus, None if rank else self._folder)
         self._is_online = not (self.offline or self.disabled)
         self._takes_numbers_as_they_are = self._folder is not None and not rank
         self._step_metrics = StepMetrics()
@@ -431,7 +435,10 @@ class Run(PassesForTheSdks):
             self.bus.emit(WandBCall("save"))
         return linked
 
-    def _link_saved(self) -> None:
+    def _catch_up(self) -> None:
+        if changed := self._labels.changed():
+            vars(self).update(changed)
+            self.bus.emit(WandBCall("describe", changed))
         for pattern, base in list(self._saved):
             _files.link_matches(pattern, base, Path(self.dir))
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from itertools import filterfalse
 
 from busylog._base.text import counted
 from busylog._base.warner import Warner
@@ -95,7 +96,7 @@ class CombiningReducer(LinkedReducer):
             for message in messages_in(collected):
                 if self._combiner.receive(message, now):
                     self.mail.incoming += message.mail
-                    for record in message.lines:
+                    for record in filterfalse(self._timeline.came_too_late, message.lines):
                         self._log(record)
         except UNREADABLE:
             self._warn("another rank's values can't be read: give every rank the same version of busylog")

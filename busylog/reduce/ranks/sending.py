@@ -21,7 +21,7 @@ from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord, Mail
 from busylog.reduce.timeline import Timeline
 
 _IDLE_SECONDS = 0.09
-_MOST_UNSENT = 20_000
+_MOST_UNSENT, _MOST_UNSENT_BYTES = 20_000, 128 << 20
 _MOST_VALUES_A_MESSAGE = 20_000  # The store takes 8 MiB at a time.
 
 
@@ -144,17 +144,25 @@ class SendingReducer(LinkedReducer):
             item.sums, item.rewinds = sums.ranked(item.sums, self._ranks.rank), self._timeline.now.rewinds
             if self._ranks.all_write and item.sums:
                 self._moments[item.name] = self._timeline.now
-        if self._link.ended is None and len(self._link.unsent) < _MOST_UNSENT:
+        if self._link.ended is None and self._has_room_for(item):
             self._link.unsent.append(item)
         else:
             self._give_up_on(item)
 
+    def _has_room_for(self, item: Part | Data) -> bool:
+        unsent = self._link.unsent
+        if isinstance(item, Data) and len(item.fields) > _MOST_UNSENT_BYTES // _MOST_UNSENT:
+            return (
+                sum(len(each.fields) for each in unsent.copy() if isinstance(each, Data)) < _MOST_UNSENT_BYTES
+            )
+        return len(unsent) < _MOST_UNSENT
+
     def _give_up_on(self, item: Part | Data) -> None:
-        if isinstance(item, Data):
+        if isinstance(item, Data) and item.axis is None:
             fields = msgspec.msgpack.decode(item.fields)
             text = ": ".join(fields[name] for name in ("message", "title", "text") if name in fields)
             self._warn.aside(logger.error, f"rank {self._ranks.rank}: " + printable(text, keep="\n"))
-        elif item.sums:
+        elif isinstance(item, Data) or item.sums:
             self.shed += 1
             why = self._link.ended or "the writer can't be reached"
             self._warn(f"rank {self._ranks.rank}'s values are being dropped: {why}", "no writer")

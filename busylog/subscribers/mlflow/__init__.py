@@ -12,6 +12,7 @@ from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from busylog._base import masking
 from busylog.errors import SubscriberError, needs_extra
@@ -154,6 +155,8 @@ class MLflow(Subscriber):
     def _log_media(self, event: Any) -> None:
         """Logs text, media or a file as the artifact `<name>/<axis>-<step>`."""
         folder, stem = _allowed(event.name), f"{_allowed(event.axis).replace('/', '_')}-{event.step}"
+        if isinstance(event, Table) and event.append:  # A step may have several.
+            stem += f"-{crc32(line_of(event)):08x}"
         if isinstance(event, File):
             if event.data is None:
                 self._run.warn(f"the file {event.name!r} was changed or removed before it could be sent")

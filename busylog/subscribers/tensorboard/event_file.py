@@ -31,6 +31,7 @@ class EventFileWriter:
         self._templates: Memo[Layout, ScalarTemplate] = Memo()
         self._at_step: dict[str, tuple[int, list[Layout]]] | None = {} if warns_of_repeats else None
         """For each axis, the newest step and its rows' layouts. It is None once a repeat was warned of."""
+        self._appended: dict[tuple[str, str], tuple[int | None, int]] = {}
         self._without_repeats: Memo[frozenset[Layout], bool] = Memo()
 
     def append(self, events: Sequence[Any], write: Callable[[Iterable[bytes]], int]) -> None:
@@ -108,6 +109,15 @@ class EventFileWriter:
             self._templates.keep(layout, template, layout.names)
         return template
 
+    def _place_of(self, table: Table) -> str:
+        """TensorBoard keeps one text for a tag and a step, and none that comes after a later step."""
+        if not table.append:
+            return ""
+        of_rank = f"/rank{table.rank}" if table.rank else ""
+        step, count = self._appended.get(key := (table.name, of_rank), (None, 0))
+        self._appended[key] = (table.step, count := count + 1 if step == table.step else 1)
+        return of_rank if count == 1 else f"{of_rank}/{count}"
+
     def _media(self, event: Any) -> Iterator[bytes]:
         def record(value: Mapping[str, Any], part: str = "", kind: str = type(event).__name__) -> bytes:
             tag = self._labels.of(event.name + part, media_suffix(kind.lower(), event.axis))
@@ -118,7 +128,7 @@ class EventFileWriter:
         elif isinstance(event, Text):
             yield record(tfrecords.text_value(event.data, event.markdown))
         elif isinstance(event, Table):
-            yield record(tfrecords.table_value(event.columns or (), event.data))
+            yield record(tfrecords.table_value(event.columns or (), event.data), self._place_of(event))
         elif isinstance(event, Audio):
             yield record(tfrecords.audio_value(event.data.read_bytes(), event.sample_rate or 0))
         elif isinstance(event, Histogram):

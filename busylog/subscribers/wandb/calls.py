@@ -13,6 +13,7 @@ from busylog.journal.format import FILES_FOLDER, MEDIA_FOLDER
 from busylog.subscribers.base import Run
 from busylog.subscribers.tensorboard import board
 from busylog.subscribers.wandb import artifacts, receipts, synced
+from busylog.subscribers.wandb.growing import sdks_table
 from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.rows import Sent, to_wandb
 
@@ -56,12 +57,13 @@ class Calls:
             table = self._options.setdefault(options["table"], {})
             table |= {"files": event.data, "captions": event.caption}
             return {}
-        if isinstance(event, Table):  # Its pictures came just before it, as one `Image`.
+        if isinstance(event, Table) and not event.append:  # Its pictures came just before it, as one `Image`.
             pictures = (options.get(part) or () for part in ("cells", "files", "captions"))
             for (row, column), path, caption in zip(*pictures, strict=False):
                 file = self._in_media(path)
                 event.data[row][column] = wandb.Image(file, caption=caption or None)
-            return {event.name: _table(event, options)}
+            mode = {"log_mode": options["log_mode"]} if "log_mode" in options else {}
+            return {event.name: sdks_table(event.columns, event.data, **mode)}
         if isinstance(event, Text) and "inject" in options:
             return {event.name: wandb.Html(io.StringIO(event.data), inject=bool(options["inject"]))}
         if isinstance(event, Text):
@@ -125,12 +127,3 @@ class Calls:
         artifact = artifacts.log_again(self._run, staged, described, aliases, tags)
         if self._on_artifact:
             self._on_artifact(wall_time, artifact, staged)
-
-
-def _table(event: Table, options: Mapping[str, Any]) -> Any:
-    import wandb
-
-    mode = {"log_mode": options["log_mode"]} if "log_mode" in options else {}
-    with suppress(TypeError):  # W&B shows more of a column whose type it knows.
-        return wandb.Table(list(event.columns or ()), event.data, **mode)
-    return wandb.Table(list(event.columns or ()), event.data, allow_mixed_types=True, **mode)

@@ -9,9 +9,12 @@ several of its points are merged into one, so that its curve keeps up with the r
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from math import ceil
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+from busylog.subscribers.wandb.growing import joined
 
 _MOST_BEHIND = 4
 """A series may fall this many points behind before any are merged, so a short burst keeps every point."""
@@ -37,9 +40,9 @@ class Point(NamedTuple):
 
 
 def _merged(points: Sequence[Point]) -> Point:
-    """Gives the mean of numbers, or else the newest value, at the newest step."""
+    """Gives the mean of numbers, all of a table's rows, or else the newest value, at the newest step."""
     newest, weight = points[-1], sum(point.weight for point in points)
-    value = newest.value
+    value = reduce(joined, (point.value for point in points))
     if len(points) > 1 and all(isinstance(point.value, int | float) for point in points):
         value = sum(point.value * point.weight for point in points) / weight
     return Point(points[0].first, newest.last, newest.step, value, weight)

@@ -14,6 +14,7 @@ from busylog.capture.kinds.log import Log, was_printed
 from busylog.events import Alert, Audio, Event, File, Histogram, HParams, Image, Metrics, Status, Table, Text
 from busylog.reading import hparams
 from busylog.subscribers.labels import Labels, media_suffix, not_finite
+from busylog.subscribers.wandb.growing import Added, Increments, add_cells, sdks_table
 from busylog.subscribers.wandb.kind import WandBCall
 from busylog.subscribers.wandb.riders import Place
 
@@ -94,7 +95,7 @@ class Rows:
     ) -> None:
         self._run, self._sent, self._summary, self._warn = run, sent, summary, warn
         self._labels, self._on_artifact = Labels(sent.labels), on_artifact
-        self.was_rewound = False
+        self.was_rewound, self._increments = False, Increments()
         self.seated_before: dict[str, float] = {}
         """A copy of `Sent.seated` while pending events are read again, so that no rider is sent twice."""
         self._keys: dict[tuple[str, str], str] = {}
@@ -113,12 +114,11 @@ class Rows:
                 self._take_other(event)
                 continue
             cells = self._cells(event)
-            if row and (
-                (event.axis, event.step) != (last.axis, last.step) or not row.keys().isdisjoint(cells)
-            ):
+            is_taken = any(type(row[key]) is not Added for key in row.keys() & cells)
+            if row and (is_taken or (event.axis, event.step) != (last.axis, last.step)):
                 self._send(row, last, count)
                 row, count = {}, 0
-            row.update(cells)
+            add_cells(row, cells)
             last = event
             count += 1
         if row:
@@ -155,7 +155,9 @@ class Rows:
         """Called before the SDK's run ends."""
 
     def _send(self, row: dict[str, Any], last: Any, count: int) -> None:
-        self._run.log({**row, _axis_key(last.axis): last.step, "_timestamp": last.wall_time})
+        self._increments.log(
+            self._run, {**row, _axis_key(last.axis): last.step, "_timestamp": last.wall_time}
+        )
         self._next_row += 1
         self._count_sent(count, last.wall_time)
 
@@ -234,7 +236,7 @@ def to_wandb(event: Any, **options: Any) -> Any:
     if isinstance(event, Histogram):
         return wandb.Histogram(np_histogram=(event.data.counts, event.data.edges))
     if isinstance(event, Table):
-        return wandb.Table(list(event.columns or ()), event.data, allow_mixed_types=True)
+        return Added.of(event) if event.append else sdks_table(event.columns, event.data)
     return wandb.Video(str(event.data), format=event.data.suffix[1:], **options)
 
 

@@ -21,6 +21,7 @@ from busylog.reading import RunReader
 from busylog.subscribers.base import Run
 from busylog.subscribers.wandb import offline
 from busylog.subscribers.wandb.calls import Calls
+from busylog.subscribers.wandb.growing import add_cells
 from busylog.subscribers.wandb.kind import SCRIPT_ROWS, WandBCall
 from busylog.subscribers.wandb.riders import Place, Point, Riders, Room
 from busylog.subscribers.wandb.rows import RESERVED, UNNUMBERED, Landmark, Rows, Sent, is_in_a_row, no_pattern
@@ -188,7 +189,7 @@ class ScriptedRows(Rows):
     def _hold(self, event: Any, place: Place) -> None:
         cells = {self._scripts_key(name): value for name, value in self._calls.cells_of(event).items()}
         row = self._held.setdefault(row_of(event), _Row(place, place))
-        row.cells |= cells
+        add_cells(row.cells, cells)
         row.last, row.due = place, time.monotonic() + HOLD_SECONDS
         if event.guest is None:
             self._owners_row = row_of(event)
@@ -279,7 +280,7 @@ class ScriptedRows(Rows):
             return
         number, cells = self._unsent
         try:
-            self._run.log(cells, step=number, commit=True)
+            self._increments.log(self._run, cells, step=number, commit=True)
         except Exception as error:
             plain = {key: value for key, value in cells.items() if isinstance(value, _PLAIN)}
             if (failure := Failure.of(error)).is_outage or len(plain) == len(cells):
@@ -328,7 +329,10 @@ class ScriptedRows(Rows):
         points = [(self._riders_key(name, column), point) for column, name, point in self._riders.waiting()]
         rows = [[key, point.step, point.value] for key, point in points if isinstance(point.value, _PLAIN)]
         table = wandb.Table(["name", "step", "value"], rows, allow_mixed_types=True)
-        self._run.summary.update({key: point.value for key, point in points})
+        last: dict[str, Any] = {}
+        for key, point in points:
+            add_cells(last, {key: point.value})
+        self._run.summary.update(self._increments.as_the_sdks(last))
         self._run.summary["busylog/after the last row"] = table
 
 

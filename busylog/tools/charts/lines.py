@@ -35,6 +35,7 @@ class Chart:
     is_log: bool
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    has_whole_x: bool = False
 
 
 def smoothed(values: Array, count: int) -> Array:
@@ -61,9 +62,10 @@ def mean_of(lines: Sequence[Line], label: str, number: int) -> Line:
     count, mean, squares = np.zeros((3, len(grid)))
     for line in lines:
         x, y = line.x[is_finite := np.isfinite(line.y)], line.y[is_finite]
-        if len(order := x.argsort(kind="stable")):
-            has = (x[order[0]] <= grid) & (grid <= x[order[-1]])
-            values = np.interp(grid[has], x[order], y[order])
+        x, places, repeats = np.unique(x, return_inverse=True, return_counts=True)
+        if len(x):
+            has = (x[0] <= grid) & (grid <= x[-1])
+            values = np.interp(grid[has], x, np.bincount(places, y / repeats[places]))
             count[has] += 1
             mean[has] += (change := values - mean[has]) / count[has]
             squares[has] += change * (values - mean[has])

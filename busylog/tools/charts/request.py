@@ -13,9 +13,9 @@ from busylog.errors import BusylogError
 from busylog.reading.curves import Curves, curves_of
 from busylog.tools import comparing, lookup
 from busylog.tools.catalog import Entry
+from busylog.tools.charts import is_rounding_error
 from busylog.tools.charts.lines import Array, Chart, Line, mean_of, smoothed
 
-_MOST_CHARTS = 12
 _LARGEST = 1e300
 """A larger value counts as infinite, as an axis needs room to spare."""
 Key = tuple[str, str]
@@ -39,11 +39,13 @@ class Request:
     is_log: bool
     smooth: int
     group_over: Sequence[str]
+    most: int = 12
 
     def charts(self, entries: list[Entry]) -> list[Chart]:
         all_keys, x_keys = self._keys(entries)
-        keys = all_keys[:_MOST_CHARTS]
-        sources = [each for entry in entries for each in self._sources(entry, [*keys, *x_keys], entries)]
+        keys = all_keys[: self.most]
+        named = zip(entries, comparing.legends(entries), strict=True)
+        sources = [each for pair in named for each in self._sources(*pair, [*keys, *x_keys], entries)]
         charts = [self._chart(key, x_keys, sources, keys) for key in keys]
         if not (drawable := [chart for chart in charts if chart.lines]):
             raise BusylogError("there is no point to draw. " + " ".join(charts[0].notes))
@@ -69,10 +71,10 @@ class Request:
         x_keys = [key for key in known if key[0] == self.x_name != "time"]
         return [key for name in wanted for key in known if key[0] == name], x_keys
 
-    def _sources(self, entry: Entry, keys: list[Key], entries: list[Entry]) -> Iterator[_Source]:
+    def _sources(self, entry: Entry, label: str, keys: list[Key], entries: list[Entry]) -> Iterator[_Source]:
         assert entry.run
         found = curves_of(entry.run, keys, with_times=bool(self.x_name))
-        label = f"{entry.label} (from {parent})" if (parent := entry.parent(entries)) else entry.label
+        label = f"{label} (from {parent})" if (parent := entry.parent(entries)) else label
         for guest, curves in found.items():
             yield _Source(f"{label} [{guest}]" if guest else label, entry, curves, found[None])
 
@@ -84,6 +86,8 @@ class Request:
         for number, source in enumerate(sources):
             if key in source.curves and (x := self._x(key, x_keys, source)) is not None:
                 self._add_line(chart, key, source, number, x)
+        chart.has_whole_x = not self.x_name or self.x_name == "step"
+        _flatten_rounding_error(chart)
         drawn = {sources[line.number].entry.label for line in chart.lines}
         if lacking := lookup.union([[each.entry.label for each in sources if each.entry.label not in drawn]]):
             others = f" and {counted(len(lacking) - 1, 'other run')}" if len(lacking) > 1 else ""
@@ -125,10 +129,11 @@ class Request:
 
     def _average(self, charts: list[Chart], entries: list[Entry], sources: list[_Source]) -> None:
         names, groups = comparing.groups(entries, self.group_over)
+        texts = {name: comparing.brief_values(name, [group[0] for group in groups]) for name in names}
         for chart in charts:
             each_runs, chart.lines = chart.lines, []
             for number, group in enumerate(groups):
-                values = (f"{name}={group[0].hparam_text(name)}" for name in names)
+                values = (f"{name}={texts[name][number]}" for name in names)
                 label = f"{', '.join(values) or 'all'} ({counted(len(group), 'run')})"
                 members = {entry.label for entry in group}
                 if lines := [line for line in each_runs if sources[line.number].entry.label in members]:
@@ -136,6 +141,13 @@ class Request:
         if not any(chart.lines for chart in charts):
             raise BusylogError(f"no run with hparams has {charts[0].title}")
         charts[:] = [chart for chart in charts if chart.lines]
+
+
+def _flatten_rounding_error(chart: Chart) -> None:
+    low = min((np.fmin.reduce(line.y) for line in chart.lines), default=0.0)
+    high = max((np.fmax.reduce(line.y) for line in chart.lines), default=0.0)
+    for line in chart.lines if is_rounding_error(float(low), float(high)) else ():
+        line.y = np.where(np.isnan(line.y), np.nan, low)
 
 
 def _in_a_fitting_unit(charts: list[Chart]) -> None:

@@ -103,7 +103,7 @@ def drawn(chart: Chart, width: int, height: int) -> Iterator[str]:
     yield layout.styled(layout.shortened(chart.title, width), bold=True)
     for at, row in enumerate(canvas.plot("\n").split("\n")):
         yield _in_encoding(f"{labels.get(at, ''):>{margin}} {'┤' if at in labels else '│'}{row}")
-    yield from _x_axis(x_low, x_high, margin, columns, chart.x_label)
+    yield from _x_axis(x_low, x_high, margin, columns, chart)
 
 
 def _draw_line(canvas: Any, x: Array, y: Array, line: Line) -> tuple[float, float] | None:
@@ -125,8 +125,10 @@ def _draw_band(canvas: Any, x: Array, edges: list[Array], line: Line) -> None:
                 canvas.point(column, row, color=_colour(line))
 
 
-def _x_axis(low: float, high: float, margin: int, columns: int, name: str) -> Iterator[str]:
-    rule, text, values = ["─"] * columns, "", _round_numbers(low, high, max(columns // 12, 2))
+def _x_axis(low: float, high: float, margin: int, columns: int, chart: Chart) -> Iterator[str]:
+    most = max(columns // 12, 2)
+    most = min(most, int(high - low)) if chart.has_whole_x and high - low >= 1 else most
+    rule, text, values = ["─"] * columns, "", _round_numbers(low, high, most)
     for value, label in zip(values, _labels(values), strict=True):
         at = min(max(int(_dots(value, low, high, 2 * columns)) // 2, 0), columns - 1)
         start = min(margin + 2 + at - len(label) // 2, margin + 3 + columns - len(label))
@@ -134,7 +136,7 @@ def _x_axis(low: float, high: float, margin: int, columns: int, name: str) -> It
             rule[at], text = "┬", text.ljust(start) + label
     yield _in_encoding(" " * margin + " └" + "".join(rule))
     yield text
-    yield " " * (margin + 2) + layout.shortened(name, columns).center(columns)
+    yield " " * (margin + 2) + layout.shortened(chart.x_label, columns).center(columns)
 
 
 def _in_encoding(text: str) -> str:
