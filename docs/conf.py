@@ -4,7 +4,7 @@ from importlib.metadata import version as installed
 
 project, release = "busylog", installed("busylog")
 root_doc = "docs/index"
-include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "docs/dev/*.md"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", f"busylog {release}"
 default_role, smartquotes = "literal", False

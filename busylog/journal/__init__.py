@@ -1,1 +1,1 @@
-"""The run's record on disk. docs/journal.md describes the format."""
+"""The run's record on disk. docs/dev/journal.md describes the format."""

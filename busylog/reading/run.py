@@ -219,7 +219,21 @@ class RunReader:
         return drawn_for_a_notebook({self.run_dir.name: self.run_dir})
 
     def why(self) -> dict[str, Any]:
-        """Says why the job died, hung or slowed, as `busylog why --json` does. The manual lists the keys."""
+        """Says why the job died, hung or slowed, as `busylog why --json` does.
+
+        Returns:
+            A mapping with these keys.
+
+            - `verdict`: one or two sentences.
+            - `kind`: "error", "fault", "memory", "killed", "time limit", "signal", "hang", "slow", "running",
+              "finished" or "unknown".
+            - `rank` and `host`: the culprit in a job of many ranks, or None.
+            - `step` and `line`: where it happened, or None.
+            - `extra_seconds`: for "slow", what each step has gained.
+            - `evidence`: pairs of a heading and a text. `advice`: what to try.
+            - `seconds`: the time spent `training`, `repeated`, `stalled`, `starting`, `down` and `unknown`.
+            - `ranks`: each rank's host, step, line, memory and ending, and what it is `doing`.
+        """
         from busylog.health.verdict import diagnosis
 
         is_running = self.status == "running"

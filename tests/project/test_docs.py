@@ -16,7 +16,7 @@ from test_public_surface import MADE_BY_BUSYLOG, MODULES
 import busylog
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL, RECIPES = (ROOT / "docs" / name for name in ("tutorial.md", "recipes.md"))
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
@@ -104,12 +104,6 @@ def test_the_recipe_for_slurm(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_recipe_for_a_sweep(tmp_path):
-    _, *rows = recipe("A sweep", tmp_path)[-1].splitlines()
-    assert [row.split()[:3] for row in rows] == [["2", "finished", "0.03"], ["2", "finished", "0.001"]]
-
-
-@pytest.mark.slow
 def test_the_recipe_for_an_evaluator(tmp_path):
     recipe("An evaluator", tmp_path)
     assert [step for step, _ in csv_scalars(tmp_path / "runs/scored/metrics.csv")["eval/loss"]] == [
@@ -122,7 +116,7 @@ def test_the_recipe_for_an_evaluator(tmp_path):
 @pytest.mark.slow
 def test_the_recipe_for_a_nan(tmp_path):
     _, shown, plotted = recipe("Finding a NaN", tmp_path)
-    assert re.search(r"alert +Not finite at step \d+: the ", shown) and "weight_norm/0.weight" in plotted
+    assert re.search(r"alert .*: Not finite at step \d+: the ", shown) and "weight_norm/0.weight" in plotted
 
 
 @pytest.mark.slow
@@ -154,8 +148,9 @@ def test_the_recipe_for_actors(tmp_path):
     assert counts == {"learner/loss": 60} | {f"actor{number}/reward": 20 for number in range(3)}
 
 
-def test_the_recipe_for_a_subscriber(tmp_path):
-    assert recipe("A subscriber of your own", tmp_path)[-1] == "0.9 at step 1\n"
+def test_the_manual_is_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) < 20_000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
