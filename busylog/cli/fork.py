@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from busylog import forks
+from busylog import forks, read
 from busylog._base.text import printable
+from busylog.subscribers.wandb.scripted import is_a_scripts_run
 
 
 @click.command()
@@ -22,3 +23,6 @@ def fork(source: Path, target: Path, step: int | None, axis: str) -> None:
     forks.fork(source, target, step=step, axis=axis)
     extent = "all" if step is None else f"the history up to {axis} {step:,}"
     click.echo(printable(f"{target} has {extent} of {source}."))
+    if is_a_scripts_run(read(target)):
+        name = target.resolve().name.rpartition("@")[2]
+        click.echo(printable(f"To train in it, give wandb.init id={name!r}, or set WANDB_RUN_ID to that."))

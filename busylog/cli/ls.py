@@ -19,7 +19,7 @@ from busylog.tools.catalog import MISSING, SCORES, Entry, Key
 from busylog.tools.layout import Column
 from busylog.tools.progress import Way, way_of
 
-_WIDEST_CELL, _WIDEST_LABEL = 20, 28
+_WIDEST_CELL, _WIDEST_LABEL, _WIDEST_NOTE = 20, 28, 40
 Group = Sequence[Entry]
 
 
@@ -96,14 +96,14 @@ def listing(rows: Sequence[Group], settings: list[str], keys: list[Key], *, is_g
     scores = [Column([str(key), *(_score(row, key) for row in rows)], is_right=True) for key in keys]
     room = layout.width() - min(lead[0].width, _WIDEST_LABEL)
     room -= sum(layout.GAP + column.width for column in lead[1:] + scores[:1])
-    hidden = []
-    for column in hparams + scores[1:]:
+    hidden, labels = [], [] if is_grouped else _labels([row[0] for row in rows])
+    for column in labels[:1] + hparams + scores[1:] + labels[1:]:
         needed = layout.GAP + (min(column.width, _WIDEST_CELL) if column in hparams else column.width)
         if needed <= room:
             room -= needed
         else:
             hidden.append(column)
-    lines = layout.table([column for column in lead + hparams + scores if column not in hidden])
+    lines = layout.table([column for column in lead + hparams + scores + labels if column not in hidden])
     if sys.stdout.isatty() and any(_has_gone_bad(row, key) for row in rows for key in keys):
         lines.append(layout.styled("!: it was NaN or infinite at some step", dim=True))
     if hidden:
@@ -125,19 +125,24 @@ def _lead(entries: list[Entry]) -> list[Column]:
     ]
     if any(ways := list(map(way_of, entries))):
         columns.append(Column(["done", *map(_done, ways)], is_flexible=False))
-    labels = {
-        "group": [each.labels.group for each in entries],
-        "tags": [",".join(each.labels.tags) for each in entries],
-        "note": [layout.shortened(" ".join(each.labels.note.split()), _WIDEST_LABEL) for each in entries],
-    }
-    columns += [
-        Column([name, *(each or "-" for each in cells)]) for name, cells in labels.items() if any(cells)
-    ]
     if any(parents := [entry.parent(entries) for entry in entries]):
         columns.append(Column(["from", *(parent or "-" for parent in parents)], is_flexible=False))
     if any(entry.trouble for entry in entries):
-        columns.append(Column(["why", *(each.trouble.brief if each.trouble else "-" for each in entries)]))
+        columns.append(
+            Column(
+                ["why", *(each.trouble.brief if each.trouble else "-" for each in entries)], is_flexible=False
+            )
+        )
     return columns
+
+
+def _labels(entries: list[Entry]) -> list[Column]:
+    labels = {
+        "tags": [",".join(each.labels.tags) for each in entries],
+        "group": [each.labels.group for each in entries],
+        "note": [layout.shortened(" ".join(each.labels.note.split()), _WIDEST_NOTE) for each in entries],
+    }
+    return [Column([name, *(each or "-" for each in cells)]) for name, cells in labels.items() if any(cells)]
 
 
 def _done(way: Way | None) -> str:

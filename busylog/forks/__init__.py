@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from busylog._base.files import located
 from busylog._base.text import did_you_mean, utf8
 from busylog.capture.checks import checked_name, checked_step
+from busylog.capture.kinds.alert import subject_of
 from busylog.errors import JournalError, RunExistsError
 from busylog.guests import journals as guests
 from busylog.journal import copying
@@ -24,6 +25,7 @@ from busylog.journal.layouts import ECHO_AXIS, shown_axis, source_of
 from busylog.journal.outline import Outline
 from busylog.journal.records import (
     Closed,
+    Data,
     Record,
     StartedFrom,
     has_results,
@@ -126,6 +128,12 @@ def _last_step(outline: Outline, axis: str, *, must_exist: bool) -> int:
     return max(ends, default=0)
 
 
+def _is_about(alert: Data, axis: str, last: int) -> bool:
+    """Whether it tells of the steps that are kept. One with no step tells of the parent's job."""
+    subject = subject_of(alert)
+    return subject is not None and (subject[0] != axis or subject[1] <= last)
+
+
 def _up_to(batches: copying.Batches, last: int, axis: str, leading: str) -> copying.Batches:
     """What lies on no axis, or on another, is kept until the run first goes past `last`."""
     is_past = False
@@ -134,6 +142,9 @@ def _up_to(batches: copying.Batches, last: int, axis: str, leading: str) -> copy
         nonlocal is_past
         for record in records:
             if record is None:
+                yield None
+                continue
+            if isinstance(record, Data) and record.traits.is_alarm and not _is_about(record, axis, last):
                 yield None
                 continue
             is_early = shown_axis(record.counter or "") == axis and (record.step or 0) <= last

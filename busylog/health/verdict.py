@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from busylog._base.text import counted
 from busylog.health import deaths, files, hangs, slowness
 from busylog.health.findings import Evidence, Finding, doing, groups, near_step, ranks_named, step_of
 from busylog.health.lost_time import Course, shared_out
@@ -17,7 +18,7 @@ from busylog.journal.history import own_notes
 from busylog.journal.layouts import shown_axis
 from busylog.journal.outline import Outline
 from busylog.journal.provenance import path_of
-from busylog.journal.records import Closed, Opened
+from busylog.journal.records import Closed, Opened, StartedFrom
 
 _CLOCKS_MAY_DIFFER_BY_SECONDS = 5.0
 
@@ -35,6 +36,8 @@ def _attempts(run_dir: Path, outline: Outline) -> list[_Attempt]:
     for _, note in own_notes(outline):
         if isinstance(note, Opened):
             found.append(_Attempt(path_of(run_dir, note.session, ""), note.time))
+        elif isinstance(note, StartedFrom) and note.is_fork:  # Those were the parent's.
+            found.clear()
         elif found and isinstance(note, Closed) and note.status != "crashed":  # `sync` notes a crash later.
             found[-1].closed = note
     return [each for each in found if not (each.closed and each.closed.run_status)] or found
@@ -155,10 +158,18 @@ def diagnosis(run_dir: Path, outline: Outline, is_live: bool, alerts: Sequence[A
         main, *others = found or [_all_is_well(job, is_live)]
     else:
         job, main, others = Job(), _without_signs(last, is_live), []
+        if last is None and (forks := outline.all(StartedFrom)):
+            main = Finding(
+                "finished", f"It is a fork at step {forks[-1][1].step:,}, and no job has continued it."
+            )
         if re.fullmatch(r"rank[1-9]\d*", run_dir.name) and (first := run_dir.with_name("rank0")).is_dir():
             main.advice = f"Ask about {first}, which has the vital signs of all ranks."
     evidence = [*_of_ranks(job, main, is_live), *main.evidence, *(("also", each.verdict) for each in others)]
-    alerts = _of_the_training(alerts, last.opened if last else 0)
+    if cut_short := sum(not (each.closed and each.closed.status == "finished") for each in attempts[:-1]):
+        evidence.append(
+            ("before", f"{counted(cut_short, 'earlier attempt')} didn't finish. busylog show lists them")
+        )
+    alerts = _of_the_training(alerts, last.opened) if last else []
     evidence += [("alert", f"{each.title}. {each.text}") for each in alerts]
     if alerts and main.kind in ("finished", "running"):
         worst = max(alerts, key=lambda each: each.level == "error")

@@ -288,6 +288,8 @@ class _Hooks(_lightning.Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.bus_logger._run.watch(pl_module, trainer.optimizers, self.bus_logger._watch_options)
+        if watcher := self.bus_logger._run.watcher:
+            watcher._schedule.offset = 1
         self._global_step = trainer.global_step
         if not (trainer.global_step or trainer.ckpt_path):
             self.bus_logger._run.note_fresh_start()

@@ -56,11 +56,15 @@ def copy_history(
     notes = [(at, note) for at, note in notes if not isinstance(note, Rewound | Subscribed)]
     waiting, writer = deque(notes), JournalWriter(target, Warner())
     media: set[str] = set()
+    tokens: set[str] = set()
+    """Those that may name an artifact's folder."""
     counts: list[tuple[int, bytes]] = []
 
     def write(records: Sequence[Record | None]) -> None:
         if kept := [record for record in records if record is not None]:
             media.update(_event_of(each.file) for each in kept if type(each) is Data and each.file)
+            calls = (bytes(each.fields) for each in kept if type(each) is Data and each.axis is None)
+            tokens.update(token.decode() for each in calls for token in re.findall(rb"[0-9a-f]{16}", each))
             writer.append([format.records_frame(writer.outline.end, kept)])
 
     def write_note() -> None:
@@ -86,6 +90,7 @@ def copy_history(
     sessions = {note.session for _, note in notes if isinstance(note, Opened)}
     # Media never changes, so hard links serve where the file system has them. A live attempt's files do.
     _copy(source / format.MEDIA_FOLDER, target, lambda name: _event_of(name) in media, files.link_or_copy)
+    _copy(source / format.ARTIFACTS_FOLDER, target, lambda name: name[:16] in tokens, files.link_or_copy)
     _copy(source / format.FILES_FOLDER, target, lambda name: name == format.MEDIA_FOLDER, files.link_or_copy)
     _copy(
         source / provenance.FOLDER, target, lambda name: name.partition(".")[0] in sessions, shutil.copyfile

@@ -13,7 +13,7 @@ from busylog.journal.legacy import Scalars
 from busylog.journal.records import Data, Note, Record, Rewound, Row, Taken
 
 FILE_NAME = "journal.busylog"
-MEDIA_FOLDER, GUESTS_FOLDER, FILES_FOLDER = "media", "guests", "files"
+MEDIA_FOLDER, GUESTS_FOLDER, FILES_FOLDER, ARTIFACTS_FOLDER = "media", "guests", "files", "artifacts"
 IN_TRANSIT = ".in-transit"
 """The suffix of a folder in the media folder that is kept only until the subscribers have its file."""
 VERSION = 3

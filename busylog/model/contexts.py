@@ -1,5 +1,6 @@
 """What a script says of a step, such as its batch's ids. It becomes text only if something goes wrong."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,9 +32,13 @@ def taken(given: Any, copies: Copies) -> Callable[[], Context]:
 
 def _part_of(name: str, value: Any, room: int, copies: Copies) -> tuple[Any, int]:
     if is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "buif"):
-        flat = (dense(name, value) if is_tensor(value) else value).reshape(-1) if value.ndim else value
-        copies.add(array := Array(name, flat[:room] if value.ndim else flat))
-        return array, len(flat) - array.length if value.ndim else 0
+        whole = dense(name, value) if is_tensor(value) else value
+        size = math.prod(whole.shape)
+        if whole.ndim > 1 and size > room:  # The start of each sample tells more than all of the first.
+            rows = min(len(whole), room)
+            whole = whole.reshape(len(whole), -1)[:rows, : room // rows]
+        copies.add(array := Array(name, whole[:room] if whole.ndim == 1 else whole))
+        return array, size - array.length
     if isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes) and np.iterable(value):
         return [_short(each) for _, each in zip(range(room), value, strict=False)], max(len(value) - room, 0)
     return _short(value), 0
@@ -50,11 +55,12 @@ def _landed(value: Any) -> Any:
     return value.flat().copy().reshape(value.shape) if isinstance(value, Array) else value
 
 
-def as_text(context: Context) -> str:
+def as_text(context: Context, share: int = 1) -> str:
+    """It is shorter if it has only a `share` of an alert."""
     parts = []
     values = masking.masked({name: _plain(value) for name, (value, _) in context.items()})
     for (name, value), (_, more) in zip(values.items(), context.values(), strict=True):
-        text, longest = repr(value), _LONGEST_IN_ALL // len(context)
+        text, longest = repr(value), max(_LONGEST_IN_ALL // share // len(context), 40)
         text = text if len(text) <= longest else f"{text[:longest]}..."
         parts.append(f"{name}={text} and {more:,} more" if more else f"{name}={text}")
     return ", ".join(parts)

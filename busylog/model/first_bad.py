@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from busylog.model.rows import Rows
+from busylog.model.rows import Rows, Taped
 
 ABSENT = -1.0
 _STAGE = 1e9  # More than any order within one stage of a step, so an earlier stage always sorts first.
@@ -43,8 +43,9 @@ class Step(NamedTuple):
     norms: Norms
     forward: Rows
     back: Rows
-    is_eager: bool
-    """Only then is each gradient seen as it leaves a module."""
+    tapes: tuple[Taped, Taped] | None
+    """None unless all was eager. Only then is each gradient seen as it leaves a module."""
+    is_full: bool
 
     def first_bad(self, counts_gradients: bool) -> Finding | None:
         for stage, found in enumerate(self._in_order(counts_gradients)):
@@ -56,10 +57,21 @@ class Step(NamedTuple):
         weights, gradients, _, after = self.norms
         was_stepped = after != ABSENT  # Parameters that were not stepped were measured only at `emit`.
         yield self._parameter(np.where(was_stepped, weights, 0), "the weight {}, before the forward pass")
-        yield self._forward()
-        yield self._backward() if counts_gradients else None
+        backward = self._backward() if counts_gradients else None
+        yield None if backward and self._went_bad_backwards_first() else self._forward()
+        yield backward
         yield self._parameter(gradients, "the gradient of {}", backwards=True) if counts_gradients else None
         yield self._parameter(np.where(was_stepped, after, weights), "the weight {}, after the step")
+
+    def _went_bad_backwards_first(self) -> bool:
+        """As in a GAN, where a step of one optimizer comes before the next forward pass."""
+        turns = (_turns(self.forward)[0].min(), _turns(self.back).min())
+        if self.tapes is None or max(turns) == np.inf:
+            return False
+        forward, back = (
+            tape.entries[int(turn) - 1][-1] for tape, turn in zip(self.tapes, turns, strict=True)
+        )
+        return back < forward
 
     def _parameter(self, norms: NDArray[Any], place: str, backwards: bool = False) -> Finding | None:
         if not len(bad := np.flatnonzero(~np.isfinite(norms))):
@@ -85,17 +97,20 @@ class Step(NamedTuple):
         if (turn := outputs.min(initial=np.inf)) == np.inf:
             return None
         index = int(outputs.argmin())
-        if inputs[index] > turn:
-            text = f"holds {'NaN' if np.isnan(rows.peak[index]) else 'infinity'}."
+        chain = [index, *self._callers(index)]
+        # Not all inputs are measured, so the outermost one that was bad counts.
+        outermost = max((at for at, each in enumerate(chain) if inputs[each] < turn), default=None)
+        if outermost is None:
+            what = "infinity" if self.is_full else "infinity, or values too large to square"
+            text = f"holds {'NaN' if np.isnan(rows.peak[index]) else what}."
             size, squares = rows.size[len(names) + index], rows.squares[len(names) + index]
             if size and np.isfinite(squares):
                 text += f" Its input was finite, with a root mean square of {(squares / size) ** 0.5:.3g}."
             return Finding(turn, f"the output of {names[index]}", text)
-        for caller in self._callers(index):
-            if inputs[caller] > turn:
-                text = f"comes from that module's own code, and is first seen in the input of {names[index]}."
-                return Finding(inputs[index], f"inside {names[caller]}", text)
-            index = caller
+        index, *callers = chain[outermost:]
+        if callers:
+            text = f"comes from that module's own code, and is first seen in the input of {names[index]}."
+            return Finding(inputs[index], f"inside {names[callers[0]]}", text)
         text = "was not finite on its way in, so look at the data, or at the code that runs before."
         return Finding(_FROM_OUTSIDE + inputs[index], f"the input of {names[index]}", text)
 
@@ -111,7 +126,7 @@ class Step(NamedTuple):
         text, place = "is not finite, though every output is.", f"the gradient of {names[first]}'s output"
         for caller in self._callers(first):
             if outputs[caller] != outputs[index] + 1:  # Else the two have one output.
-                if not self.is_eager:
+                if self.tapes is None:
                     return Finding(turn, place, text)
                 text = f"comes from that module's own code, and is first seen in {place}."
                 return Finding(turn, f"the backward pass of {names[caller]}", text)

@@ -7,6 +7,7 @@ Eager code would pay for each of those. So it appends its numbers to a list, the
 folds them later, in `rows.py`. A "clock" counts the folds, so that calls of both sorts can be put in order.
 """
 
+import itertools
 import math
 import weakref
 from collections import defaultdict
@@ -20,6 +21,7 @@ from busylog.model.rows import NOWHERE, ROW, Entry, Taped
 from busylog.model.tensors import Switch, own_part, table, wide
 
 _LONGEST_TAPE = 20_000
+_moments = itertools.count()
 
 
 def _norm(values: torch.Tensor) -> torch.Tensor:
@@ -78,7 +80,8 @@ class Folds:
             fold(self.rows[index], self.clock, is_full, tensor)
         elif size := (values := tensor if type(tensor) is torch.Tensor else own_part(tensor)).numel():
             clock_at = self._put(self.clock.clone()) if switch.may_have_folds else NOWHERE
-            self._entries.append((index, size, *self._read_once(values, size, is_full), clock_at))
+            places = self._read_once(values, size, is_full)
+            self._entries.append((index, size, *places, clock_at, next(_moments)))
         return None
 
     def _read_once(self, tensor: torch.Tensor, size: int, is_full: bool) -> tuple[int, int]:

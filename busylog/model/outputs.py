@@ -24,8 +24,10 @@ def _leaves(output: Any) -> list[Any]:
     return [output] if isinstance(output, torch.Tensor) else list(torch_internals.leaves_of(output))
 
 
-def _inputs(arguments: tuple[Any, ...], options: dict[str, Any]) -> list[torch.Tensor]:
-    """The first, and those that are trained. Others, such as masks, are large and may hold infinities."""
+def _inputs(arguments: tuple[Any, ...], options: dict[str, Any], is_top: bool) -> list[torch.Tensor]:
+    """Within a model, only the first and those that are trained. Masks and the like would recur."""
+    if is_top:
+        return [each for each in _leaves((arguments, options)) if is_measurable(each)]
     given = [each for each in (*arguments, *options.values()) if is_measurable(each)]
     return [each for at, each in enumerate(given) if at == 0 or each.requires_grad]
 
@@ -60,6 +62,7 @@ class Outputs:
         self._modules = modules
         self._hooks = [_Hooks(self, index) for index in range(len(modules))]
         self._handles: list[Any] = []
+        self.is_in_a_pass = False
         self.allocate()
         self.note_mode()
 
@@ -72,18 +75,31 @@ class Outputs:
 
     def note_mode(self) -> None:
         """Notes the mode that the model trains in. Unless that is `eval()`, such passes are validation."""
-        self.trains_in_eval_mode = not self.model.training
+        self.trains_in_eval_mode, self.is_in_a_pass = not self.model.training, False
 
     @property
     def is_hooked(self) -> bool:
         return bool(self._handles) or not self._modules
 
     def hook(self) -> None:
-        for module, hooks in () if self._handles else zip(self._modules, self._hooks, strict=True):
+        if self._handles:
+            return
+        spared = self._on_a_fast_path()
+        for module, hooks in zip(self._modules, self._hooks, strict=True):
+            if module in spared:
+                hooks.warn("statistics", "a hook would take that frozen encoder off torch's fast path")
+                continue
             self._handles.append(module.register_forward_pre_hook(hooks.before, with_kwargs=True))
             self._handles.append(module.register_forward_hook(hooks.after))
             # Copying and pickling find this on the object before its class.
             vars(module)["__getstate__"] = partial(_state_without_hooks, module)
+
+    def _on_a_fast_path(self) -> set[nn.Module]:
+        """That path rounds differently, and a layer leaves it if it finds any hook inside itself."""
+        layers = (each for each in self.model.modules() if isinstance(each, nn.TransformerEncoderLayer))
+        idle = [each for each in layers if not each.training]
+        frozen = (each for each in idle if not any(weight.requires_grad for weight in each.parameters()))
+        return {module for layer in frozen for module in layer.modules()}
 
     def unhook(self) -> None:
         handles, self._handles = self._handles, []
@@ -103,6 +119,9 @@ class _Hooks:
 
     def __init__(self, outputs: Outputs, index: int) -> None:
         self.outputs, self.switch, self.is_logged = outputs, outputs.switch, outputs.layers.is_logged[index]
+        parents = outputs.layers.parents
+        self.is_top = parents is not None and parents[index] is None and index in parents
+        """Whether it has watched modules inside it, and none around it."""
         self._index, self._index_in = index, len(outputs.layers.names) + index
         self._take_output_gradient = partial(_run_eagerly, self._add_gradient, self._index)
         self._take_input_gradient = partial(_run_eagerly, self._add_gradient, self._index_in)
@@ -114,7 +133,7 @@ class _Hooks:
             if self.switch.is_on or self.switch.is_capturing():
                 _run_eagerly(self._before, arguments, options)
         elif self._is_traced():
-            for tensor in _inputs(arguments, options):
+            for tensor in _inputs(arguments, options, self.is_top):
                 _input_in_graph(tensor, self.row_in, self.outputs.forward.clock)
 
     def after(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -137,14 +156,22 @@ class _Hooks:
         return is_training and not is_in_transform()
 
     def _before(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._began = torch_internals.next_node_number() if self._counts() and _is_a_real_pass() else None
+        outputs = self.outputs
+        # A frozen part may run under `no_grad` within a training pass.
+        is_inside = outputs.is_in_a_pass and not (self.is_top or torch.is_inference_mode_enabled())
+        is_measured = self._counts() and (is_inside or _is_a_real_pass())
+        self._began = torch_internals.next_node_number() if is_measured else None
+        if self.is_top:
+            outputs.is_in_a_pass = is_measured
         if self._began is not None and torch_internals.backward_pass_id() == -1:
-            for tensor in _inputs(arguments, options):
+            for tensor in _inputs(arguments, options, self.is_top):
                 if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
                     self.switch.trusts_versions = False
                 self.outputs.forward.add(self._index_in, tensor)
 
     def _after(self, output: Any) -> None:
+        if self.is_top:
+            self.outputs.is_in_a_pass = False
         if (began := self._began) is None:
             return
         leaves = _leaves(output)
@@ -171,19 +198,17 @@ class _Hooks:
         return output
 
     def _warn_of_a_lost_view(self) -> None:
-        self._warn(
-            "output_grad_rms", "it is a view of its input, which was then changed in place or not used"
-        )
+        self.warn("output_grad_rms", "it is a view of its input, which was then changed in place or not used")
 
     def _warn_of_any_that_hides_numbers(self, leaves: list[Any], has_others: bool) -> None:
         for each in leaves:
             if not isinstance(each, torch.Tensor):
                 if not (has_others or isinstance(each, int | float | str | None)):
-                    self._warn("statistics", f"it is a {type(each).__name__}, and no tuple or dict")
+                    self.warn("statistics", f"it is a {type(each).__name__}, and no tuple or dict")
             elif (each.is_floating_point() or each.is_complex()) and not is_measurable(each):
-                self._warn("statistics", "it is float8, complex, sparse, nested or a partial sum")
+                self.warn("statistics", "it is float8, complex, sparse, nested or a partial sum")
 
-    def _warn(self, what: str, reason: str) -> None:
+    def warn(self, what: str, reason: str) -> None:
         name = self.outputs.layers.names[self._index]
         self.outputs.warn(f"the output of {name}, and any like it, has no {what}: {reason}", reason)
 

@@ -31,7 +31,7 @@ from busylog.model.tensors import (
     wide,
 )
 
-_SAMPLE_SIZE, _MOST_MARKED = 4096, 8
+_SAMPLE_SIZE = 4096
 Tensors = dict[int, torch.Tensor]
 """Tensors by their parameter's index."""
 
@@ -246,21 +246,6 @@ def factors(parameter: Any) -> tuple[int, float]:
         cuts = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
         shards, size = math.prod(n for how, n in cuts if not how.is_replicate()), own_part(parameter).numel()
     return shards, size / (sample_size(size) or 1)
-
-
-def marks_of_the_stage(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A few weights. Replicas have the same ones, to the bit, and the stages of a pipeline don't."""
-    plain = [
-        each for each in parameters if not (is_lazy(each) or is_distributed(each)) and is_measurable(each)
-    ]
-    chosen = plain[:: len(plain) // _MOST_MARKED + 1]
-    return [each.detach()[(slice(1),) * (each.dim() - 1)].reshape(-1)[:_MOST_MARKED] for each in chosen]
-
-
-def mesh_of(parameters: list[Any]) -> list[int]:
-    """The ranks that share the parameter that is spread most widely."""
-    meshes = {each.device_mesh for each in parameters if is_distributed(each)}
-    return max((sorted(each.mesh.flatten().tolist()) for each in meshes), key=len, default=[])
 
 
 def _calling_scaler() -> Any:

@@ -14,8 +14,9 @@ from busylog.errors import EventError
 from busylog.model import paths, torch_internals
 from busylog.model.optimizers import optimizers_in
 from busylog.model.outputs import Outputs
-from busylog.model.parameters import Parameters, factors, marks_of_the_stage, mesh_of
+from busylog.model.parameters import Parameters, factors
 from busylog.model.readings import Readings
+from busylog.model.stages import marks_of_the_stage, mesh_of, replicas_of
 from busylog.model.tensors import Switch, uncompiled
 
 _captured: list[object] = []
@@ -38,6 +39,7 @@ class Probe:
         self._outputs = Outputs(paths.unwrapped(model), watched, self.layers, switch, warn)
         self._parameters = Parameters([*homes.values()], optimizers, switch, self._outputs.note_mode, warn)
         self._has_optimizer, self._has_peers = bool(optimizers), has_peers
+        self._replicas = replicas_of(model)
         self._factors: list[tuple[int, float]] = []
         try:
             self._outputs.hook()
@@ -68,8 +70,9 @@ class Probe:
             self._factors = [factors(each) for each in parameters.all]
         mesh = None
         if is_full and self._has_peers:
-            marks = [each.to(parameters.step) for each in marks_of_the_stage(parameters.all)]
-            parts, mesh = parts + marks, [] if marks else mesh_of(parameters.all)
+            marks = [] if self._replicas else marks_of_the_stage(parameters.all)
+            parts += [each.to(parameters.step) for each in marks]
+            mesh = self._replicas or ([] if marks else mesh_of(parameters.all))
         table = Array("a watcher's table", torch.cat(parts))
         return Readings(table, (forward[1], back[1]), self._factors, mesh, stepped, is_full, is_finished)
 

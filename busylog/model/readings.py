@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from busylog.capture.arrays import Array
 from busylog.model import totals
 from busylog.model.first_bad import ABSENT, Layers, Norms, Step
-from busylog.model.rows import Rows, Taped, folded
+from busylog.model.rows import ROW, Rows, Taped, folded
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
 
@@ -70,6 +70,14 @@ class Reader:
             for kind in kinds
         }
 
+    def _put_in_running_order(self, tape: Taped) -> None:
+        """Of several layers that have moved, an alert names the first."""
+        turns = {entry[0]: at for at, entry in reversed(list(enumerate(tape.entries)))}
+        self._logged = np.array(
+            sorted(self._logged.tolist(), key=lambda index: turns.get(index, math.inf)), int
+        )
+        self._name_for(self._stage)
+
     @np.errstate(all="ignore")
     def sums(self, readings: Readings, context: Callable[[], str]) -> Sums:
         tapes, stepped = readings.tapes, readings.stepped
@@ -77,6 +85,8 @@ class Reader:
         (scale, overflow), flat_norms, *directions, marks = np.split(readings.table.flat(np.float64), ends)
         norms = Norms(*flat_norms.reshape(len(NORMS), len(self._parameters)))
         forward, back = (folded(*each, len(self._masks)) for each in zip(directions, tapes, strict=True))
+        if self._is_first:
+            self._put_in_running_order(tapes[0])
         if readings.mesh is not None:
             self._name_for(f"{crc32(marks.tobytes() + repr(readings.mesh).encode()):08x}")
         is_finite = np.isfinite(back.peak).all() and np.isfinite(norms.gradient).all()
@@ -89,7 +99,18 @@ class Reader:
                 "a watcher saw no module's output at a step. It counts passes with gradients on, that call "
                 "the modules themselves. Call watch before a CUDA graph is captured, and emit after each step"
             )
-        step = Step(self._layers, self._parameters, norms, forward, back, is_eager=not tapes[1].rows)
+        has_folds = any(
+            each[: tape.rows * len(ROW)].any() for each, tape in zip(directions, tapes, strict=True)
+        )
+        step = Step(
+            self._layers,
+            self._parameters,
+            norms,
+            forward,
+            back,
+            None if has_folds else tapes,
+            readings.is_full,
+        )
         has_gradients = not overflow and (stepped.has_any or not stepped.has_optimizer)
         return (
             self._first_bad(step, is_skipped, context)

@@ -18,6 +18,8 @@ from busylog.journal.records import Data, Record, row_of
 from busylog.model import totals
 from busylog.model.contexts import Context, as_text
 from busylog.reduce.parts import Result
+from busylog.reduce.ranks.identity import Ranks
+from busylog.reduce.sums import Sums
 from busylog.reduce.timeline import Timeline
 from busylog.runtime.feature import Feature
 from busylog.runtime.loop import Loop
@@ -27,7 +29,7 @@ _ALERT_DELAY_SECONDS, _MOST_SPARE_STEPS = 3.0, 1000
 """A subscriber's alert comes some time after its step, so the ring keeps more than it is asked to."""
 _STEPS_TO_RECOVER = 10
 _IDLE_SECONDS, _LONGEST_HOLD_SECONDS = 600.0, 30.0
-_MOST_LOGGED_CONTEXTS, _MOST_COMPARED = 100, 16
+_MOST_LOGGED_CONTEXTS, _MOST_COMPARED, _MOST_RANKS_IN_AN_ALERT = 100, 16, 16
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class _Step:
     is_logged: bool = False
     is_passed: bool = False
     """A later step has been logged."""
+    contexts: str = ""
+    """Those of all the ranks, if there are a few."""
 
     def curves(self) -> dict[str, float]:
         return totals.curves(zip(self.names, self.numbers, strict=True))
@@ -55,8 +59,8 @@ def _moved_most(steps: list[_Step]) -> str:
 class Recorder:
     """Keeps one watcher's recent steps in a ring, and logs those that are due or lead to an alert."""
 
-    def __init__(self, timeline: Timeline, log: Callable[[Record], None]) -> None:
-        self._timeline, self._log = timeline, log
+    def __init__(self, timeline: Timeline, log: Callable[[Record], None], ranks: Ranks) -> None:
+        self._timeline, self._log, self._ranks = timeline, log, ranks
         self._ring: deque[_Step] = deque()
         self._size, self.used_at = 0, time.monotonic()
         self._names: tuple[str, ...] = ()
@@ -75,9 +79,20 @@ class Recorder:
         if not self._size:
             self._reached, self.used_at = (axis, step), time.monotonic()
 
-    def context_of(self, axis: str, step: int) -> str:
-        found = next((each[2] for each in reversed(self._contexts) if each[:2] == (axis, step)), None)
-        return f" Its context: {as_text(found)}." if found else ""
+    def _context_at(self, axis: str, step: int) -> Context | None:
+        return next((each[2] for each in reversed(self._contexts) if each[:2] == (axis, step)), None)
+
+    def context_of(self, axis: str, step: int, share: int = 1) -> str:
+        if not (found := self._context_at(axis, step)):
+            return ""
+        whose = f"Rank {self._ranks.rank}'s" if self._ranks.world > 1 else "Its"
+        return f" {whose} context: {as_text(found, share)}."
+
+    def for_the_writer(self, axis: str, step: int) -> Sums:
+        """Any rank's batch may be behind a spike. Those of a large job would flood the writer."""
+        world = self._ranks.world
+        text = self.context_of(axis, step, world) if 1 < world <= _MOST_RANKS_IN_AN_ALERT else ""
+        return {("min", totals.key(totals.CONTEXT, text)): ([float(self._ranks.rank)], 0.0)} if text else {}
 
     def is_about_to_reach(self, axis: str, step: int) -> bool:
         """A script often logs its loss before it ends the step."""
@@ -87,6 +102,10 @@ class Recorder:
 
     def add(self, result: Result) -> None:
         values, result, ring = result.values, replace(result, values={}), self._ring
+        told = sorted(
+            (each for each in values if each.startswith(f"{totals.CONTEXT}/")), key=values.__getitem__
+        )
+        values = {name: value for name, value in values.items() if name not in told} if told else values
         self._size, self.used_at = int(values[totals.RING]), time.monotonic()
         if self._size:
             self._reached = (result.axis, result.step)
@@ -101,6 +120,7 @@ class Recorder:
         self._awaited = (axis, until, room - 1) if is_awaited else None
         is_due = is_awaited or bool(values[totals.IS_DUE])
         ring.append(_Step(result, self._names, array("d", values.values()), self.used_at, is_due))
+        ring[-1].contexts = "".join(each.partition("/")[2] for each in told)
         if is_news:
             self._alert(result, min(self._bad, key=values.__getitem__).partition("/")[2])
         self._good_steps = 0 if self._bad else self._good_steps + 1
@@ -127,7 +147,12 @@ class Recorder:
             end = max((at + 1 for at in places if self._ring[at].result.step <= step), default=0)
             steps = self._log_ring(end if places else len(self._ring), self._size)
             self._awaited = (axis, step, self._size)
-        return "" if self._bad_step == (axis, step) else self.context_of(axis, step) + _moved_most(steps)
+        if self._bad_step == (axis, step):
+            return ""
+        of_all = next(
+            (each.contexts for each in steps if (each.result.axis, each.result.step) == (axis, step)), ""
+        )
+        return (of_all or self.context_of(axis, step)) + _moved_most(steps)
 
     def log_due(self) -> None:
         last = max((at for at, each in enumerate(self._ring) if each.is_due), default=-1)
@@ -197,7 +222,7 @@ class Recorders(Feature):
             idle = time.monotonic() - _IDLE_SECONDS
             for old in [name for name, each in self._each.items() if each.used_at < idle]:
                 self._each.pop(old).log_due()
-            self._each[watcher] = Recorder(self._timeline, self._log)
+            self._each[watcher] = Recorder(self._timeline, self._log, self._loop.ranks)
         return self._each[watcher]
 
     def on_result(self, result: Result) -> None:

@@ -20,8 +20,11 @@ class Rows(NamedTuple):
 
 ROW = Rows._fields
 NOWHERE = -1
-Entry = tuple[int, int, int, int, int]
-"""A call's row and its size, and where the tape has its norm, its sum and range, and the clock."""
+Entry = tuple[int, int, int, int, int, int]
+"""A call's row and its size, where the tape has its norm, its sum and range and the clock, and its moment.
+
+Moments put the calls of both directions in one order.
+"""
 
 
 class Taped(NamedTuple):
@@ -47,7 +50,7 @@ def folded(numbers: NDArray[Any], taped: Taped, count: int) -> Rows:
         return rows
     tape = np.zeros(len(taped.places) + 3)  # What is nowhere reads as 0.
     tape[taped.places] = numbers[taped.rows * len(ROW) :]
-    indices, sizes, norm_at, rest_at, clock_at = np.array(taped.entries).T
+    indices, sizes, norm_at, rest_at, clock_at, _ = np.array(taped.entries).T
     norms, clocks = tape[norm_at], tape[clock_at]
     peaks = np.where(rest_at == NOWHERE, norms, np.maximum(-tape[rest_at + 1], tape[rest_at + 2]))
     # Number all calls in one sequence. So far a row's turn counts only folded calls, and each taped call

@@ -10,6 +10,8 @@ class Schedule:
     def __init__(self, every: int, logs_the_first: bool) -> None:
         self._every, self.logs_the_first = every, logs_the_first
         self.calls = 0
+        self.offset = 0
+        """Is added to each step, for a framework that logs at 49, 99 and so on."""
         self.is_next_due = True
         self._step = 0
         self._gap: int | None = None
@@ -17,6 +19,7 @@ class Schedule:
 
     def is_due(self, step: int) -> bool:
         """Call this once for each step."""
+        step += self.offset
         gap, self._step = step - self._step, step
         if self.calls == 0 or gap == 1:
             turn = step

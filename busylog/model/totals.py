@@ -17,6 +17,8 @@ OF_MODULES = ("n", "s", "q", "p", "gn", "gq")
 """Of each module: its outputs' count, sum, squares and peak, and their gradients' count and squares."""
 BAD = "bad"
 """This kind's path is the first place that went bad and, on a second line, what is known of it."""
+CONTEXT = "context"
+"""This kind's path is one rank's context, as text."""
 RANK = "rank"
 """The first rank of a stage."""
 IS_DUE, IS_FINISHED, RING = "is due/", "is finished/", "ring/"

@@ -77,7 +77,7 @@ class ModelWatcher:
             step: By default the current one.
             axis: The counter that `step` is on.
             context: Up to 32 values that tell which batch this was, such as `{"ids": ids, "shard": name}`.
-                An alert about the step shows them. A tensor or a list keeps its first 256 elements, or fewer
+                An alert about the step shows them. A tensor or a list keeps 256 elements, or fewer
                 if there are over four values.
         """
         if is_compiling():
@@ -110,8 +110,9 @@ class ModelWatcher:
         part = Part(time(), self._axis, step, {}, key=key, prefix=self._prefix)
 
         def landed() -> Part:
-            context = partial(self._recorders.of(self._name).context_of, part.axis, step)
-            part.sums = self._reader.sums(readings, context)
+            recorder = self._recorders.of(self._name)
+            part.sums = self._reader.sums(readings, partial(recorder.context_of, part.axis, step))
+            part.sums |= recorder.for_the_writer(part.axis, step)
             part.sums["max", totals.IS_FINISHED, totals.RING] = ([float(is_finished), float(self._ring)], 0.0)
             part.sums["min", totals.IS_DUE] = ([float(is_due)], 0.0)  # Only the writer knows of a resume.
             return part

@@ -1,6 +1,7 @@
 """A table's rows over all steps, with where each came from."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from busylog._base.text import did_you_mean
@@ -18,11 +19,16 @@ def rows_of(things: Things, name: str, step: int | None = None) -> Iterator[dict
             f"the run has no table {name!r}. {did_you_mean(name, [each.name for each in tables])}"
         )
     for event in (event for logged in found for event in things.events(logged, step)):
-        origin = {"step": event.step}
-        origin |= {key: value for key in ("rank", "guest") if (value := getattr(event, key))}
-        columns = [_apart(each, event.columns) for each in event.columns]
-        for row in event.data:
-            yield origin | dict(zip(columns, row, strict=False))
+        for row in rows_in(event):
+            yield {column: str(cell) if isinstance(cell, Path) else cell for column, cell in row.items()}
+
+
+def rows_in(event: Any) -> Iterator[dict[str, Any]]:
+    origin = {"step": event.step} | {
+        key: value for key in ("rank", "guest") if (value := getattr(event, key))
+    }
+    columns = [_apart(each, event.columns) for each in event.columns]
+    return (origin | dict(zip(columns, row, strict=False)) for row in event.data)
 
 
 def _apart(column: str, others: list[str]) -> str:

@@ -12,6 +12,8 @@ from busylog.journal.reader import OnDamage
 from busylog.journal.records import Data, Record, Rewound
 from busylog.reading.restore import is_whole, to_event
 
+ALBUM = "/pictures"
+"""After a table's name, that of its pictures."""
 _FOR_ONE_BACKEND = ("BoardRecord",)
 
 
@@ -105,7 +107,11 @@ class Things:
 
     def events(self, logged: Logged, step: int | None = None) -> Iterator[Any]:
         parts = self._parts_with(logged, step)
-        return self._events(self._of(logged, parts, lambda record: step in (None, record.step)))
+        events = self._events(self._of(logged, parts, lambda record: step in (None, record.step)))
+        album = logged._replace(name=logged.name + ALBUM, kind="Image")
+        if logged.kind != "Table" or not self._parts_with(album, step):
+            return events
+        return (_with_pictures(each, self.events(album, each.step)) for each in events)
 
     def some_steps(self, logged: Logged, most: int) -> list[int]:
         """Spread evenly, with the first and the last. Most of a long run is not read for this."""
@@ -129,6 +135,16 @@ class Things:
         """The events of a kind that has no name, from the last few parts of the journal that have any."""
         found = [part for part in self._parts if (kind, "", "") in part.tallies][-parts:]
         return list(self._events(each for part in found for each in self._records(part) if each.kind == kind))
+
+
+def _with_pictures(table: Any, albums: Iterator[Any]) -> Any:
+    """Puts a picture's path in place of its name. The drop-in logs a table's pictures just before it."""
+    earlier = [each for each in albums if each.wall_time <= table.wall_time]
+    paths = {f"{each.name}/{at}": path for each in earlier[-1:] for at, path in enumerate(each.data)}
+    table.data = [
+        [paths.get(cell, cell) if type(cell) is str else cell for cell in row] for row in table.data
+    ]
+    return table
 
 
 def _as_shown(thing: Thing) -> Thing:

@@ -64,7 +64,7 @@ class Loop:
         role: Role,
         update_files: Callable[[Path], None],
     ) -> None:
-        self.run_dir, self.role, self._ranks, self._update_files = run_dir, role, ranks, update_files
+        self.run_dir, self.role, self.ranks, self._update_files = run_dir, role, ranks, update_files
         self.session = token_hex(8)
         self.steps = {"step": 0}
         """The trainer's current step on each axis. Only the trainer changes it."""
@@ -186,7 +186,7 @@ class Loop:
             self._tasks.start_soon(self.journal.keep_writing)
             self._tasks.start_soon(self.media.keep_writing)
             self._tasks.start_soon(self.continuity.prepare_when_asked, self._update_files, self.wakeup.set)
-            usual = TICK_SECONDS if self._ranks.world == 1 else _LINKED_TICK_SECONDS
+            usual = TICK_SECONDS if self.ranks.world == 1 else _LINKED_TICK_SECONDS
             while self.closing is None or time.monotonic() < self.closing.deadline:
                 self._tick(is_awaited := bool(self._barriers) or self.dispatcher.reducer.futures.are_awaited)
                 self._send_steps()
@@ -211,8 +211,8 @@ class Loop:
 
     def _leave_to_the_writer(self) -> None:
         """This task took itself for a run, as the writer was late. Now it is one rank among the others."""
-        assert self._ranks.keeps_folder is not None
-        self._ranks.keeps_folder.clear()
+        assert self.ranks.keeps_folder is not None
+        self.ranks.keeps_folder.clear()
         self.has_given_way = True
         for part in list(self._scopes):
             self.drop(part)
@@ -234,7 +234,7 @@ class Loop:
 
     def _send_steps(self) -> None:
         """Queues the trainer's current steps for the reducer, because `set_step` itself queues nothing."""
-        is_needed = self._ranks.world > 1 or self.dispatcher.reducer.steps[TRAINER].open
+        is_needed = self.ranks.world > 1 or self.dispatcher.reducer.steps[TRAINER].open
         if is_needed and not self.closing and (steps := self.steps.copy()) != self._steps_sent:
             self._steps_sent = steps
             self.queue.order(self.dispatcher.reach, steps)

@@ -93,7 +93,7 @@ def legends(entries: Sequence[Entry]) -> list[str]:
             else entry.label
         )
         name = "" if name.endswith("/") else name
-        values = (f"{each.rpartition('/')[2]}={short[each][at]}" for each in shown)
+        values = (f"{each.rpartition('/')[2]}={short[each][at]}" for each in shown if each in entry.hparams)
         found.append(" ".join(filter(None, [name, *values])))
     return [
         text if text and found.count(text) == 1 else each.label

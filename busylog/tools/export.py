@@ -15,7 +15,7 @@ from busylog.journal.records import partial_name
 from busylog.reading import tables
 from busylog.reading.json_lines import line_of
 from busylog.reading.run import RunReader, has_guests
-from busylog.tools import lookup
+from busylog.tools import layout, lookup
 from busylog.tools.catalog import text_of
 from busylog.tools.trace import write_trace
 
@@ -88,11 +88,15 @@ def _sheet(runs: Runs, patterns: Sequence[str]) -> _Sheet:
         return _scalars(runs, patterns)
     known = lookup.union(map(_tables_in, runs.values()))
     metrics = lookup.union(run.names for run in runs.values())
-    names = lookup.union(lookup.matching(each, [*known, *metrics], "table or metric") for each in patterns)
+    others = lookup.union([each.name for each in run._things().named()] for run in runs.values())
+    names = lookup.union(lookup.matching(each, [*metrics, *others], "name") for each in patterns)
     if len(names) == 1 and names[0] in known:
         return _table(runs, names[0])
-    if set(names).isdisjoint(metrics):
-        raise BusylogError(f"a file holds one table, so name only one of {', '.join(names[:8])}")
+    if rest := [name for name in names if name not in metrics]:
+        advice = "name one table alone, or use -f jsonl or -f html"
+        if len(rest) == len(names):
+            raise BusylogError(f"this format can't hold {', '.join(rest[:8])}: {advice}")
+        layout.note(f"Only metrics are written. For {', '.join(rest[:8])}, {advice}.")
     return _scalars(runs, patterns)
 
 

@@ -3,13 +3,16 @@
 import json
 import os
 import textwrap
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from busylog._base.text import counted, printable, short_number
-from busylog.events import Audio, File, Histogram, Image, Table, Text, Video
+from busylog.capture.kinds.alert import titled
+from busylog.events import Alert, Audio, File, Histogram, Image, Table, Text, Video
+from busylog.reading import Attempt
 from busylog.subscribers.console.wording import from_guest
 from busylog.tools import layout
 
@@ -18,6 +21,8 @@ _WIDEST_IN_A_GRID = 40
 
 
 def cell_text(cell: Any) -> str:
+    if isinstance(cell, os.PathLike):
+        return _shown(cell)
     if isinstance(cell, float):
         return f"{cell:.6g}"
     return (
@@ -27,6 +32,13 @@ def cell_text(cell: Any) -> str:
         if cell is None
         else json.dumps(cell, ensure_ascii=False, default=str)
     )
+
+
+def alert_line(alert: Alert, attempts: Sequence[Attempt], text: str) -> str:
+    number = sum(each.start <= alert.wall_time for each in attempts)
+    earlier = f", in attempt {number}" if 0 < number < len(attempts) else ""
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(alert.wall_time))
+    return f"{when}{earlier}: {titled(alert)}" + (f". {text}" if text else "")
 
 
 def lines_of(event: Any, most_rows: int | None) -> Iterator[str]:

@@ -83,7 +83,7 @@ def test_it_is_bounded_and_says_what_it_left_out(run_dir, tmp_path):
     os.replace(sound, tmp_path / "private")
     sound.symlink_to(tmp_path / "private")
     page = page_of({"run": run_dir}, room=300_000)
-    assert len(page) < 320_000 and 'title="step 11"' in page and "shown, of 12 times logged" in page
+    assert len(page) < 320_000 and 'title="step 11"' in page and "of those from 0 to 11" in page
     assert all(
         each in page for each in ("and 30 more rows", "large of run, which is too large", "linked of run")
     )

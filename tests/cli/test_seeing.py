@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def test_tags_change_no_status_and_stay_with_their_experiment():
 
 def test_the_drop_in_has_the_same_tags():
     with wandb.init(id="a", tags=["first"], notes="why", group="sweep") as run:
-        assert "sweep first why" in words("ls", "runs", "--where", "group=sweep")
+        assert "first sweep why" in words("ls", "runs", "--where", "group=sweep")
         command("tag", "runs/a", "second")
         run.bus.flush()
         assert run.tags == ("first", "second")
@@ -211,3 +212,23 @@ def test_a_figure_finds_a_font_or_says_that_it_has_none(tmp_path, monkeypatch):
     assert figure._fonts_for("loss \u2a0f \u29bf") == (["DejaVu Sans", "STIXGeneral"], "")
     make("run", [(0, {"损失": 1})])
     assert "No installed font has 损失" in figure.save(charts(tmp_path, "损失"), tmp_path / "a.png")[0]
+
+
+def test_a_fork_of_a_script_has_its_pictures_and_artifacts_but_not_its_death(monkeypatch, capfd):
+    import wandb as sdk
+
+    monkeypatch.delenv("WANDB_SILENT", raising=False)
+    with pytest.raises(KeyError), wandb.init(id="a") as run:
+        for step in range(3):
+            run.log({"loss": step, "guesses": sdk.Table(["picture"], [[sdk.Image(np.zeros((4, 4)))]])})
+            run.bus.emit(Alert(f"about {step}", step=step)), run.bus.emit(Alert("about the job"))
+        raise KeyError
+    assert not re.search("Symlinked|Adding directory", capfd.readouterr().err)
+    assert "give wandb.init id='b'" in words("fork", "runs/a", "runs/b", "--step", 1)
+    fork = busylog.read("runs/b")
+    assert fork.why()["verdict"] == "It is a fork at step 1, and no job has continued it."
+    assert [each.title for each in fork.events() if type(each) is Alert] == ["about 0", "about 1"]
+    assert [Path(each).is_file() for each in fork.table("guesses").picture] == [True, True]
+    assert len(list(fork.run_dir.glob("artifacts/*.json"))) >= 2
+    assert re.search("<td[^>]*><figure><img", page := command("export", "runs/b", "-f", "html").stdout)
+    assert "guesses/pictures" not in page

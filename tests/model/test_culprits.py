@@ -125,3 +125,43 @@ def test_a_mask_of_infinities_is_no_alert_and_hides_none(bus):
     loss_of(model(tokens(4, 0))).backward()
     watcher.emit(4)
     assert [alert.title for alert in bus.recorded.of(Alert)] == ["Not finite at step 4: the output of head"]
+
+
+def test_a_backward_pass_is_blamed_for_the_forward_pass_that_follows_its_step(bus):
+    watcher = bus.watch(model := Net(1), optimizer := sgd(model))
+    plant(model.blocks[0].down, backwards, at_the_end=True)
+    train(model, optimizer, steps=[0])
+    model(tokens(1, 0))
+    watcher.emit(0)
+    assert bus.recorded.of(Alert)[0].title.endswith("the backward pass of blocks.0.down")
+
+
+class Probed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), nn.Linear(2, 1)
+
+    def forward(self, batch):
+        with torch.no_grad():
+            features = self.frozen(batch["x"])
+        return self.head(features)
+
+
+@pytest.mark.parametrize(
+    ("value", "place"), [(math.nan, "the input of model"), (1.0, "the output of frozen.1")]
+)
+def test_a_batch_in_a_dict_and_a_frozen_part_are_watched(bus, value, place):
+    watcher = bus.watch(model := Probed())
+    plant(model.frozen[1], forwards, at_the_end=True)
+    model({"x": torch.full((2,), value)})
+    watcher.emit(0)
+    assert bus.recorded.of(Alert)[0].title.endswith(place)
+
+
+def test_a_frozen_encoder_keeps_its_fast_path(bus, warned):
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval().requires_grad_(False)
+    model, inputs = nn.Sequential(layer, nn.Linear(8, 1)), torch.randn(2, 5, 8)
+    expected = model(inputs)
+    bus.watch(model)
+    assert torch.equal(model(inputs), expected) and not layer.linear1._forward_hooks
+    assert ["fast path" in each for each in warned()] == [True]

@@ -119,7 +119,7 @@ def test_export_writes_a_table_or_some_metrics(run_dir, tmp_path):
         "name",
         "lr",
     ]
-    assert "no run has the table or metric 'x'" in command("export", run_dir, "-m", "x", code=1).stderr
+    assert "no run has the name 'x'" in command("export", run_dir, "-m", "x", code=1).stderr
 
 
 JOB = """

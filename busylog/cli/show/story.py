@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from busylog._base.text import counted, duration, matches
-from busylog.capture.kinds.alert import titled
 from busylog.events import Alert
 from busylog.reading import Attempt
 from busylog.tools import layout, lookup
 from busylog.tools.catalog import Entry
 from busylog.tools.importer import IMPORT_MARK
+from busylog.tools.printing import alert_line
 
 T = TypeVar("T")
 Facts = Iterator[tuple[str, str]]
@@ -75,12 +75,6 @@ def _labels(entry: Entry) -> Facts:
     return (each for each in given if each[1])
 
 
-def _when(alert: Alert, attempts: Sequence[Attempt]) -> str:
-    number = sum(each.start <= alert.wall_time for each in attempts)
-    earlier = f", in attempt {number}" if 0 < number < len(attempts) else ""
-    return f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(alert.wall_time))}{earlier}"
-
-
 def _ending(page: Page, why: dict[str, Any]) -> Facts:
     if why["kind"] in ("finished", "running"):
         return
@@ -98,7 +92,7 @@ def _findings(page: Page, entry: Entry) -> Facts:
     attempts = entry.run.attempts if alerts else []
     for alert in alerts:
         text = alert.text if page.shows_all else alert.text.partition("\n")[0][:300]
-        yield "alert", f"{_when(alert, attempts)}: " + (f"{titled(alert)}. {text}" if text else titled(alert))
+        yield "alert", alert_line(alert, attempts, text)
     if rest := entry.found.alert_count - len(alerts):
         yield "", f"and {rest:,} more between those: see them with --all"
     bad = {key: series for key, series in entry.found.series.items() if series.bad_step is not None}

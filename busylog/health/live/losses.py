@@ -57,3 +57,4 @@ class Losses(Feature):
 
     def on_rewind(self) -> None:
         self._spikes.clear()
+        self._repeats = Repeats()

@@ -11,6 +11,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
+from busylog.journal.format import ARTIFACTS_FOLDER
 from busylog.subscribers import WandBCall
 from busylog.subscribers.wandb import artifacts
 from busylog.subscribers.wandb.starting import is_not_the_projects
@@ -113,7 +114,7 @@ class StandIn(sdk.sdk.wandb_run.Run):  # type: ignore[misc]
         artifact = super()._log_artifact(artifact_or_path, name, type, aliases, tags, **ways)
         if run._folder is None:
             return artifact
-        artifacts.take_apart(artifact, staged := run._folder / "artifacts" / token_hex(8), ways)
+        artifacts.take_apart(artifact, staged := run._folder / ARTIFACTS_FOLDER / token_hex(8), ways)
         described = {name: getattr(artifact, name) for name in ("name", "type", "description", "metadata")}
         run._commit()
         run._call_between_rows(

@@ -1,6 +1,7 @@
 """Turns what `wandb.log` takes into events. What has no event of its own is left to the SDK."""
 
 import numbers
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
@@ -18,6 +19,7 @@ from busylog.subscribers import WandBCall
 _LONGEST_LIST = 32
 """W&B keeps an array of up to this many values as a list, and a longer one as a histogram of as many bins."""
 
+_INJECTED = r'<base target="_blank"><link [^>]*normalize.css" />'
 _PLAIN = (type(None), str, numbers.Real, date, timedelta, Enum, PurePath)
 
 NUMBERS: set[type] = {int, float}
@@ -139,7 +141,7 @@ def copies_of(name: str, value: Any, rows: list[list[Any]] | None, row: int) -> 
     if _is_the_sdks(value, "Histogram"):
         return Histogram(np_histogram=(value.histogram, value.bins))._events(name, row)
     if _is_the_sdks(value, "Html"):
-        return [Text(name, value.html, row)]
+        return [Text(name, re.sub(_INJECTED, "", value.html), row)]
     path = Path(getattr(value, "_path", None) or "") if hasattr(value, "bind_to_run") else Path()
     if _is_the_sdks(value, "Image") and path.is_file():
         return [busylog.Image(name, path, row, caption=value._caption)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from busylog.events import Image, Metrics, Table, Text
-from busylog.journal.format import FILES_FOLDER, MEDIA_FOLDER
+from busylog.journal.format import ARTIFACTS_FOLDER, FILES_FOLDER, MEDIA_FOLDER
 from busylog.subscribers.base import Run
 from busylog.subscribers.tensorboard import board
 from busylog.subscribers.wandb import artifacts, receipts, synced
@@ -120,10 +120,11 @@ class Calls:
                     self._saved.add(version)
 
     def _log_artifact(self, wall_time: float, folder: str, aliases: Any, tags: Any, **described: Any) -> None:
-        staged = self._folder and self._folder / "artifacts" / folder
+        staged = self._folder and self._folder / ARTIFACTS_FOLDER / folder
         if not (staged and folder.isalnum() and staged.is_dir()):
             self._warn(f"the artifact {described.get('name')!r} was not sent, as its copy is gone")
             return
-        artifact = artifacts.log_again(self._run, staged, described, aliases, tags)
+        with receipts.quietly():
+            artifact = artifacts.log_again(self._run, staged, described, aliases, tags)
         if self._on_artifact:
             self._on_artifact(wall_time, artifact, staged)

@@ -4,8 +4,9 @@ import glob
 import inspect
 import os
 import shutil
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,20 @@ def upload_media_again(run: Any, folders: list[str], run_dir: Path | None) -> No
                 save(run, path, folder, "now")
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The SDK tells of each file that it is given, though the script has made no such call."""
+    from wandb.errors import term
+
+    before = {name: getattr(term, name, True) for name in ("_show_info", "_show_warnings")}
+    vars(term).update(dict.fromkeys(before, False))
+    try:
+        yield
+    finally:
+        vars(term).update(before)
+
+
+@quietly()
 def save(run: Any, path: Path, folder: Path, policy: str) -> None:
     if "glob" in inspect.signature(run.save).parameters:
         run.save(str(path), base_path=folder, policy=policy, glob=False)

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from busylog._base.text import counted, matches
-from busylog.capture.kinds.alert import titled
 from busylog.errors import BusylogError, needs_extra
+from busylog.reading.things import ALBUM
 from busylog.tools import catalog, comparing, layout, lookup
 from busylog.tools.charts import figure
+from busylog.tools.charts.lines import Chart
 from busylog.tools.charts.request import Request
 from busylog.tools.page import samples
 from busylog.tools.page.elements import Element, as_text, as_url, cut, table, tag
+from busylog.tools.printing import alert_line
 
 _PAGE_BYTES, _NOTEBOOK_BYTES = 16_000_000, 3_000_000
 """The room for charts and samples. With the rest, a page stays under what e-mail takes."""
@@ -61,6 +63,13 @@ def for_a_notebook(folders: dict[str, Path]) -> str:
     return as_text(frame)
 
 
+def _falls_far(chart: Chart) -> bool:
+    """On a linear scale, the end of such a loss would be a flat line."""
+    values = np.concatenate([line.y for line in chart.lines])
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    return lookup.better(chart.title) == "min" and bool(0 < low < high / 30)
+
+
 class _Page:
     def __init__(self, folders: dict[str, Path], patterns: Sequence[str], room: int) -> None:
         self._patterns, self._room = patterns, room
@@ -93,7 +102,7 @@ class _Page:
         parts = {
             "Curves": self._curves(),
             "Samples": self._samples(),
-            "Figures": self._figures(),
+            "Scores": self._scores(),
             "Hparams": self._hparams(),
         }
         for heading, elements in parts.items():
@@ -109,21 +118,30 @@ class _Page:
 
     def _verdicts(self) -> Iterator[Element]:
         for entry, name in zip(self._entries, self._names, strict=True):
-            assert entry.run and entry.found
-            if len(self._entries) > 1:
-                yield tag("h3", name)
-            yield tag("p", cut(entry.run.why()["verdict"], 2000), class_="verdict")
-            steps = [f"{axis} {step:,}" for axis, step in entry.found.steps().items()][:3]
-            facts = [entry.status, *steps, entry.labels.group, ", ".join(entry.labels.tags)]
-            yield tag("p", tag("small", cut(" · ".join(filter(None, facts)), 1000)))
-            if entry.labels.note:
-                yield tag("p", cut(entry.labels.note, 2000))
-            alerts = entry.found.alerts[:2] + entry.found.alerts[2:][-2:]
-            for alert in alerts:
-                when = time.strftime("%Y-%m-%d %H:%M", time.localtime(alert.wall_time))
-                yield tag("p", cut(f"{when}: {titled(alert)}. {alert.text}", 2000), class_="alert")
-            if more := entry.found.alert_count - len(alerts):
-                self._left_out.append(f"{counted(more, 'alert')} of {name}.")
+            assert entry.run
+            verdict = cut(entry.run.why()["verdict"], 2000)
+            if len(self._entries) == 1:
+                yield tag("p", verdict, class_="verdict")
+                yield from self._story(entry, name)
+            else:
+                yield tag(
+                    "details", tag("summary", tag("strong", f"{name}: "), verdict), *self._story(entry, name)
+                )
+
+    def _story(self, entry: catalog.Entry, name: str) -> Iterator[Element]:
+        assert entry.run and entry.found
+        steps = [f"{axis} {step:,}" for axis, step in entry.found.steps().items()][:3]
+        facts = [entry.status, *steps, entry.labels.group, ", ".join(entry.labels.tags)]
+        yield tag("p", tag("small", cut(" · ".join(filter(None, facts)), 1000)))
+        if entry.labels.note:
+            yield tag("p", cut(entry.labels.note, 2000))
+        alerts, attempts = entry.found.alerts[:2] + entry.found.alerts[2:][-2:], entry.run.attempts
+        for alert in alerts:
+            yield tag(
+                "p", cut(alert_line(alert, attempts, alert.text.partition("\n")[0]), 2000), class_="alert"
+            )
+        if more := entry.found.alert_count - len(alerts):
+            self._left_out.append(f"{counted(more, 'alert')} of {name}.")
 
     @cached_property
     def _metrics(self) -> list[str]:
@@ -157,6 +175,7 @@ class _Page:
             yield tag("p", *keys, class_="legend")
         drawn, least = [], self._room // 2
         for at, chart in enumerate(charts):
+            chart.is_log = _falls_far(chart)
             if self._room - len(url := as_url(figure.as_svg(chart), "image/svg+xml")) < least:
                 self._leave_out([each.title for each in charts[at:]], "curve", ", for lack of room")
                 break
@@ -172,6 +191,8 @@ class _Page:
             for logged in entry.things.named():
                 if self._wants(logged.name):
                     found.setdefault(logged[:3], []).append((name, entry.things, logged))
+        for table_name, _, axis in [key for key in found if key[1] == "Table"]:
+            found.pop((table_name + ALBUM, "Image", axis), None)  # They are in its cells.
         for kind in dict.fromkeys(key[1] for key in found if key[1] not in samples.KINDS):
             self._leave_out([key[0] for key in found if key[1] == kind], kind.rpartition(":")[2].lower())
         keys = self._some(
@@ -192,7 +213,7 @@ class _Page:
                 yield tag("h3", cut(key[0], _LONGEST_NAME))
                 yield tag("div", *sliders, class_="" if key[1] == "Table" else "beside")
 
-    def _figures(self) -> Iterator[Element]:
+    def _scores(self) -> Iterator[Element]:
         rows = []
         for entry, run in zip(self._entries, self._names, strict=True):
             rows += [
@@ -204,7 +225,7 @@ class _Page:
                 if series := entry.metrics.get(name):
                     rows.append([name, run, *map(layout.number, (series.last, series.min, series.max))])
         kept = [0, 1, 2, 3, 4] if len(self._entries) > 1 else [0, 2, 3, 4]
-        if rows := self._some(rows, _MOST_ROWS, "figure", lambda row: row[0]):
+        if rows := self._some(rows, _MOST_ROWS, "score", lambda row: row[0]):
             rows = [
                 [cut(row[at], _LONGEST_NAME) for at in kept]
                 for row in [["", "run", "last", "min", "max"], *rows]

@@ -23,14 +23,19 @@ def tag(name: str, /, *children: Child, **attributes: Any) -> Element:
     return element
 
 
-def table(headings: Sequence[Child], rows: Iterable[Sequence[Child]]) -> Element:
+def table(headings: Sequence[str], rows: Iterable[Sequence[Child]]) -> Element:
+    """On a narrow screen, each row of a table with long texts becomes a paragraph."""
     head = tag("tr", *(tag("th", each) for each in headings)) if headings else None
-    body = (tag("tr", *(tag("td", cell, **_width_of(cell)) for cell in row)) for row in rows)
-    return tag("div", tag("table", head, *body), class_="scrolls", tabindex=0)
-
-
-def _width_of(cell: Child) -> dict[str, str]:
-    return {"class_": "long"} if isinstance(cell, str) and (len(cell) > 30 or "\n" in cell) else {}
+    body, has_long = [], False
+    for row in rows:
+        cells = [tag("td", each, title=headings[at] if headings else "") for at, each in enumerate(row)]
+        for cell in (each for each in cells if len(text := each.text or "") > 30 or "\n" in text):
+            cell.set("class", "long")
+            has_long = True
+        body.append(tag("tr", *cells))
+    return tag(
+        "div", tag("table", head, *body, class_="prose" if has_long else ""), class_="scrolls", tabindex=0
+    )
 
 
 def as_url(data: bytes, media_type: str) -> str:

@@ -2,13 +2,15 @@
 
 import io
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from busylog._base.text import counted
 from busylog.events import Image, Table, Text
+from busylog.reading.tables import in_order, rows_in
 from busylog.reading.things import Logged, Things
-from busylog.tools.page.elements import Element, as_text, as_url, cut, table, tag
+from busylog.tools.page.elements import Child, Element, as_text, as_url, cut, table, tag
 from busylog.tools.printing import cell_text
 
 KINDS = ("Table", "Text", "Image", "Video", "Audio")
@@ -45,7 +47,7 @@ def slider(things: Things, logged: Logged, room: int, most_for_one: int) -> tupl
     note = (
         None
         if is_whole
-        else tag("small", f"{counted(len(frames), 'step')} shown, of {logged.times:,} times logged")
+        else tag("small", f"{counted(len(frames), 'step')} of those from {logged.first:,} to {logged.last:,}")
     )
     controls = tag(
         "p", control if last else None, tag("output", ordered[-1].get("title")), note, class_="controls"
@@ -87,20 +89,29 @@ def _more(count: int, noun: str) -> Iterator[Element]:
 
 
 def _table(events: list[Table], room: int) -> Iterator[Element]:
-    columns = list(dict.fromkeys(name for event in events for name in event.columns or ()))
+    found = (row for event in events for row in rows_in(event))
+    first = [
+        {name: cell for name, cell in row.items() if name != "step"} for row in islice(found, _MOST_ROWS)
+    ]
+    columns = in_order(list(dict.fromkeys(name for row in first for name in row)))
     shown = columns[:_MOST_COLUMNS]
-    rows: list[list[str]] = []
-    for cells in (
-        dict(zip(event.columns or (), row, strict=False)) for event in events for row in event.data
-    ):
-        row = [cut(cell_text(cells.get(name)), _LONGEST_CELL) for name in shown]
-        room -= sum(len(each.encode()) + 30 for each in row) * 5 // 4
-        if len(rows) == _MOST_ROWS or (rows and room < 0):
+    rows: list[list[Child]] = []
+    for cells in first:
+        row = [_cell(cells.get(name, 0 if name == "rank" else None)) for name in shown]
+        room -= sum(
+            len(as_text(tag("td", each, title=name)).encode()) + 15
+            for name, each in zip(shown, row, strict=True)
+        )
+        if rows and room < 0:
             break
         rows.append(row)
     yield table([cut(each, 200) for each in shown], rows)
     yield from _more(sum(len(event.data) for event in events) - len(rows), "row")
     yield from _more(len(columns) - len(shown), "column")
+
+
+def _cell(cell: Any) -> Child:
+    return _picture(cell, "", "A picture") if isinstance(cell, Path) else cut(cell_text(cell), _LONGEST_CELL)
 
 
 def _is_own(path: Path) -> bool:
