@@ -12,11 +12,9 @@ from busylog.capture.copies import Copies
 from busylog.capture.plain import PlainCopier
 from busylog.devices.finding import is_tensor
 from busylog.errors import EventError
+from busylog.model.wording import Context
 
-_MOST_KEYS, _MOST_EACH, _MOST_IN_ALL, _LONGEST_TEXT, _LONGEST_IN_ALL = 32, 256, 1024, 200, 3000
-
-Context = dict[str, tuple[Any, int]]
-"""By name: as much of a value as is kept, and how many of its elements are not."""
+_MOST_KEYS, _MOST_EACH, _MOST_IN_ALL, _LONGEST_TEXT = 32, 256, 1024, 200
 
 
 def taken(given: Any, copies: Copies) -> Callable[[], Context]:
@@ -53,18 +51,3 @@ def _short(value: Any) -> Any:
 
 def _landed(value: Any) -> Any:
     return value.flat().copy().reshape(value.shape) if isinstance(value, Array) else value
-
-
-def as_text(context: Context, share: int = 1) -> str:
-    """It is shorter if it has only a `share` of an alert."""
-    parts = []
-    values = masking.masked({name: _plain(value) for name, (value, _) in context.items()})
-    for (name, value), (_, more) in zip(values.items(), context.values(), strict=True):
-        text, longest = repr(value), max(_LONGEST_IN_ALL // share // len(context), 40)
-        text = text if len(text) <= longest else f"{text[:longest]}..."
-        parts.append(f"{name}={text} and {more:,} more" if more else f"{name}={text}")
-    return ", ".join(parts)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value

@@ -16,7 +16,7 @@ from busylog.capture.kinds.alert import Alert, add_to, alert_record, subject_of
 from busylog.capture.kinds.text import text_record
 from busylog.journal.records import Data, Record, row_of
 from busylog.model import totals
-from busylog.model.contexts import Context, as_text
+from busylog.model.wording import Context, as_text, moved_most
 from busylog.reduce.parts import Result
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
@@ -53,7 +53,7 @@ class _Step:
 def _moved_most(steps: list[_Step]) -> str:
     """A long ring is sampled, as this holds the GIL."""
     sample = [*steps[: -1 : len(steps) // _MOST_COMPARED + 1], *steps[-1:]]
-    return totals.moved_most([each.curves() for each in sample]) if steps else ""
+    return moved_most([each.curves() for each in sample]) if steps else ""
 
 
 class Recorder:

@@ -3,11 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from statistics import median
-
-from busylog._base.text import short_number
-
-_LEAST_MOVE, _NEARLY = 1.5, 0.75
 
 KINDS = ("weight_norm", "grad_norm", "update_ratio", "output_")
 """Every curve's name contains one of these."""
@@ -68,21 +63,3 @@ def curves(totals: Iterable[tuple[str, float]]) -> dict[str, float]:
         if counts_back.get(path):
             values[f"output_grad_rms/{path}"] = math.sqrt(squares_back[path] / counts_back[path])
     return values
-
-
-def moved_most(steps: list[dict[str, float]]) -> str:
-    """Compares the last step's curves with their medians over the first half of the steps."""
-    parts = []
-    for kind, count in (("output_rms/", 3), ("grad_norm/", 2)):
-        ratios = {}
-        for name, last in steps[-1].items() if len(steps) > 1 else ():
-            earlier = [each[name] for each in steps[: len(steps) // 2] if 0 < each.get(name, 0) < math.inf]
-            if name.startswith(kind) and name != "grad_norm/total" and earlier and 0 < last < math.inf:
-                ratios[name] = last / median(earlier)
-        moves = {name: abs(math.log(ratio)) for name, ratio in ratios.items()}
-        least = max([math.log(_LEAST_MOVE), *(_NEARLY * each for each in moves.values())])
-        moved = [
-            name for name, move in moves.items() if move >= least
-        ]  # The first may have moved the others.
-        parts += [f"{name} x{short_number(float(f'{ratios[name]:.2g}'))}" for name in moved[:count]]
-    return f" Moved most before it: {', '.join(parts)}." if parts else ""

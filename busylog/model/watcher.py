@@ -17,7 +17,7 @@ from busylog.capture.copies import Copies
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
-from busylog.model import contexts, totals
+from busylog.model import totals
 from busylog.model.recorder import Recorders
 from busylog.model.schedule import Schedule
 from busylog.reduce.parts import WATCHED, Part
@@ -97,6 +97,8 @@ class ModelWatcher:
         return None
 
     def _keep(self, producer: Producer, given: Mapping[str, Any], axis: str, step: int) -> None:
+        from busylog.model import contexts
+
         landed = contexts.taken(given, copies := Copies())
 
         def keep() -> None:

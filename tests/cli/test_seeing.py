@@ -53,7 +53,7 @@ def test_all_that_was_logged_is_listed_and_can_be_read():
     rows = "step 100  rollouts\n    prompt  p\n    answer  long\n            answer\n    reward  0.5\n"
     assert command("show", "run", "-m", "rollouts", "--step", 100).stdout.startswith(rows)
     assert "The nearest: 100 and 700" in words("show", "run", "-m", "rollouts", "--step", 101, code=1)
-    picture = r"run/media/val-猫-x_step000700_\w{12}.png one run/media/\S+-1.png two"
+    picture = r"run/media/val-x_step000700_\w{12}.png one run/media/\S+-1.png two"
     assert re.search(picture, words("show", "run", "-m", "*猫*"))
     assert re.search(picture, followed := words("tail", "run")) and "answer long answer" in followed
     fork = busylog.fork("run", "fork", step=100)

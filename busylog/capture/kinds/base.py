@@ -94,9 +94,9 @@ def _as_line(record: Data, fields: Fields) -> Line:
 
 def _file_stem(record: Data, name: str) -> str:
     """For a person, as in `val-samples_step000700_3fa9c2d1e0b4`. Nothing reads more of it than its token."""
-    name, axis = (re.sub(r"[\W_]+", "-", each).strip("-") for each in (name, record.axis or ""))
-    label = name.encode()[:80].decode(errors="ignore") or record.kind.lower()
-    return f"{label}_{axis[:16]}{record.step or 0:06}_{token_hex(6)}"
+    # It is ASCII, as a job may run in a locale that has no other file names.
+    name, axis = (re.sub(r"[^A-Za-z0-9]+", "-", each).strip("-") for each in (name, record.axis or ""))
+    return f"{name[:80] or record.kind.lower()}_{axis[:16]}{record.step or 0:06}_{token_hex(6)}"
 
 
 def _described(record: Data, fields: Any) -> str:

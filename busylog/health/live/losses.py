@@ -1,9 +1,8 @@
 """The alerts that a bus gives by itself, for a loss that spikes or is not finite."""
 
 import time
-from collections import defaultdict
-from functools import lru_cache
 
+from busylog._base.memo import Memo
 from busylog.capture.kinds.alert import alert_record
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Record, Row
@@ -14,17 +13,14 @@ from busylog.subscribers import Console, Watch, Webhook
 from busylog.subscribers.spikes import Problem, Repeats, Spikes, is_a_loss, not_finite
 
 
-@lru_cache(1024)
-def _losses_in(layout: Layout) -> list[tuple[int, str]]:
-    return [(at, name) for at, name in enumerate(layout.names) if is_a_loss(name)]
-
-
 class Losses(Feature):
     """A subscriber would cost a thread, and a copy of each row."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._repeats = session, Repeats()
-        self._spikes: defaultdict[tuple[str, str], Spikes] = defaultdict(Spikes)
+        self._losses: Memo[int, list[tuple[int, str]]] = Memo()
+        """By a layout's id, the places and names of its losses."""
+        self._spikes: Memo[tuple[str, str], Spikes] = Memo()
         self._has_a_watcher = False
 
     def on_result(self, result: Result) -> None:
@@ -33,15 +29,22 @@ class Losses(Feature):
     def on_frame(self, records: list[Record]) -> None:
         rows = [each for each in records if type(each) is Row and not (each.detail or each.partial)]
         for row in rows:
-            if not (losses := _losses_in(row.layout)) or row.span:
+            if not (losses := self._losses_in(row.layout)) or row.span:
                 continue
             values = row.layout.unpack(row.data)
             found = {name: each for at, name in losses if (each := self._problem(row, name, values[at]))}
             if found and self._is_wanted():
                 self._alert(row, found)
 
+    def _losses_in(self, layout: Layout) -> list[tuple[int, str]]:
+        if (found := self._losses.get(layout.id)) is None:
+            found = [(at, name) for at, name in enumerate(layout.names) if is_a_loss(name)]
+            self._losses.keep(layout.id, found, [name for _, name in found])
+        return found
+
     def _problem(self, row: Row, name: str, value: float) -> Problem | None:
-        return not_finite(value) or self._spikes[row.counter, name].problem(value)
+        spikes = self._spikes.get(key := (row.counter, name)) or self._spikes.keep(key, Spikes(), key)
+        return not_finite(value) or spikes.problem(value)
 
     def _is_wanted(self) -> bool:
         """Someone must be there to hear of it, and a `Watch` has rules of its own."""
