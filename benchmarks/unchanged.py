@@ -39,6 +39,8 @@ trainer.train()
 first, last = steps // 4, steps - 1
 print(json.dumps([sum(spent[first:last]) / (last - first), (ends[last] - ends[first]) / (last - first)]))
 """
+_OF_OTHER_RUNS = ("WANDB_SERVICE", "WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
+"""Earlier benchmarks in this process may have set these."""
 BACKENDS = ["wandb", "tensorboard"]
 WAYS = {"no logger": ([], []), "python": ([], BACKENDS), "busylog run": (["-m", "busylog", "run"], BACKENDS)}
 
@@ -51,7 +53,8 @@ def trainer(scale: float) -> Table:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "train.py").write_text(SCRIPT)
             command, start = [sys.executable, *launcher, "train.py", str(steps), *backends], perf_counter()
-            variables = os.environ | {"TENSORBOARD_LOGGING_DIR": "board"}
+            variables = {name: each for name, each in os.environ.items() if name not in _OF_OTHER_RUNS}
+            variables["TENSORBOARD_LOGGING_DIR"] = "board"
             printed = subprocess.check_output(command, cwd=folder, env=variables, stderr=subprocess.DEVNULL)
             whole = perf_counter() - start
             run = next(Path(folder).glob("runs/*"), Path(folder))
@@ -62,7 +65,7 @@ def trainer(scale: float) -> Table:
         logging, step = json.loads(printed.splitlines()[-1])
         return logging * 1e6, step * 1e3, whole
 
-    results = in_rounds(list(WAYS), max(int(5 * scale), 2), measure)
+    results = in_rounds(list(WAYS), max(int(5 * scale), 1), measure)
     table = Table("The Trainer, logging at every step", ["", *WAYS, "busylog run ÷ python"])
     for at, title in enumerate(("In the loggers, µs a step", "A whole step, ms", "The whole command, s")):
         columns = {way: [each[at] for each in results[way]] for way in WAYS}

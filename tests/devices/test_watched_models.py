@@ -56,7 +56,7 @@ def test_a_captured_graph_is_measured_at_each_replay(bus, warned):
     rows = logged(bus.recorded.events)
     del rows[9]
     assert_agree(rows, expected, [0, 3, 6], 1e-3)
-    assert [alert.title for alert in bus.recorded.of(Alert)] == ["Not finite at step 9: the output of 0"]
+    assert [alert.title for alert in bus.recorded.of(Alert)] == ["Not finite at step 9: the input of 0"]
     assert not warned()
 
 

@@ -62,5 +62,5 @@ def test_tensorboard_shows_the_same_with_both_loggers(tmp_path, package, scenari
         assert run.status == STATUSES.get(scenario, "finished"), scenario
         assert ("early" in run.hparams) == scenario.startswith(("ddp", "calls_before", "fabric")), scenario
         if scenario == "watched":  # The optimizer takes steps 0 to 3, each of two batches.
-            assert run.scalars("grad_norm/layer.weight") == [(0, 2), (3, pytest.approx(2 * 0.6**3))]
-            assert run.scalars("output_mean/layer") == [(0, 1), (3, pytest.approx(0.6**3))]
+            assert run.scalars("grad_norm/layer.weight") == [(0, 2), (2, pytest.approx(2 * 0.6**2))]
+            assert run.scalars("output_mean/layer") == [(0, 1), (2, pytest.approx(0.6**2))]

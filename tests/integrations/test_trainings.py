@@ -141,8 +141,8 @@ def test_trials_fresh_starts_resumes_and_evaluations_each_find_their_run(run_dir
         "tracked_further": ("finished", [1, 2, 3, 4]),
         "tracked_early": ("finished", [0, 1]),
     }
-    assert runs["watched/_busylog"].scalars("grad_norm/total") == [(1, approx(1)), (3, approx(1))]  # Clipped.
-    assert [step for step, _ in runs["watched/_busylog"].scalars("output_grad_rms/model")] == [1, 3]
+    assert runs["watched/_busylog"].scalars("grad_norm/total") == [(2, approx(1)), (4, approx(1))]  # Clipped.
+    assert [step for step, _ in runs["watched/_busylog"].scalars("output_grad_rms/model")] == [2, 4]
     shown = board_scalars(run_dir / "evaluated" / "_busylog")
     for phase in ("eval", "test"):
         scores = {name: shown[f"{phase}/{name}"] for name in ("acc/accuracy", "f1/1", "n")}

@@ -131,7 +131,9 @@ def by_global_step(history):
 
 def test_stable_baselines_with_a_second_learn(tmp_path):
     theirs, ours, run = both(tmp_path, "with_sb3.py")
-    assert_alike(theirs, ours, but=("history", "summary"))
+    assert_alike(
+        theirs, ours, but=("history", "summary", "code")
+    )  # The SDK skips a script in another folder.
     assert by_global_step(ours["history"]) == by_global_step(theirs["history"])
     assert [row["global_step"] for row in ours["history"]] == [64, 128, 192, 256, 320]
     assert ours["summary"].keys() == theirs["summary"].keys()
