@@ -16,7 +16,7 @@ import anyio
 from busylog._base.files import located
 from busylog._base.threads import BusThread
 from busylog.capture.checks import checked_level, checked_step
-from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
+from busylog.capture.compiled import compiler, look_for_torch, outside_graph
 from busylog.capture.emit import emit
 from busylog.capture.kinds.metrics import Metrics, put_metrics
 from busylog.capture.timers import Timed, Timer
@@ -252,10 +252,11 @@ class Bus:
         """
         if self._is_off:
             return
+        if compiler.is_at_work():
+            outside_graph(self.emit, event)
+            return
         try:
-            if self._is_compiling():
-                outside_graph(self.emit, event)
-            elif type(event) is Metrics:  # A shortcut: the general way is 50% slower.
+            if type(event) is Metrics:  # A shortcut: the general way is 50% slower.
                 put_metrics(self._producer(), event)
             else:
                 emit(self._producer(), event)
@@ -270,7 +271,7 @@ class Bus:
             step: A whole number from 0 up.
             axis: The counter to set.
         """
-        if is_compiling():
+        if compiler.is_at_work():
             outside_graph(self.set_step, step, axis)
         elif (producer := self._producer()).state in ("open", "invited"):
             producer.set_step(checked_step(step), axis)
@@ -293,7 +294,7 @@ class Bus:
             device: Whose clock to use. By default that of the GPU in use, or the host's if there is none.
             rates: Counts by name, such as `{"tokens_per_s": tokens}`. Each is logged divided by the time.
         """
-        return Timer(self._producer, self._is_compiling, name, step, axis, device, rates)
+        return Timer(self._producer, name, step, axis, device, rates)
 
     def timed(self, iterable: Iterable[T], name: str, *, axis: str = "step") -> Timed[T]:
         """Gives an iterable's items, and logs the seconds that the host waited for each.
@@ -542,7 +543,8 @@ class Bus:
         self, run_dir: Path | None, ranks: Ranks, strict: bool, invitation: Invitation | None = None
     ) -> None:
         self._run_dir, self._ranks, self._strict = run_dir, ranks, strict
-        self._connection, self._is_compiling = Connection(self, invitation), quickest_is_compiling()
+        self._connection = Connection(self, invitation)
+        look_for_torch()
         self._producer, self._is_off = self._connection.producer, invitation is None
 
     def _connect(self, folder: Path | None, ranks: Ranks, role: Role, terms: Invitation) -> Session:

@@ -9,7 +9,7 @@ from time import perf_counter, time
 from typing import Any, Literal
 
 from busylog.capture.checks import checked_prefix
-from busylog.capture.compiled import is_compiling, outside_graph, quickest_is_compiling
+from busylog.capture.compiled import compiler, outside_graph
 from busylog.capture.copies import DEVICE_VALUE_BYTES, Copies
 from busylog.capture.entries import Pending
 from busylog.capture.kinds.base import line_text
@@ -41,7 +41,7 @@ class Tracker:
         reduce: sums.How,
         ranks: Literal["all", "local"],
     ) -> None:
-        self._producer, self._futures, self._is_compiling = producer, futures, quickest_is_compiling()
+        self._producer, self._futures = producer, futures
         self._window = Window(checked_prefix(prefix), sums.checked_how(reduce), is_local(ranks))
         self._session, self._pid = producer().session, os.getpid()
         self._start_clocks()
@@ -70,7 +70,7 @@ class Tracker:
             weight: A number or a tensor, or a mapping by name in which a missing name weighs 1. A vector is
                 weighted element by element. A value of weight zero is ignored, even if it is NaN.
         """
-        if self._is_compiling():
+        if compiler.is_at_work():
             outside_graph(self.update, values, weight)
         elif (producer := self._producer()).state == "open" or producer.admits():
             window = self._window if producer.session is self._session else self._own_window(producer)
@@ -87,7 +87,7 @@ class Tracker:
             name: The value's name.
         """
         window = self._own_window(producer) if (producer := self._producer()).is_open() else self._window
-        return Timer(self._producer, self._is_compiling, name, window=window)
+        return Timer(self._producer, name, window=window)
 
     def peek(self) -> Averages:
         """Gives this rank's averages so far, of the values that have reached the host. It never waits."""
@@ -124,7 +124,7 @@ class Tracker:
             A `concurrent.futures.Future` of the averages, by the names given to `update`. On every rank it
                 gives the same result, or raises `ReductionError`. On a disabled bus the result is empty.
         """
-        if is_compiling():
+        if compiler.is_at_work():
             return outside_graph(lambda: self.emit(step, axis=axis, reset=reset, note=note, memory=memory))
         is_admitted, futures = (producer := self._producer()).admits(), self._futures()
         future, window = FutureAverages(producer.queue.wake), self._own_window(producer)

@@ -342,7 +342,7 @@ def test_what_the_sdk_of_wandb_gathers_by_itself(run_dir, repository, monkeypatc
 
 
 PUSHING = """
-    import huggingface_hub, torch, transformers
+    import huggingface_hub, torch, transformers.trainer
     from busylog.integrations.transformers import BusCallback
     from huggingface_hub.utils import filter_repo_objects
 
@@ -352,6 +352,7 @@ PUSHING = """
             say(f"sent {name}")
 
     huggingface_hub.HfApi.upload_folder = upload_folder
+    transformers.trainer.upload_folder = lambda **options: upload_folder(None, **options)  # Before version 5.
 
     class Model(torch.nn.Linear):
         def forward(self, x):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from busylog._base.text import utf8
 from busylog.capture.checks import checked_name
-from busylog.capture.compiled import outside_graph
+from busylog.capture.compiled import compiler, outside_graph
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import GetProducer, Producer
 from busylog.capture.readings import Lap, read
@@ -40,7 +40,6 @@ class Timer:
     __slots__ = (
         "_axis",
         "_device",
-        "_is_compiling",
         "_name",
         "_producer",
         "_running",
@@ -52,7 +51,6 @@ class Timer:
     def __init__(
         self,
         producer: GetProducer,
-        is_compiling: Callable[[], bool],
         name: str,
         step: int | None = None,
         axis: str = "step",
@@ -62,7 +60,6 @@ class Timer:
     ) -> None:
         self.rates: dict[str, Any] = dict(rates) if rates else {}
         self._producer = producer
-        self._is_compiling = is_compiling
         self._name = name
         self._step = step
         self._axis = axis
@@ -71,7 +68,7 @@ class Timer:
         self._running: _Running | None = None
 
     def __enter__(self) -> Self:
-        if self._is_compiling():
+        if compiler.is_at_work():
             return outside_graph(self.__enter__)
         if (producer := self._producer()).state == "open" or producer.is_open():
             if type(self._name) is not str or not self._name:
@@ -82,7 +79,7 @@ class Timer:
         return self
 
     def __exit__(self, error_type: object, error: object = None, traceback: object = None) -> None:
-        if self._is_compiling():
+        if compiler.is_at_work():
             return outside_graph(self.__exit__, error_type)
         ended, running = perf_counter(), self._running
         self._running = running and running[2]

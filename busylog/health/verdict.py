@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,11 @@ class _Attempt:
 def _attempts(run_dir: Path, outline: Outline) -> list[_Attempt]:
     """Those that only added to the run are left out, as they say nothing of how it went."""
     found: list[_Attempt] = []
-    for _, note in own_notes(outline):
+    for (_, before), (_, note) in pairwise([(0, None), *own_notes(outline)]):
         if isinstance(note, Opened):
             found.append(_Attempt(path_of(run_dir, note.session, ""), note.time))
-        elif isinstance(note, StartedFrom) and note.is_fork:  # Those were the parent's.
-            found.clear()
+        elif isinstance(note, Closed) and note.run_status and getattr(before, "is_fork", False):
+            found.clear()  # The fork was cut short, so the parent's endings aren't its own.
         elif found and isinstance(note, Closed) and note.status != "crashed":  # `sync` notes a crash later.
             found[-1].closed = note
     return [each for each in found if not (each.closed and each.closed.run_status)] or found

@@ -122,15 +122,15 @@ class Step(NamedTuple):
         if inputs.min() == turn:
             text = "turned a finite gradient into one that is not, though every output is finite."
             return Finding(turn, f"the backward pass of {names[inputs.argmin()]}", text)
-        index = first = int(outputs.argmin())
+        first = int(outputs.argmin())
         text, place = "is not finite, though every output is.", f"the gradient of {names[first]}'s output"
         for caller in self._callers(first):
-            if outputs[caller] != outputs[index] + 1:  # Else the two have one output.
+            # Modules that have one output hear of its gradient one after another.
+            if outputs[caller] - turn != ((turn < outputs) & (outputs <= outputs[caller])).sum():
                 if self.tapes is None:
                     return Finding(turn, place, text)
                 text = f"comes from that module's own code, and is first seen in {place}."
                 return Finding(turn, f"the backward pass of {names[caller]}", text)
-            index = caller
         if self.layers.parents is None and turn > 1:
             return Finding(turn, place, text)
         return Finding(_FROM_OUTSIDE + turn, place, f"{text} It came into the model so: look at the loss.")

@@ -16,7 +16,7 @@ from busylog.model import torch_internals
 from busylog.model.backwards import on_gradient, on_leaving, reshaped_from
 from busylog.model.first_bad import Layers
 from busylog.model.folds import Folds, fold
-from busylog.model.tensors import Switch, is_measurable, uncompiled
+from busylog.model.tensors import Switch, is_measurable
 from busylog.model.torch_internals import HOOKS, base_of, is_exporting, is_in_transform, number_of
 
 
@@ -222,19 +222,13 @@ class _Hooks:
         return still
 
 
-def _call(function: Callable[..., None], *arguments: Any) -> None:
-    function(*arguments)
-
-
-_call_uncompiled = uncompiled(_call)
-
-
 def _run_eagerly(function: Callable[..., None], *arguments: Any) -> None:
-    """The compiler's wrapper costs as much as a small tensor's norm, so it is used only where needed."""
-    if torch_internals.compilers_callback() is None:
+    """As `torch.compiler.disable`, whose wrapper costs as much as a small tensor's norm."""
+    before = torch_internals.swap_compiler(None)
+    try:
         function(*arguments)
-    else:
-        _call_uncompiled(function, *arguments)
+    finally:
+        torch_internals.swap_compiler(before)
 
 
 # Hooks are traced as part of a model, but are not compiled by themselves after a graph break.

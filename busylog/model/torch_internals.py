@@ -45,9 +45,9 @@ next_node_number = _found("torch._C._autograd._get_sequence_nr")
 """Autograd numbers its nodes in the order in which a thread makes them."""
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 _counters = _found("torch._dynamo.utils.counters")
-# Without the next three, it is only slower. Older torch lacks the fourth, and needs none.
-compilers_callback = _found("torch._C._dynamo.eval_frame.get_eval_frame_callback", is_needed=False)
-"""It gives None where the compiler would leave a call alone."""
+swap_compiler = _found("torch._C._dynamo.eval_frame.set_eval_frame")
+"""It sets what this thread's calls are handed to, None for nothing, and gives what that was."""
+# Without the next two, compiled models are only slower. Older torch lacks the third, and needs none.
 mark_static_address = _found("torch._dynamo.mark_static_address", is_needed=False)
 never_compile_alone = _found("torch._dynamo.eval_frame.skip_code", is_needed=False)
 _proxies_of = _found("torch.fx.experimental.proxy_tensor._get_proxies", is_needed=False)

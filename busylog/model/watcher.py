@@ -12,7 +12,7 @@ from time import time
 from typing import Any
 
 from busylog.capture.checks import checked_prefix, whole
-from busylog.capture.compiled import is_compiling, outside_graph
+from busylog.capture.compiled import compiler, outside_graph
 from busylog.capture.copies import Copies
 from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
@@ -80,7 +80,7 @@ class ModelWatcher:
                 An alert about the step shows them. A tensor or a list keeps 256 elements, or fewer
                 if there are over four values.
         """
-        if is_compiling():
+        if compiler.is_at_work():
             return outside_graph(lambda: self.emit(step, axis=axis, context=context))
         if self._session is None or not (producer := self._session.trainer).admits():
             return None

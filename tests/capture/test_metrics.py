@@ -265,6 +265,8 @@ def test_emit_in_a_compiled_step_does_not_recompile(run_dir):
             if step == 4:
                 compiled = counters["frames"]["total"]
         assert counters["frames"]["total"] == compiled
+        inside = busylog.capture.readings.read.__code__
+        assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(inside)
     """
     assert "recompile" not in scripts.run(source, run_dir).stderr
     assert busylog.read(run_dir).scalars("loss") == scripts.points(range(100))

@@ -110,6 +110,8 @@ MALFORMED = [
 
 @pytest.mark.parametrize(("counted_as", "bad"), MALFORMED, ids=range(len(MALFORMED)))
 def test_a_record_that_is_malformed_inside_costs_only_itself(tmp_path, cli, counted_as, bad):
+    if bad == MALFORMED[8][1] and np.__version__ < "2":
+        pytest.skip("this NumPy lets an integer wrap around")
     with (tmp_path / "tfevents").open("wb") as file:
         for each in (record(0, tag="loss", simple_value=0), bad, record(2, tag="loss", simple_value=1)):
             RecordWriter(file).write(each)

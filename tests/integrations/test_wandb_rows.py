@@ -51,6 +51,8 @@ def time_three(bus, step):
 
 
 def test_timers_guests_and_plain_events_take_no_row_from_the_next_attempt(monkeypatch, warned):
+    if wandb.__version__.startswith("0.19."):
+        pytest.skip("this SDK reads a table's artifact back, which the stand-in doesn't serve")
     with serving(monkeypatch) as service:
         for steps in (range(50), range(50, 100)):
             with wandb.init(id="a", resume="allow") as run:
@@ -214,6 +216,8 @@ def test_a_script_that_ends_without_finish_waits_out_an_outage_and_says_so(run_d
 
 
 def test_stop_in_wandb_interrupts_the_script(run_dir, monkeypatch):
+    if not hasattr(wandb.Settings(), "stop_fn"):
+        pytest.skip("this SDK can't be told whom to stop")
     source = f"""
         from busylog.integrations import wandb
         wandb.init(id="a", settings={QUICK}).log({{"loss": 1}})

@@ -136,6 +136,19 @@ def test_a_backward_pass_is_blamed_for_the_forward_pass_that_follows_its_step(bu
     assert bus.recorded.of(Alert)[0].title.endswith("the backward pass of blocks.0.down")
 
 
+def test_a_child_that_ends_in_an_idle_dropout_is_not_blamed_for_its_parent(bus):
+    model = Gated()
+    model.act = Gated()
+    model.act.act = nn.Dropout(0)
+    model.act.forward = lambda x: model.act.act(model.act.first(x))
+    model.act.first = nn.Linear(8, 8)
+    watcher = bus.watch(model)
+    plant(model, backwards, at_the_end=True)
+    model(torch.ones(8)).sum().backward()
+    watcher.emit(0)
+    assert bus.recorded.of(Alert)[0].title.endswith("the backward pass of model")
+
+
 class Probed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -55,18 +55,20 @@ def test_nodes_are_numbered_in_order_and_versions_rise():
     assert [internals.version_of(tensor), internals.version_of(tensor.relu_())] == [0, 1]
 
 
-def test_the_compiler_counts_its_graphs_and_shows_when_it_is_on():
-    before, seen = internals.count_compiled_graphs(), []
+def test_the_compiler_counts_its_graphs_and_can_be_swapped_out():
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
 
-    def skipped():
-        seen.append(internals.compilers_callback() is None)
+    def outer(x):
+        compiler = internals.swap_compiler(None)
+        eager = inner(x)
+        internals.swap_compiler(compiler)
+        return eager, inner(x)
 
-    skipped()
-    torch.compile(lambda x: torch.compiler.disable(skipped, recursive=False)() or x + 1, backend="eager")(
-        torch.ones(1)
-    )
-    assert internals.count_compiled_graphs() == before + 1 and not seen[1]
-    assert seen[0] or torch.__version__ < "2.7"
+    before = internals.count_compiled_graphs()
+    internals.never_compile_alone(outer.__code__)
+    assert torch.compile(outer, backend="eager")(torch.zeros(())) == (0, 1)
+    assert internals.count_compiled_graphs() == before + 1
 
 
 def test_len_torch_dispatch_stack_and_disable_current_modes():

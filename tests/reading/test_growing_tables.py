@@ -47,6 +47,8 @@ def test_each_backend_gets_all_rows(run_dir):
             assert all(each in str(loaded.texts()) for each in table.text)
     cells, parts = increments(run_dir, "rollouts")
     assert [row[0] for part in parts for row in part] == list(table.text)
+    if not hasattr(wandb.Table(), "log_mode"):
+        pytest.skip("this SDK has no incremental tables")
     assert [
         (each["_type"], each["increment_num"], len(each["previous_increments_paths"])) for each in cells
     ] == [("incremental-table-file", at, at) for at in range(len(cells))]

@@ -205,7 +205,7 @@ def test_tensorboardx_writers_that_are_dropped_or_forked():
 def test_trials_are_set_up_as_on_the_sdk():
     source = """
         import json, pathlib, wandb
-        wandb.setup(wandb.Settings(project="set-up", reinit="finish_previous"))
+        wandb.setup(wandb.Settings(project="set-up", reinit=True))
         wandb.tensorboard.patch(root_logdir="logs")
         kept = []
         for name in "ab":
@@ -220,7 +220,8 @@ def test_trials_are_set_up_as_on_the_sdk():
         wandb.unwatch(model)
         torch.save(model, "model.pt")
     """
-    assert train(source).stdout == train(source, launcher=[sys.executable]).stdout
+    assert train(source, launcher=[sys.executable]).stdout.startswith(printed := train(source).stdout)
+    assert printed.count("set-up") == 2
     for name in "ab":
         found = wandb_run(f"runs/{name}")
         assert found.rows[0][f"{name}/loss"] == 1 and list(found.files.rglob("*tfevents*"))

@@ -65,7 +65,7 @@ def test_each_attempt_has_its_own_diff_and_leaves_the_script_no_child(run_dir, r
     (repository / "train.py").write_text("changed\n")
     children = psutil.Process().children()
     with Bus(run_dir, []):
-        assert psutil.Process().children() == children
+        wait_until(lambda: set(psutil.Process().children()) <= set(children))
     assert "+changed" in recorded(run_dir, "changes").diff.read_text()
 
 

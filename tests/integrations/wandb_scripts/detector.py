@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
 import torch
 import wandb
+from PIL import Image
 
 run = wandb.init(project="boxes", config={"clear": 1, "values": [2], "model": "small"}, save_code=True)
 assert (run.config.clear, wandb.config.values) == (1, [2])
@@ -21,13 +21,14 @@ for name, options in [
 ]:
     run.define_metric(name, **options)
 model = torch.nn.Sequential(torch.nn.Linear(2, 1))
-picture = PIL.Image.fromarray(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
-growing = wandb.Table(["step", "text"], log_mode="INCREMENTAL")
+picture = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
+mode = {"log_mode": "INCREMENTAL"} if hasattr(wandb.Table(), "log_mode") else {}
+growing = wandb.Table(["step", "text"], **mode)
 for step, value in enumerate((2, 1, 3, 2.5)):
     growing.add_data(step, f"sample {step}")
     run.log(
         dict.fromkeys(["val/loss", "val/acc", "both", "AP[50]", "AP5", "unwanted"], value)
-        | {"samples": growing}
+        | ({"samples": growing} if mode else {})
     )
 
 box = {"position": {"minX": 0, "maxX": 0.5, "minY": 0, "maxY": 0.5}, "class_id": 1}
