@@ -12,23 +12,21 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from busylog.capture.kinds.alert import Alert, add_to, alert_record, subject_of
+from busylog.capture.kinds.alert import alert_record
 from busylog.capture.kinds.text import text_record
-from busylog.journal.records import Data, Record, row_of
+from busylog.journal.records import Record, row_of
 from busylog.model import totals
 from busylog.model.wording import Context, as_text, moved_most
 from busylog.reduce.parts import Result
 from busylog.reduce.ranks.identity import Ranks
 from busylog.reduce.sums import Sums
 from busylog.reduce.timeline import Timeline
-from busylog.runtime.feature import Feature
-from busylog.runtime.loop import Loop
 
 _LATE_PREFIX = "recorder/"
 _ALERT_DELAY_SECONDS, _MOST_SPARE_STEPS = 3.0, 1000
 """A subscriber's alert comes some time after its step, so the ring keeps more than it is asked to."""
 _STEPS_TO_RECOVER = 10
-_IDLE_SECONDS, _LONGEST_HOLD_SECONDS = 600.0, 30.0
+LONGEST_HOLD_SECONDS = 30.0
 _MOST_LOGGED_CONTEXTS, _MOST_COMPARED, _MOST_RANKS_IN_AN_ALERT = 100, 16, 16
 
 
@@ -96,7 +94,7 @@ class Recorder:
 
     def is_about_to_reach(self, axis: str, step: int) -> bool:
         """A script often logs its loss before it ends the step."""
-        if self._reached is None or time.monotonic() - self.used_at > _LONGEST_HOLD_SECONDS:
+        if self._reached is None or time.monotonic() - self.used_at > LONGEST_HOLD_SECONDS:
             return False
         return axis == self._reached[0] and 0 < step - self._reached[1] <= _MOST_SPARE_STEPS
 
@@ -206,64 +204,3 @@ class Recorder:
             row.detail, row.partial = True, result.partial
             row.before_mark = self._timeline.first_mark_after(result)
             self._log(row)
-
-
-class Recorders(Feature):
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._timeline, self._log = loop, loop.dispatcher.timeline, loop.dispatcher.log
-        self._each: dict[str, Recorder] = {}
-        self._held: list[tuple[Data, tuple[str, int], float]] = []
-        """Alerts that wait for a watcher to end their step, and until when."""
-        self._is_letting_go = False
-
-    def of(self, watcher: str) -> Recorder:
-        if watcher not in self._each:
-            # Drop idle recorders, or a long series of trials would pile up rings.
-            idle = time.monotonic() - _IDLE_SECONDS
-            for old in [name for name, each in self._each.items() if each.used_at < idle]:
-                self._each.pop(old).log_due()
-            self._each[watcher] = Recorder(self._timeline, self._log, self._loop.ranks)
-        return self._each[watcher]
-
-    def on_result(self, result: Result) -> None:
-        if not self._timeline.was_rewound(result):
-            self.of(str(result.key).rpartition(" ")[0]).add(result)
-
-    def _has_to_wait(self, subject: tuple[str, int]) -> bool:
-        return any(each.is_about_to_reach(*subject) for each in self._each.values())
-
-    def holds(self, record: Data) -> bool:
-        subject = subject_of(record) if self._each and record.kind == Alert.__name__ else None
-        if subject is None or self._is_letting_go or not self._has_to_wait(subject):
-            return False
-        self._held.append((record, subject, time.monotonic() + _LONGEST_HOLD_SECONDS))
-        return True
-
-    def on_change(self) -> None:
-        if self._held and self._is_over(*self._held[0][1:]):
-            self._loop.order(self._let_go, False)
-
-    def _is_over(self, subject: tuple[str, int], until: float) -> bool:
-        return time.monotonic() > until or not self._has_to_wait(subject)
-
-    def _let_go(self, is_urgent: bool) -> None:
-        self._is_letting_go = True
-        while self._held and (is_urgent or self._is_over(*self._held[0][1:])):
-            self._loop.dispatcher.add_record(self._held.pop(0)[0])
-        self._is_letting_go = False
-
-    def on_record(self, record: Data) -> None:
-        if record.kind == Alert.__name__ and (subject := subject_of(record)):
-            add_to(record, "".join(each.log_up_to(*subject) for each in self._each.values()))
-
-    def on_rewind(self) -> None:
-        for recorder in self._each.values():
-            recorder.forget_rewound()
-
-    def log_what_is_held(self) -> None:
-        self._let_go(is_urgent=True)
-        for recorder in self._each.values():
-            recorder.log_due()
-
-
-Loop.feature_makers.append(Recorders)

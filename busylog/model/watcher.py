@@ -18,7 +18,7 @@ from busylog.capture.names import EVENT_BYTES
 from busylog.capture.producer import Producer
 from busylog.errors import EventError
 from busylog.model import totals
-from busylog.model.recorder import Recorders
+from busylog.model.recorders import Recorders
 from busylog.model.schedule import Schedule
 from busylog.reduce.parts import WATCHED, Part
 from busylog.runtime.session import Session

@@ -54,8 +54,9 @@ class SystemMetrics(Subscriber):
             raise SubscriberError(
                 f"every must be at least 1, as the axis counts whole seconds, not {every!r}"
             )
+        import psutil
+
         try:
-            import psutil
             import pynvml
         except ImportError:
             raise SubscriberError(needs_extra("SystemMetrics", "system")) from None
