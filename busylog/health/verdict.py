@@ -35,9 +35,10 @@ def _attempts(run_dir: Path, outline: Outline) -> list[_Attempt]:
     """Those that only added to the run are left out, as they say nothing of how it went."""
     found: list[_Attempt] = []
     for (_, before), (_, note) in pairwise([(0, None), *own_notes(outline)]):
+        follows_a_fork = isinstance(before, StartedFrom) and before.is_fork
         if isinstance(note, Opened):
             found.append(_Attempt(path_of(run_dir, note.session, ""), note.time))
-        elif isinstance(note, Closed) and note.run_status and getattr(before, "is_fork", False):
+        elif isinstance(note, Closed) and follows_a_fork and note.run_status == "interrupted":
             found.clear()  # The fork was cut short, so the parent's endings aren't its own.
         elif found and isinstance(note, Closed) and note.status != "crashed":  # `sync` notes a crash later.
             found[-1].closed = note

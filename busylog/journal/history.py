@@ -27,6 +27,11 @@ class Limits(NamedTuple):
     drops_all: bool = False
     drops_guests_before: float = 0.0
 
+    @staticmethod
+    def of(rewind: Rewound) -> "Limits":
+        """What the rewind drops of the records just before it."""
+        return NO_LIMITS.cut_by(rewind) if rewind.to is None else NO_LIMITS._replace(undone_by=rewind)
+
     def keep(self, record: Record) -> bool:
         if self.drops_all or (self.drops_results and has_results(record)):
             return False

@@ -85,6 +85,10 @@ class Reducer:
     def add_line(self, record: Data) -> None:
         self._log(record)
 
+    def early_rows(self) -> list[Data]:
+        """Other ranks' rows that the next rewind must not take."""
+        return []
+
     def tick(self, is_urgent: bool) -> None:
         pass
 

@@ -5,17 +5,22 @@ come between. The value must then be kept or dropped as if it had been written w
 """
 
 from collections import deque
+from collections.abc import Callable
 
-from busylog.journal.records import Data, Rewound
+from busylog.journal.records import Rewound
 from busylog.reduce.parts import Moment, Part, Result
 
 
 class Timeline:
-    def __init__(self, session: str) -> None:
+    def __init__(self, session: str, is_yet_to_begin: Callable[[], bool]) -> None:
         self.now = Moment()
-        self._session = session
+        self._session, self._is_yet_to_begin = session, is_yet_to_begin
         self._past: deque[tuple[Moment, dict[str, int], Rewound | None]] = deque(maxlen=32)
         """Oldest first: the moment just before, each axis's step then, and the rewind if it was one."""
+
+    @property
+    def is_yet_to_resume(self) -> bool:
+        return not self.now.rewinds and self._is_yet_to_begin()
 
     def note_checkpoint(self, number: int, steps: dict[str, int]) -> None:
         self._past.append((self.now._replace(checkpoints=number), steps, None))
@@ -47,10 +52,9 @@ class Timeline:
         later = (rewind for at, _, rewind in self._past if rewind and result.moment.rewinds <= at.rewinds)
         return result.moment.rewinds < self.now.rewinds and any(self._drops(each, result) for each in later)
 
-    def came_too_late(self, record: Data) -> bool:
-        """Whether another rank's event was on its way during a rewind that would have dropped it."""
-        rewinds = (rewind for _, _, rewind in self._past if rewind and rewind.time > record.time)
-        return any(record.axis in each.counters and (record.step or 0) >= each.step for each in rewinds)
+    def rewinds_after(self, count: int) -> list[Rewound]:
+        """Those that came after the first `count` of this attempt."""
+        return [rewind for at, _, rewind in self._past if rewind and at.rewinds >= count]
 
     def _drops(self, rewind: Rewound, result: Result) -> bool:
         if rewind.after is None:  # A rewind to a step.

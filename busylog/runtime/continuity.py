@@ -19,9 +19,10 @@ from busylog._base.threads import Lane, Wakeup
 from busylog._base.warner import Warner
 from busylog.delivery.live_journal import LiveJournal
 from busylog.journal.courses import Courses
-from busylog.journal.history import NO_LIMITS, Cuts
+from busylog.journal.history import Cuts, Limits
 from busylog.journal.layouts import Layout, shown_axis
-from busylog.journal.records import Closed, Marked, Opened, Record, Rewound, Row, StartedFrom, Status
+from busylog.journal.outline import thing_of
+from busylog.journal.records import Closed, Data, Marked, Opened, Record, Rewound, Row, StartedFrom, Status
 from busylog.reading.run import last_opening, last_status, settings_as_text
 from busylog.runtime.copies import keep_earlier
 from busylog.runtime.judge import Judge, Restart, first_repeated
@@ -56,7 +57,11 @@ class Continuity:
 
     @property
     def is_watching(self) -> bool:
-        return self.judge.is_undecided or self._is_due or (self.old_status is not None and not self._rows)
+        return self.judge.is_undecided or self._is_due or self.is_yet_to_begin()
+
+    def is_yet_to_begin(self) -> bool:
+        """Whether the run had an earlier attempt, and this one has logged no metrics."""
+        return self.old_status is not None and not self._rows
 
     def holds_back(self, *, is_awaited: bool) -> bool:
         """Whether a service must wait, so that the old run there gets nothing of another experiment."""
@@ -78,6 +83,9 @@ class Continuity:
         judge.has_other_hparams |= any(
             old.get(name, new) != new for name, new in settings_as_text(records).items()
         )
+        for each in records:
+            if type(each) is Data and each.guest is None and each.step is not None:
+                judge.first_steps.setdefault(thing_of(each), each.step)
         rows = [each for each in records if type(each) is Row and each.guest is None and not each.detail]
         self._rows += sum(row.layout not in self.of_subscribers for row in rows)
         if (
@@ -144,7 +152,7 @@ class Continuity:
         ]
 
     def _write_again(self, rewind: Rewound, append: Callable[[list[Record]], None]) -> None:
-        limits = NO_LIMITS.cut_by(rewind) if rewind.to is None else NO_LIMITS._replace(undone_by=rewind)
+        limits = Limits.of(rewind)
         for is_mark, group in groupby(self._written, lambda each: type(each) is Marked):
             some: list[Any] = list(group)
             if is_mark:

@@ -6,12 +6,14 @@ Entries leave the queue strictly in turn, so one that waits for its device holds
 import math
 import time
 from collections import Counter
+from itertools import filterfalse
 from typing import Any
 
 from busylog._base.failures import Failure
 from busylog.capture.entries import Line, Logged, Media, Order, Pending
 from busylog.capture.queue import Queue
 from busylog.delivery.live_journal import LiveJournal
+from busylog.journal.history import Limits
 from busylog.journal.layouts import Layout
 from busylog.journal.records import Data, Record, Rewound, Row, Taken
 from busylog.reduce.futures import Futures
@@ -56,7 +58,7 @@ class Dispatcher:
         self._looked_at = 0
         self._queue, self._journal, self._media, self._ranks = queue, journal, media, ranks
         linked = CombiningReducer if ranks.rank == ranks.combiner else SendingReducer
-        self.timeline = Timeline(session)
+        self.timeline = Timeline(session, continuity.is_yet_to_begin)
         shared = (ranks, self.timeline, self.add_record, queue.warn, futures)
         self.reducer = Reducer(*shared) if ranks.world == 1 else linked(*shared, queue.wake)
         self._latest: dict[str, int | float] = {}
@@ -281,10 +283,12 @@ class Dispatcher:
         """Returns True if it has to wait."""
         if self._continuity.waits_before(rewind):
             return True
+        early = self.reducer.early_rows()
         self._note_rewind(rewind)
         if self._journal.end:
             self._latest.clear()
             self._journal.append_note(rewind)
+            self._batch += filterfalse(Limits.of(rewind).keep, early)
         return False
 
     def _note_rewind(self, rewind: Rewound) -> None:

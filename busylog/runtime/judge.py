@@ -13,6 +13,7 @@ from busylog.journal.courses import Course, Courses
 from busylog.journal.history import kept_in_place
 from busylog.journal.index import Index
 from busylog.journal.layouts import Layout, shown_axis
+from busylog.journal.outline import Thing, thing_of
 from busylog.journal.records import Row
 
 _MUCH_OF_A_FINISHED_RUN, _MUCH_OF_ANOTHER_EXPERIMENT = 1 / 10, 1 / 2
@@ -48,7 +49,7 @@ class Judge:
         self._companions = cache(self._find_companions)
         self._was_finished = courses.is_finished
         self._rows = 0
-        self.first_steps: dict[Layout, int] = {}
+        self.first_steps: dict[Layout | Thing, int] = {}
         self.is_undecided = bool(self._old)
         self.has_other_hparams = False
         self.is_foreign = False
@@ -203,11 +204,12 @@ def _has_own_counter(curve: Curve) -> bool:
 
 
 def first_repeated(
-    path: Path, restart: Restart, first_steps: dict[Layout, int], stop: int
+    path: Path, restart: Restart, first_steps: dict[Layout | Thing, int], stop: int
 ) -> tuple[int, float] | None:
     """The position and time of the first record that the restart does again.
 
-    That is the curve's own point, or one just before it that the restart has logged too, such as a timer's.
+    That is the curve's own point, or one just before it that the restart has logged too, such as a timer's
+    or a table's.
     """
     outline = Index(path).outline()
     stretches = outline.stretches
@@ -215,6 +217,7 @@ def first_repeated(
         at for at, each in enumerate(stretches) if each.steps.get(restart.counter, -1) >= restart.step
     )
     found: list[tuple[int, float]] = []
+    sent: list[tuple[int, float]] = []  # Other ranks' rows, which may have come ahead of the writer's step.
     for first, records in kept_in_place(
         path, outline, stretches[max(next(reaching, 0) - 1, 0)].position, stop
     ):
@@ -226,9 +229,13 @@ def first_repeated(
                 layout is not None and layout.counter == restart.counter and restart.name in layout.names
             )
             if is_the_curves and record.step >= restart.step:
-                return found[0] if found else (position, record.time)
+                return min([*found, *sent, (position, record.time)])
+            if record.step < restart.step and not record.rank:
+                sent.clear()
             if is_the_curves:  # A reduced point is written late, so this goes by the time.
                 found = [each for each in found if each[1] > record.time]
-            elif layout and first_steps.get(layout) == record.step:
-                found.append((position, record.time))
+            elif (
+                first_steps.get(record.layout if isinstance(record, Row) else thing_of(record)) == record.step
+            ):
+                (sent if record.rank and not layout else found).append((position, record.time))
     return None

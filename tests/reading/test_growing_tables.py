@@ -146,3 +146,85 @@ def test_every_rank_adds_rows_through_a_resume(run_dir):
         assert "busylog" not in jobs.run_job(JOB, run_dir)
     counts = busylog.read(run_dir).table("rollouts").groupby(["step", "rank", "is resumed"]).size()
     assert counts.to_dict() == {(step, rank, step > 2): 7 for step in range(5) for rank in (0, 1)}
+
+
+UNEVEN = """
+    rank, world = join()
+    way, skew = {way!r}, {skew}
+    saved = run_dir.parent / "saved.json"
+    is_again = saved.exists()
+    if rank and skew:
+        true_time = time.time
+        time.time = lambda: true_time() + skew
+
+    def emit(step):
+        bus.emit(Table("rollouts", {{"is again": [is_again]}}, step, append=True))
+        bus.emit(Metrics({{"loss": 1.0}}, step))
+
+    def in_turn(first, action):
+        for turn in (first, 1 - first):
+            if rank == turn:
+                action()
+                bus.flush()
+            dist.barrier()
+            if rank == 0 and first == 1:
+                bus.flush()  # The writer takes in what the other rank sent.
+
+    def go_back():
+        if way == "rewind":
+            bus.rewind(2)
+        elif way == "load" or (way == "the writer loads" and rank == 0):
+            bus.load_state_dict(json.loads(saved.read_text()))
+        emit(2)
+
+    with Bus(run_dir, [], strict=True) as bus:
+        for step in range(0 if is_again else 4):
+            emit(step)
+            if step == 1 and (state := bus.state_dict()) and rank == 0:
+                saved.write_text(json.dumps(state))
+            bus.flush()
+            dist.barrier()
+        if is_again or way == "rewind":
+            is_again = True
+            in_turn({first}, go_back)
+            emit(3)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("first", "skew"), [(1, 0), (0, -3600)], ids=["ahead", "with a slow clock"])
+@pytest.mark.parametrize("way", ["load", "the writer loads", "rewind", "restart"])
+def test_a_rank_keeps_its_new_rows_whoever_goes_back_first(run_dir, way, first, skew):
+    for _ in range(1 if way == "rewind" else 2):
+        jobs.run_job(UNEVEN.format(way=way, first=first, skew=skew), run_dir)
+    rows = busylog.read(run_dir).table("rollouts")
+    found = sorted(rows[["step", "rank", "is again"]].itertuples(index=False, name=None))
+    assert found == [(step, rank, step > 1) for step in range(4) for rank in (0, 1)]
+
+
+def test_rows_that_were_on_their_way_go_with_a_rewind(run_dir):
+    job = """
+        rank, world = join()
+        with Bus(run_dir, [], strict=True) as bus:
+            for step in range(4):
+                bus.emit(Table("rollouts", {"step again": [step]}, step, append=True))
+            dist.barrier()
+            if rank == 0:
+                bus.rewind(2)
+                bus.flush()
+            dist.barrier()
+            if rank:
+                bus.rewind(2)
+        dist.destroy_process_group()
+    """
+    jobs.run_job(job, run_dir)
+    assert sorted(busylog.read(run_dir).table("rollouts")["step"]) == [0, 0, 1, 1]
+
+
+def test_a_restart_with_no_state_replaces_the_rows_of_its_first_step(run_dir):
+    for attempt, start in enumerate((0, 97)):
+        with Bus(run_dir, []) as bus:
+            for step in range(start, 100 + attempt):
+                bus.emit(Table("rollouts", {"attempt": [attempt]}, step, append=True))
+                bus.emit(Metrics({"loss": 1.0}, step))
+    assert list(busylog.read(run_dir).table("rollouts")["attempt"]) == [0] * 97 + [1] * 4

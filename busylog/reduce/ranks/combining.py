@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from itertools import filterfalse
 
 from busylog._base.text import counted
 from busylog._base.warner import Warner
 from busylog.journal.format import UNREADABLE
+from busylog.journal.records import Data
 from busylog.reduce import sums
 from busylog.reduce.futures import Futures
 from busylog.reduce.parts import Part, Result
+from busylog.reduce.ranks.arrivals import Arrivals
 from busylog.reduce.ranks.combiner import Combiner
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import COLLECT_SECONDS, Link, LinkedReducer, Wake
@@ -46,6 +47,7 @@ class CombiningReducer(LinkedReducer):
     ) -> None:
         super().__init__(ranks, timeline, log, warn, futures)
         self._combiner, self._link = Combiner(ranks, timeline, warn), _ReceivingLink(ranks, self.mail, wake)
+        self._arrivals = Arrivals(timeline)
         self._state: RankState = "open"
         self._published_at: deque[float] = deque()
         self._published = self._ticks = self._logged_alone = 0
@@ -60,6 +62,9 @@ class CombiningReducer(LinkedReducer):
         else:
             part.sums = sums.ranked(part.sums, self._ranks.rank)
             self._combiner.add_own(part, collectives_begun())
+
+    def early_rows(self) -> list[Data]:
+        return self._arrivals.early()
 
     def tick(self, is_urgent: bool, *, everything: bool = False) -> None:
         now, link, self._ticks = time.monotonic(), self._link, self._ticks + 1
@@ -96,7 +101,7 @@ class CombiningReducer(LinkedReducer):
             for message in messages_in(collected):
                 if self._combiner.receive(message, now):
                     self.mail.incoming += message.mail
-                    for record in filterfalse(self._timeline.came_too_late, message.lines):
+                    for record in self._arrivals.standing(message):
                         self._log(record)
         except UNREADABLE:
             self._warn("another rank's values can't be read: give every rank the same version of busylog")

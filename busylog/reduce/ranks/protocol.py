@@ -20,6 +20,14 @@ from busylog.reduce.ranks.identity import Ranks, Store
 RankState = Literal["open", "finished", "failed"]
 
 
+class Sent(msgspec.Struct, array_like=True, gc=False):
+    """A rank's warning, error, alert or rows for a table."""
+
+    record: Data
+    rewinds: int
+    """How many rewinds the rank had made by then."""
+
+
 class Message(msgspec.Struct, array_like=True, gc=False):
     """What a rank has for the writer since its last message."""
 
@@ -27,8 +35,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     number: int
     parts: list[Part] = []
     reached: Reached = Reached()
-    lines: list[Data] = []
-    """The rank's warnings, errors and alerts."""
+    lines: list[Sent] = []
     results_read: int = 0
     state: RankState = "open"
     is_gone: bool = False
@@ -39,6 +46,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     blocked_for: float = 0.0
     """For how many seconds the rank has been waiting for a tracker's result."""
     mail: list[bytes] = []
+    rewinds: int = 0
 
 
 _SEGMENT_SECONDS, _SEGMENT_BYTES = 1.0, 1 << 17

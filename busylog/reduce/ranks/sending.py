@@ -16,7 +16,7 @@ from busylog.reduce.futures import Futures
 from busylog.reduce.parts import Moment, Part, Reached, Result
 from busylog.reduce.ranks.identity import Ranks, Store, collectives_begun
 from busylog.reduce.ranks.link import SEND_SECONDS, Link, LinkedReducer, Wake
-from busylog.reduce.ranks.protocol import Message, RankState, Sender, WriterClosed
+from busylog.reduce.ranks.protocol import Message, RankState, Sender, Sent, WriterClosed
 from busylog.reduce.reducer import GRACE_SECONDS, TRAINER, AddRecord, Mail
 from busylog.reduce.timeline import Timeline
 
@@ -28,12 +28,13 @@ _MOST_VALUES_A_MESSAGE = 20_000  # The store takes 8 MiB at a time.
 class _SendingLink(Link):
     def __init__(self, ranks: Ranks, mail: Mail, on_news: Wake) -> None:
         # The bus's thread writes these.
-        self.unsent: deque[Part | Data] = deque()
+        self.unsent: deque[Part | Sent] = deque()
         self.reached = Reached()
         """This is replaced, never changed, and only after the parts that it covers are in `unsent`."""
         self.state: RankState = "open"
         self.is_leaving = self.expects_results = False
         self.blocked_for = 0.0
+        self.rewinds = 0
         # The link's own thread writes these.
         self.results: deque[Result] = deque()
         self.has_writer = False
@@ -98,6 +99,7 @@ class _SendingLink(Link):
             collectives_begun(),
             self.blocked_for,
         )
+        message.rewinds = self.rewinds
         message.mail = [self._mail.outgoing.popleft() for _ in range(len(self._mail.outgoing))]
         values = 0
         while self.unsent and values < _MOST_VALUES_A_MESSAGE:
@@ -106,7 +108,7 @@ class _SendingLink(Link):
                 values += sum(map(len, item.sums)) + 1
             else:
                 message.lines.append(item)
-                values += len(item.fields) // 100 + 1
+                values += len(item.record.fields) // 100 + 1
         if values < _MOST_VALUES_A_MESSAGE:
             message.reached, message.state, message.is_gone = reached, state, is_leaving
         return message
@@ -134,9 +136,12 @@ class SendingReducer(LinkedReducer):
         self._seen: dict[str, _Seen] = {}
 
     def add_line(self, record: Data) -> None:
-        (self._log if self._ranks.writes else self._send)(record)
+        if self._ranks.writes:
+            self._log(record)
+        else:
+            self._send(Sent(record, self._timeline.now.rewinds))
 
-    def _send(self, item: Part | Data) -> None:
+    def _send(self, item: Part | Sent) -> None:
         if isinstance(item, Part) and self._is_alone:
             self._log_alone(item)
             return
@@ -149,20 +154,19 @@ class SendingReducer(LinkedReducer):
         else:
             self._give_up_on(item)
 
-    def _has_room_for(self, item: Part | Data) -> bool:
+    def _has_room_for(self, item: Part | Sent) -> bool:
         unsent = self._link.unsent
-        if isinstance(item, Data) and len(item.fields) > _MOST_UNSENT_BYTES // _MOST_UNSENT:
-            return (
-                sum(len(each.fields) for each in unsent.copy() if isinstance(each, Data)) < _MOST_UNSENT_BYTES
-            )
+        if isinstance(item, Sent) and len(item.record.fields) > _MOST_UNSENT_BYTES // _MOST_UNSENT:
+            sizes = (len(each.record.fields) for each in unsent.copy() if isinstance(each, Sent))
+            return sum(sizes) < _MOST_UNSENT_BYTES
         return len(unsent) < _MOST_UNSENT
 
-    def _give_up_on(self, item: Part | Data) -> None:
-        if isinstance(item, Data) and item.axis is None:
-            fields = msgspec.msgpack.decode(item.fields)
+    def _give_up_on(self, item: Part | Sent) -> None:
+        if isinstance(item, Sent) and item.record.axis is None:
+            fields = msgspec.msgpack.decode(item.record.fields)
             text = ": ".join(fields[name] for name in ("message", "title", "text") if name in fields)
             self._warn.aside(logger.error, f"rank {self._ranks.rank}: " + printable(text, keep="\n"))
-        elif isinstance(item, Data) or item.sums:
+        elif isinstance(item, Sent) or item.sums:
             self.shed += 1
             why = self._link.ended or "the writer can't be reached"
             self._warn(f"rank {self._ranks.rank}'s values are being dropped: {why}", "no writer")
@@ -178,7 +182,7 @@ class SendingReducer(LinkedReducer):
             result.moment = self._moments.pop(result.name, self._timeline.now)
             self._log_result(result)
         self._fail_overdue_futures(link.heard_at, ended)
-        link.blocked_for = self.futures.blocked_for
+        link.blocked_for, link.rewinds = self.futures.blocked_for, self._timeline.now.rewinds
         link.expects_results = bool(self._awaiting) or self._ranks.all_write
         link.hurry(is_urgent)
 
@@ -231,7 +235,7 @@ class SendingReducer(LinkedReducer):
     def close(self) -> None:
         self._link.stop()
         message = self._link.unconfirmed or Message(0, 0)
-        unsent: list[Part | Data] = [*message.parts, *message.lines, *self._link.unsent.copy()]
+        unsent: list[Part | Sent] = [*message.parts, *message.lines, *self._link.unsent.copy()]
         for item in unsent:
             self._give_up_on(item)
         super().close()
