@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from glob import glob
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from shlex import quote
 
@@ -297,7 +298,8 @@ def test_a_large_file_is_kept_until_wandb_has_confirmed_it(run_dir, monkeypatch)
         bus = Bus(run_dir, [WandB(settings=QUICK)])
         bus.emit(File("last", checkpoint))
         checkpoint.unlink()
-        wait_until(lambda: bus.flush() and not list(run_dir.glob("media/*/*")))
+        # Path.glob raises if a folder goes while it looks.
+        wait_until(lambda: bus.flush() and not glob("media/*/*", root_dir=run_dir))
         assert not bus.close().ok
         service.fault = lambda path, request: None
         Bus(run_dir, [WandB()], strict=True).close(None)
