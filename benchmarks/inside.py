@@ -152,7 +152,7 @@ def _sparsely(trainings: dict[str, Training], scale: float) -> dict[str, np.ndar
 def _densely(trainings: dict[str, Training], scale: float) -> dict[str, np.ndarray]:
     steps = 10 if scale >= 0.1 else 1
     found = in_rounds(
-        [*trainings], max(int(10 * scale), 1) + 1, lambda name: trainings[name].seconds_a_step(steps)
+        [*trainings], max(int(40 * scale), 1) + 1, lambda name: trainings[name].seconds_a_step(steps)
     )
     return {name: np.array(each[1:]) for name, each in found.items()}
 
@@ -190,8 +190,9 @@ def time_added(sizes: tuple[int, ...], scale: float, device: str = "cpu") -> Tab
     )
     table = Table(title, ["", "% added", "÷ what wandb adds"])
     for name, each in added.items():
-        table.data[name] = percent, share = Estimate.of(each), Estimate.of(each / added[THEIRS])
-        table.rows.append([name, percent.text("+.1f"), share.text(".2f") * (name in DENSE_CONTENDERS)])
+        shares = [Estimate.of(each / added[THEIRS])] if name in DENSE_CONTENDERS else []
+        table.data[name] = percent, *_ = Estimate.of(each), *shares
+        table.rows.append([name, percent.text("+.1f"), "".join(share.text(".2f") for share in shares)])
     return table
 
 
